@@ -1,0 +1,1 @@
+"""Market ticks to features and model scores: the same numbers live, in replay and in research."""

@@ -1,0 +1,1 @@
+"""Each module times one case beside its peers: `uv run python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""All outside I/O: feeds, files, Kafka and the feed simulator."""

@@ -1,0 +1,75 @@
+"""What a user asks the engine for, before it is compiled."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import SECOND_NS
+
+Trigger = Literal["event", "trade", "quote", "book", "bar"]
+
+_UNIT_NS = {"ms": SECOND_NS // 1000, "s": SECOND_NS, "m": 60 * SECOND_NS, "h": 3600 * SECOND_NS}
+_UNIT_NS |= {"min": _UNIT_NS["m"], "d": 24 * _UNIT_NS["h"]}
+_DURATION_MAX_NS = 3660 * _UNIT_NS["d"]
+
+
+def duration_ns(text: str) -> int:
+    """Read a duration such as '500ms', '30s', '5m', '1.5h' or '1d'."""
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([a-z]+)", text.strip())
+    if not match or match[2] not in _UNIT_NS:
+        raise WarptapeError(f"{text!r} is not a duration: write a number and ms, s, m, h or d, as in '30s'")
+    length_ns = round(float(match[1]) * _UNIT_NS[match[2]])
+    if length_ns > _DURATION_MAX_NS:
+        raise WarptapeError(f"the duration {text!r} is over the limit of 3660d")
+    return length_ns
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """An LSTM whose score is a column, and an input to features."""
+
+    name: str
+    onnx: bytes = field(repr=False)
+    inputs: tuple[str, ...]
+    window: int = 0
+    """Rows in a window; unused where the state is carried."""
+    mode: Literal["fresh", "sliding", "carried"] = "fresh"
+    on: Trigger | None = None
+    """When the model steps; by default, at each row of its output."""
+    symbols: tuple[str, ...] | None = None
+    """The symbols to score; by default, all."""
+    precision: Literal["fp32", "fp16", "bf16", "fp8"] = "fp32"
+    tolerance: float = 1e-2
+    """The largest error against FP32 for which a lower precision is kept."""
+    resident: bool = False
+    """Serve `symbols` from a kernel that stays on the GPU."""
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """One stream of rows."""
+
+    features: Mapping[str, str]
+    name: str = "features"
+    on: Trigger = "event"
+    bar_ns: int = 60 * SECOND_NS
+    conflate_ns: int = 0
+    """Keep only each instrument's last row in each interval of this length; 0 keeps all."""
+    models: tuple[ModelSpec, ...] = ()
+    dtype: Literal["float64", "float32"] = "float64"
+
+
+@dataclass(frozen=True)
+class FeatureSet:
+    """Everything, besides the events, that decides the values in rows."""
+
+    outputs: tuple[OutputSpec, ...]
+    functions: Mapping[str, str] = field(default_factory=dict)
+    """Users' own functions, as {'momentum(x, n=10)': 'x / lag(x, n) - 1'}."""
+    grace_ns: int = 2 * SECOND_NS
+    calendar: str = "XNYS"
+    """The exchange whose time zone, hours and holidays apply, except to crypto and forex."""
+    book_levels_max: int = 131_072
+    """Levels kept on each side of a book."""

@@ -1,0 +1,87 @@
+"""The three fixed records: what sources write, what kernels run, and what heads a row.
+
+Times are int64 nanoseconds since 1970 UTC. A missing price or size is NaN.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Records = NDArray[Any]
+"""A one-dimensional array of one of the layouts below."""
+
+SECOND_NS = 1_000_000_000
+NO_TIME = 0
+"""The `received_ts` of a source that does not say when its events arrived."""
+TIME_MAX_NS = 4_102_444_800 * SECOND_NS
+"""The year 2100. Sources reject event times that are not between 1970 and this."""
+
+EVENT = np.dtype(
+    [
+        ("ts", "i8"),  # event time; a bar's end
+        ("received_ts", "i8"),
+        ("instrument", "i4"),  # slot in `Instruments`
+        ("kind", "u1"),
+        ("side", "i1"),  # +1 a buyer's trade or a bid level, -1 a seller's or an ask level, 0 unknown
+        ("flags", "u2"),
+        ("detail", "i8"),  # a bar's start; a hash of a trade's exchange, facility and id, or 0
+        ("values", "f8", (5,)),  # by kind, below; the rest are ignored
+    ]
+)
+
+# Kinds of event, with their `values`.
+TRADE = 1  # price, size
+QUOTE = 2  # bid, bid size, ask, ask size; both values of an empty side are NaN
+BAR = 3  # open, high, low, close, volume
+LEVEL = 4  # price, size; size 0 deletes the level, and side 0 changes nothing (an empty snapshot)
+CLOCK = 5  # `ts` is the time that a silent feed has reached; the grace is still taken from it
+END = 6  # the input is over: close the open bars
+GAP = 7  # events before `ts` were lost: flag the next rows, and call books stale until a snapshot
+RESET = 8  # forget an instrument's features and model state, as after a split, and flag its next rows
+
+ALL_INSTRUMENTS = -1
+"""The `instrument` of CLOCK and END, and of a GAP in the whole feed."""
+
+# Flags of an event.
+ADDS_VOLUME = 1 << 0
+SETS_LAST = 1 << 1  # also a bar's open and close
+SETS_HIGH_LOW = 1 << 2
+REGULAR_TRADE = ADDS_VOLUME | SETS_LAST | SETS_HIGH_LOW
+EXTENDED_HOURS = 1 << 3  # SETS_LAST and SETS_HIGH_LOW hold only outside regular hours
+STARTS_SNAPSHOT = 1 << 4  # empty the book before this level
+ENDS_MESSAGE = 1 << 5  # the last level of a book message, which counts as one event
+ROUND_THE_CLOCK = 1 << 6  # crypto and forex: sessions are UTC days
+WARM_UP = 1 << 7  # history: it moves features but emits no row
+WILD_TIME = 1 << 8  # the source doubts `ts`, so it must not move the clock
+
+STEP = np.dtype(
+    [
+        ("ts", "i8"),
+        ("instrument", "i4"),
+        ("moves", "u4"),  # the triggers that fire
+        ("local_s", "u4"),  # `ts`, or a bar's start, as seconds on the exchange's wall clock
+        ("session", "i4"),  # the session's date, in days since 1970
+        ("values", "f8", (5,)),  # as in the event; trades and levels add their side at SIDE
+    ]
+)
+SIDE = 2
+
+ROW = np.dtype(
+    [
+        ("ts", "i8"),
+        ("received_ts", "i8"),
+        ("bar_start", "i8"),  # NO_TIME unless a bar caused the row
+        ("known_ts", "i8"),  # the greatest event time seen when the row was made
+        ("seq", "i8"),
+        ("instrument", "i4"),
+        ("flags", "u4"),
+    ]
+)
+
+# Flags of a row. Their values are part of the published format.
+AFTER_GAP = 1
+LATE = 2
+CROSSED = 4
+STALE_BOOK = 8
+BOOK_OVERFLOW = 16

@@ -1,0 +1,46 @@
+"""What the stream asks of connectors."""
+
+from collections.abc import Awaitable, Sequence
+from typing import Protocol
+
+from warptape.kernels.records import Records
+from warptape.stream.rows import Rows
+
+
+class Source(Protocol):
+    """Something that writes events straight into a ring."""
+
+    def read_into(self, events: Records) -> int:
+        """Fill the start of `events` (EVENT records, at least one) and return the count; 0 when spent.
+
+        Bad input is counted in `Rejects` and passed over. What is written does not depend on the
+        sizes of the arrays given.
+        """
+        ...
+
+
+class FrameDecoder(Source, Protocol):
+    """A source that is fed a vendor's websocket frames."""
+
+    def feed(self, frames: Sequence[bytes], received_ts: Sequence[int]) -> None:
+        """Queue whole frames with their arrival times. Call `read_into` until 0 before feeding again."""
+        ...
+
+
+class Sink(Protocol):
+    """Where one output's rows go. All calls come from one event loop."""
+
+    async def start(self) -> None:
+        """Open or connect, or raise WarptapeError."""
+        ...
+
+    async def send(self, rows: Rows) -> Awaitable[None]:
+        """Encode the rows, whose memory is then free, waiting only for room in a bounded outbox.
+
+        The result completes when these rows, and all before them, have been acknowledged.
+        """
+        ...
+
+    async def close(self, timeout_s: float) -> int:
+        """Flush and close within the time, and return how many rows were left unacknowledged."""
+        ...
