@@ -1,0 +1,1 @@
+"""Polygon (now Massive): its websocket protocol, its frames and its REST replies."""

@@ -1,0 +1,42 @@
+"""One spelling for each instrument, and one identity for each trade, whatever the source."""
+
+import re
+
+IDENTITY_SEED = 0x4BF29CE484222325
+IDENTITY_MULTIPLIER = 0x100000001B3
+
+_PAIR = re.compile(r"([XC]):(?:(\w+)[-/](\w+)|(\w+?)(USDT|USDC|\w{3}))")
+_SEPARATORS = {"X": "-", "C": "/"}
+_SPREAD_LEG = re.compile(r"[FGHJKMNQUVXZ]\d{1,2}-")
+
+
+def canonical_symbol(symbol: str) -> str:
+    """The stream's spelling: `X:BTCUSD` and `X:BTC-USD` are `BTC-USD`, and `C:EURUSD` is `EUR/USD`."""
+    if not (pair := _PAIR.fullmatch(symbol)):
+        return symbol
+    market, base, quote = filter(None, pair.groups())
+    return base + _SEPARATORS[market] + quote
+
+
+def is_pair(symbol: str) -> bool:
+    """Whether the vendor's prefix marks crypto or forex, which trade round the clock."""
+    return symbol.startswith(("X:", "C:"))
+
+
+def is_option(symbol: str) -> bool:
+    return symbol.startswith("O:")
+
+
+def is_futures_spread(symbol: str) -> bool:
+    """Whether it has legs, as `CLF7-CLG7` does. Only a spread's price may be zero or negative."""
+    return _SPREAD_LEG.search(symbol) is not None
+
+
+def trade_identity(exchange: int, facility: int, trade_id: str | int) -> int:
+    """A trade's `EVENT.detail`: a positive hash, or 0 if it has no id. An absent facility is 0."""
+    if not (text := str(trade_id).encode()):
+        return 0
+    identity = IDENTITY_SEED
+    for part in (*text, exchange, facility):
+        identity = (identity ^ part) * IDENTITY_MULTIPLIER % 2**63
+    return identity
