@@ -1,0 +1,51 @@
+"""The `warptape` command. Each subcommand is a module of `commands`, and imports what it needs late."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from warptape.kernels.errors import WarptapeError
+from warptape.logs import start_logging
+
+log = logging.getLogger(__name__)
+
+COMMANDS: list = []
+
+cli = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in COMMANDS:
+    cli.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"warptape {version('warptape')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _warptape(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Turn market ticks into features and model scores, live or from files. Try `warptape demo`."""
+
+
+def main() -> None:
+    """Run the command line. Faults in the user's input or surroundings end in one message."""
+    start_logging()
+    try:
+        cli(prog_name="warptape")
+    except (WarptapeError, OSError) as error:
+        log.error("%s", error)
+        sys.exit(1)

@@ -1,0 +1,101 @@
+"""Options that several commands share, declared once. Each sets a key of `Settings`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import typer
+
+from warptape.kernels.errors import WarptapeError
+from warptape.logs import LogFormat, LogLevel, start_logging
+
+Command = Callable[..., None]
+
+
+def option(name: str, kind: Any, metavar: str | None, text: str, *spellings: str) -> inspect.Parameter:
+    """A flag that is None unless it is given, so that variables and the file show through."""
+    described = Annotated[kind | None, typer.Option(*spellings, metavar=metavar, help=text)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=described)
+
+
+CONFIG_OPTIONS = (
+    option("config", str, "FILE", "A TOML file, or a shipped one: stocks, crypto, demo.", "-c", "--config"),
+    option("log_format", LogFormat, None, "How messages are written to stderr. [default: text]"),
+    option("log_level", LogLevel, None, "The least severe message to show. [default: info]"),
+)
+FEATURE_OPTIONS = (
+    option(
+        "features",
+        list[str],
+        "NAME=EXPR",
+        "A feature; repeatable. Replaces the configured features and model.",
+        "-f",
+        "--feature",
+    ),
+    option("on", Literal["event", "trade", "quote", "book", "bar"], None, "When a row is emitted."),
+    option("bar", str, "LENGTH", "The length of a bar, such as 1s or 5m. [default: 1m]"),
+    option("conflate", str, "LENGTH", "Keep only each symbol's last row in each such interval."),
+    option("model", str, "FILE.onnx", "An LSTM, whose output is the column `score`.", "--model"),
+    option("model_inputs", str, "A,B", "The features that the model reads, in order."),
+    option("model_window", int, "N", "How many of an instrument's latest rows the model reads."),
+    option("device", Literal["auto", "cpu", "gpu"], None, "Where features are computed. [default: auto]"),
+    option("max_batch", int, "N", "The most events in one batch. [default: 16384]"),
+)
+OUTPUT_OPTIONS = (
+    option("out", str, "PATH", "A .parquet, .csv or .jsonl file, - for JSON lines on stdout, or none."),
+    option("kafka", str, "HOST:PORT", "Publish rows to this broker."),
+    option("topic", str, "NAME", "The Kafka topic. [default: warptape.features]"),
+    option("format", Literal["json", "arrow"], None, "The form of Kafka messages. [default: json]"),
+    option("report", str, "FILE.json", "Write counts and latencies here at the end."),
+    option("http", str, "HOST:PORT|off", "Serve health, metrics and latest rows. [default: 127.0.0.1:8750]"),
+)
+FEED_OPTIONS = (
+    option("url", str, "ws://HOST:PORT/stocks", "The feed. [default: Polygon's stocks]"),
+    option("subscribe", str, "'T.*,Q.AAPL'", "Channels and symbols."),
+    option("state", str, "DIR", "The folder for the journal and checkpoints."),
+)
+FILE_OPTIONS = (
+    option("symbol", str, "NAME", "The symbol of files that name none. [default: the file's name]"),
+    option("timezone", str, "ZONE", "The zone of times that state none. [default: UTC]"),
+)
+
+
+def with_settings(*options: inspect.Parameter, fallback: str = "stocks") -> Callable[[Command], Command]:
+    """Give a command these options and `CONFIG_OPTIONS`, and call it with `Settings` first.
+
+    `fallback` is the shipped configuration that applies when the user names no features.
+    """
+    shared = (*CONFIG_OPTIONS, *options)
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def call(**arguments: Any) -> None:
+            from warptape.settings import load_settings
+
+            flags = {parameter.name: arguments.pop(parameter.name) for parameter in shared}
+            start_logging(flags["log_format"] or "text")
+            flags["features"] = _features_by_name(flags.get("features") or []) or None
+            settings = load_settings(fallback=fallback, **flags)
+            start_logging(settings.log_format, settings.log_level)
+            command(settings, **arguments)
+
+        _, *own = inspect.signature(command).parameters.values()
+        parameters = [*own, *shared]
+        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return call
+
+    return decorate
+
+
+def _features_by_name(definitions: list[str]) -> dict[str, str]:
+    features: dict[str, str] = {}
+    for definition in definitions:
+        name, equals, expression = (part.strip() for part in definition.partition("="))
+        if not (equals and name.isidentifier()) or expression.startswith("="):
+            raise WarptapeError(f"-f {definition!r}: write NAME=EXPR, as in -f 'trend=ema(price, 20)'")
+        if name in features:
+            raise WarptapeError(f"-f: the feature {name!r} is given twice")
+        features[name] = expression
+    return features

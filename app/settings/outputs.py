@@ -1,0 +1,59 @@
+"""`[features]`, `[models.NAME]` and `[outputs.NAME]`: what rows hold, and where they go."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, StringConstraints
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import ModelSpec, OutputSpec, Trigger
+from warptape.settings.values import DurationNs, FilePath, Names, PositiveDurationNs, Section, locate
+
+MAIN_OUTPUT = "features"
+"""The name of the output that the top of a file describes."""
+STDOUT, NO_FILE = "-", "none"
+
+OutputName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+Topic = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
+
+
+def _locate_file(target: Any) -> str:
+    return str(target if target in (STDOUT, NO_FILE) else locate(target))
+
+
+class ModelSection(Section):
+    file: FilePath
+    inputs: Names
+    window: int = Field(default=0, ge=0)
+    mode: Literal["fresh", "sliding", "carried"] = "fresh"
+    on: Trigger | None = None
+    symbols: Names | None = None
+    precision: Literal["fp32", "fp16", "bf16", "fp8"] = "fp32"
+    tolerance: float = Field(default=ModelSpec.tolerance, gt=0)
+    resident: bool = False
+
+    def spec(self, name: str) -> ModelSpec:
+        try:
+            onnx = self.file.read_bytes()
+        except OSError as error:
+            raise WarptapeError(f"cannot read the model {self.file}: {error.strerror}") from None
+        return ModelSpec(name, onnx, **self.model_dump(exclude={"file"}))
+
+
+class OutputSection(Section):
+    features: dict[str, str] = Field(default_factory=dict)
+    models: dict[str, ModelSection] = Field(default_factory=dict)
+    on: Trigger = OutputSpec.on
+    bar: PositiveDurationNs = OutputSpec.bar_ns
+    conflate: DurationNs = OutputSpec.conflate_ns
+    dtype: Literal["float64", "float32"] = OutputSpec.dtype
+    out: Annotated[str, BeforeValidator(_locate_file)] = NO_FILE
+    topic: Topic = f"warptape.{MAIN_OUTPUT}"
+    format: Literal["json", "arrow"] = "json"
+
+    def spec(self, name: str) -> OutputSpec:
+        models = tuple(model.spec(model_name) for model_name, model in self.models.items())
+        return OutputSpec(self.features, name, self.on, self.bar, self.conflate, models, self.dtype)
+
+
+SHARED_KEYS = OutputSection.model_fields.keys() - {"features", "models"}
+"""Keys at the top of a file that are also the defaults of every `[outputs.NAME]`."""

@@ -1,0 +1,87 @@
+"""The whole configuration."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, PrivateAttr
+
+from warptape.kernels.features.spec import FeatureSet
+from warptape.logs import LogFormat, LogLevel
+from warptape.settings.feed import FeedSection
+from warptape.settings.kafka import KafkaSection
+from warptape.settings.outputs import MAIN_OUTPUT, NO_FILE, SHARED_KEYS, STDOUT, OutputName, OutputSection
+from warptape.settings.state import StateSection
+from warptape.settings.values import DurationNs, FilePath, Section, host_and_port
+from warptape.stream.instruments import INSTRUMENTS_MAX
+
+HTTP_OFF = "off"
+
+
+def _check_http(address: str) -> str:
+    if address != HTTP_OFF:
+        host_and_port(address)
+    return address
+
+
+class LimitsSection(Section):
+    instruments: int = Field(default=INSTRUMENTS_MAX, ge=1, le=10_000_000)
+    book_levels: int = Field(default=FeatureSet.book_levels_max, ge=1, le=1 << 24)
+    gpu_memory_share: float = Field(default=0.8, gt=0, le=1)
+
+
+class Settings(OutputSection):
+    """Made by `load_settings`. The keys of an output, at the top, describe the main output."""
+
+    version: Literal[1] = 1
+    functions: dict[str, str] = Field(default_factory=dict)
+    outputs: dict[OutputName, OutputSection] = Field(default_factory=dict)
+    grace: DurationNs = FeatureSet.grace_ns
+    calendar: str = FeatureSet.calendar
+
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    max_batch: int = Field(default=16384, ge=1, le=1 << 22)
+    memory: Literal["auto", "pinned", "unified", "plain"] = "auto"
+    limits: LimitsSection = Field(default_factory=LimitsSection)
+
+    feed: FeedSection = Field(default_factory=FeedSection)
+    state: StateSection = Field(default_factory=StateSection)
+    symbol: str | None = None
+    timezone: str | None = None
+    columns: dict[str, str] = Field(default_factory=dict)
+
+    kafka: KafkaSection = Field(default_factory=KafkaSection)
+    report: FilePath | None = None
+    http: Annotated[str, AfterValidator(_check_http)] | None = None
+    log_format: LogFormat = "text"
+    log_level: LogLevel = "info"
+
+    _fallback: str | None = PrivateAttr(None)
+
+    @property
+    def fallback(self) -> str | None:
+        """The shipped configuration that gave the features, if the user named none."""
+        return self._fallback
+
+    def all_outputs(self) -> dict[str, OutputSection]:
+        """Every output by name, the main one first, with what it takes from the top filled in."""
+        main = OutputSection.model_construct(
+            **{key: getattr(self, key) for key in OutputSection.model_fields}
+        )
+        outputs = {MAIN_OUTPUT: main} if self.features or self.models else {}
+        is_alone = len(outputs) + len(self.outputs) == 1
+        for name, output in self.outputs.items():
+            defaults = {key: getattr(self, key) for key in SHARED_KEYS}
+            if "topic" not in self.model_fields_set:
+                defaults["topic"] = f"warptape.{name}"
+            elif not is_alone:
+                defaults["topic"] = f"{self.topic}.{name}"
+            if not is_alone and self.out not in (STDOUT, NO_FILE):
+                defaults["out"] = str(Path(self.out).with_suffix(f".{name}{Path(self.out).suffix}"))
+            missing = SHARED_KEYS - output.model_fields_set
+            outputs[name] = output.model_copy(update={key: defaults[key] for key in missing})
+        return outputs
+
+    def feature_set(self) -> FeatureSet:
+        """What the engine compiles. This reads the models' files."""
+        outputs = tuple(output.spec(name) for name, output in self.all_outputs().items())
+        return FeatureSet(outputs, self.functions, self.grace, self.calendar, self.limits.book_levels)

@@ -1,0 +1,66 @@
+"""The kinds of value that sections are made of."""
+
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic_settings import NoDecode
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import duration_ns
+
+
+class Section(BaseModel):
+    """A table of the configuration."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, hide_input_in_errors=True)
+
+
+class FileText(str):
+    """Text from a configuration file, which remembers the folder that its paths start from."""
+
+    folder: Path
+
+
+def locate(text: Any) -> Any:
+    """A path in a file is relative to that file; any other, to the working folder."""
+    if not isinstance(text, str | Path):
+        return text
+    return (text.folder if isinstance(text, FileText) else Path()) / Path(text).expanduser()
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """Split HOST:PORT. An IPv6 host is in brackets."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port is not None and parts.netloc == address and "@" not in address:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise ValueError("write HOST:PORT, with a port up to 65535")
+
+
+def _read_duration(text: Any) -> int:
+    try:
+        return duration_ns(str(text))
+    except WarptapeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _split_at_commas(value: Any) -> Any:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+def _above_zero(length_ns: int) -> int:
+    if not length_ns:
+        raise ValueError("the length must be above zero")
+    return length_ns
+
+
+FilePath = Annotated[Path, BeforeValidator(locate)]
+DurationNs = Annotated[int, BeforeValidator(_read_duration)]
+"""Written as '30s', and held in nanoseconds."""
+PositiveDurationNs = Annotated[DurationNs, AfterValidator(_above_zero)]
+Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_at_commas)]
+"""A list, or one string with commas."""
