@@ -1,0 +1,41 @@
+"""Rows to files and to standard output."""
+
+import asyncio
+from collections.abc import Awaitable
+from pathlib import Path
+
+from warptape.connectors.sinks.destination import STANDARD_OUTPUT, Destination
+from warptape.connectors.sinks.formats import WRITERS
+from warptape.connectors.sinks.sink import FileSink
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.schema import RowSchema
+from warptape.stream.edges import Sink
+from warptape.stream.rows import Rows
+
+
+def open_file_sink(target: str, schema: RowSchema) -> Sink:
+    """A sink for a `.parquet`, `.csv` or `.jsonl` path, `-` (JSON lines on standard output) or `none`."""
+    if target == "none":
+        return NullSink()
+    suffix = ".jsonl" if target == STANDARD_OUTPUT else Path(target).suffix.lower()
+    if suffix not in WRITERS:
+        raise WarptapeError(
+            f"cannot tell how to write {target!r}: give a path that ends in {', '.join(WRITERS)}, "
+            "or - for standard output, or none"
+        )
+    return FileSink(Destination(target), WRITERS[suffix], schema)
+
+
+class NullSink:
+    """Discards rows."""
+
+    async def start(self) -> None:
+        pass
+
+    async def send(self, rows: Rows) -> Awaitable[None]:
+        acknowledged = asyncio.get_running_loop().create_future()
+        acknowledged.set_result(None)
+        return acknowledged
+
+    async def close(self, timeout_s: float) -> int:
+        return 0

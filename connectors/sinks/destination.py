@@ -1,0 +1,65 @@
+"""The file or pipe that a sink writes to."""
+
+import errno
+import io
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from warptape.kernels.errors import WarptapeError
+
+STANDARD_OUTPUT = "-"
+
+
+class Destination(io.RawIOBase):
+    """An unbuffered file that is not created, or emptied, until the first write."""
+
+    def __init__(self, target: str) -> None:
+        self._path = None if target == STANDARD_OUTPUT else Path(target).expanduser()
+        self._file: BinaryIO | None = None
+        self.name = target if self._path else "standard output"
+
+    def exists(self) -> bool:
+        return self._path is not None and self._path.is_file()
+
+    def check(self) -> None:
+        """Raise the OSError that the first write would, without touching the file."""
+        if self._path is None:
+            return
+        if not self._path.exists():
+            tempfile.TemporaryFile(dir=self._path.parent).close()
+        elif self._path.is_dir():
+            raise OSError(errno.EISDIR, "it is a folder")
+        elif not os.access(self._path, os.W_OK):
+            raise OSError(errno.EACCES, "permission denied")
+
+    def write(self, data: Any) -> int:
+        if self._file is None:
+            self._file = self._open()
+        rest = whole = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        return len(whole)
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        super().close()
+        if self._file and self._path:
+            self._file.close()
+
+    def explain(self, error: OSError) -> WarptapeError:
+        reasons = {errno.ENOENT: "its folder does not exist", errno.EPIPE: "its reader has closed the pipe"}
+        reason = reasons.get(error.errno or 0) or (error.strerror or str(error)).lower()
+        explanation = WarptapeError(f"cannot write {self.name}: {reason}")
+        explanation.__cause__ = error
+        return explanation
+
+    def _open(self) -> BinaryIO:
+        if self._path:
+            return self._path.open("wb", buffering=0)
+        # Below Python's buffer, which at exit would wait on a stalled pipe or complain of a closed one.
+        return getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)

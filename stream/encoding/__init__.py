@@ -1,0 +1,1 @@
+"""Rows as Arrow and as JSON, with no Python object per row."""

@@ -1,0 +1,119 @@
+"""Rows as Arrow record batches.
+
+Arrays are made from buffers, because `pyarrow.array` imports pandas.
+"""
+
+import threading
+from functools import lru_cache
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from warptape.kernels.features.schema import RowSchema
+from warptape.kernels.jit import kernel
+from warptape.kernels.records import NO_TIME, Records
+from warptape.stream.encoding.texts import InstrumentTexts, Texts
+from warptape.stream.instruments import Instruments
+from warptape.stream.rows import Rows
+
+_INTEGER_FIELDS = ("ts", "received_ts", "seq", "flags", "bar_start")
+_TILE_ROWS = 128  # a tile's source lines stay in the cache while its columns are written
+
+_names: WeakKeyDictionary[Instruments, tuple[InstrumentTexts, InstrumentTexts]] = WeakKeyDictionary()
+_names_lock = threading.Lock()
+
+
+@lru_cache(maxsize=64)
+def arrow_schema(schema: RowSchema) -> pa.Schema:
+    """The flat row: symbol, venue, ts, received_ts, seq, flags, bar_start on bars, then the columns."""
+    return pa.schema(
+        [(name, pa.string()) for name in ("symbol", "venue")]
+        + [(name, pa.int64()) for name in _integer_fields(schema)]
+        + [(name, pa.type_for_alias(schema.dtype)) for name in schema.columns]
+    )
+
+
+def to_arrow(rows: Rows) -> pa.RecordBatch:
+    """A copy of the rows, with real nulls. Any thread may call."""
+    columns = [*_name_columns(rows), *_integer_columns(rows), *_value_columns(rows)]
+    return pa.RecordBatch.from_arrays(columns, schema=arrow_schema(rows.schema))
+
+
+def _integer_fields(schema: RowSchema) -> tuple[str, ...]:
+    return _INTEGER_FIELDS if schema.on_bars else _INTEGER_FIELDS[:-1]
+
+
+def _name_columns(rows: Rows) -> list[pa.Array]:
+    with _names_lock:
+        if rows.instruments not in _names:
+            _names[rows.instruments] = (
+                InstrumentTexts(lambda symbol, _: symbol.encode()),
+                InstrumentTexts(lambda _, venue: (venue or "").encode()),
+            )
+        symbols, venues = (texts.by_row(rows.instruments, rows.header) for texts in _names[rows.instruments])
+    has_venue = np.packbits(venues.starts[1:] != venues.starts[:-1], bitorder="little")
+    return [_strings(symbols, None), _strings(venues, pa.py_buffer(has_venue))]
+
+
+def _strings(texts: Texts, validity: pa.Buffer | None) -> pa.Array:
+    buffers = [validity, pa.py_buffer(texts.starts.astype(np.int32)), pa.py_buffer(texts.data)]
+    return pa.Array.from_buffers(pa.string(), len(texts.starts) - 1, buffers)
+
+
+def _integer_columns(rows: Rows) -> list[pa.Array]:
+    block = _allocate(len(_INTEGER_FIELDS), len(rows), np.dtype(np.int64))
+    is_valid = np.ones(block.shape, np.bool_)
+    _spread_header(rows.header, block, is_valid)
+    return _columns(block, is_valid, len(rows))[: len(_integer_fields(rows.schema))]
+
+
+def _value_columns(rows: Rows) -> list[pa.Array]:
+    block = _allocate(len(rows.schema.columns), len(rows), rows.values.dtype)
+    is_valid = np.empty(block.shape, np.bool_)
+    _transpose(rows.values, block, is_valid)
+    return _columns(block, is_valid, len(rows))
+
+
+def _allocate(columns: int, rows: int, dtype: np.dtype) -> NDArray:
+    """Columns by rows, from Arrow's pool, which reuses pages. Each column's bitmap starts on a byte."""
+    stride = -(-rows // 8) * 8
+    memory = pa.allocate_buffer(columns * stride * dtype.itemsize)
+    block = np.frombuffer(memory, dtype).reshape(columns, stride)
+    block[:, rows:] = 0  # Arrow's IPC writer may send this padding
+    return block
+
+
+def _columns(block: NDArray, is_valid: NDArray, rows: int) -> list[pa.Array]:
+    """Slices of one long array, which are much cheaper to make than arrays."""
+    buffers = [pa.py_buffer(np.packbits(is_valid, bitorder="little")), pa.py_buffer(block.reshape(-1))]
+    whole = pa.Array.from_buffers(pa.from_numpy_dtype(block.dtype), block.size, buffers)
+    columns, stride = block.shape
+    return [whole.slice(column * stride, rows) for column in range(columns)]
+
+
+@kernel
+def _spread_header(header: Records, block: NDArray, is_valid: NDArray) -> None:
+    for row in range(len(header)):
+        head = header[row]
+        block[0, row] = head.ts
+        block[1, row] = head.received_ts
+        block[2, row] = head.seq
+        block[3, row] = head.flags
+        block[4, row] = head.bar_start
+        is_valid[1, row] = head.received_ts != NO_TIME
+        is_valid[4, row] = head.bar_start != NO_TIME
+
+
+@kernel
+def _transpose(values: NDArray, block: NDArray, is_valid: NDArray) -> None:
+    rows, columns = values.shape
+    for first in range(0, rows, _TILE_ROWS):
+        # Unsigned indices spare Numba's test for negative ones.
+        start, end = np.uint64(first), np.uint64(min(first + _TILE_ROWS, rows))
+        for column in range(columns):
+            for row in range(start, end):
+                value = values[row, column]
+                block[column, row] = value
+                is_valid[column, row] = value == value
