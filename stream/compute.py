@@ -1,0 +1,140 @@
+"""The compute thread: it takes whatever events have arrived, and runs the engine on them."""
+
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.records import EVENT
+from warptape.stream.edges import Sink
+from warptape.stream.latency import Latency
+from warptape.stream.publisher import Delivery, Publisher
+from warptape.stream.ring import Ring
+
+if TYPE_CHECKING:
+    from warptape.stream.engine import Engine
+
+_UNSENT_BATCHES_MAX = 1024
+
+
+class Stretch(NamedTuple):
+    """Records in the event ring, and the position that releases them."""
+
+    start: int
+    stop: int
+    position: int
+
+
+class EventRing(Ring):
+    """A ring of EVENT records, with the times at which each was read and decoded."""
+
+    def __init__(self, memory: NDArray[np.uint8], on_room: Callable[[], object]) -> None:
+        super().__init__(memory, on_room)
+        self.records = memory.view(EVENT)
+        self.read_ns = np.full(len(self.records), 0, np.int64)
+        self.decoded_ns = np.full(len(self.records), 0, np.int64)
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Compute(threading.Thread):
+    """Works through `inbox` in order: stretches of events, and functions to call between them."""
+
+    def __init__(
+        self,
+        engine: "Engine",
+        events: EventRing,
+        sinks: Sequence[Sequence[Sink]],
+        result_ring_bytes: int,
+        latency: Latency,
+        clock: Callable[[], int],
+        on_error: Callable[[BaseException], object],
+    ) -> None:
+        super().__init__(name="compute", daemon=True)
+        self.inbox: SimpleQueue[Stretch | Callable[[], None]] = SimpleQueue()
+        self._room: SimpleQueue[None] = SimpleQueue()
+        self.results = Ring(engine.allocate(result_ring_bytes), lambda: self._room.put(None))
+        self.publisher = Publisher(sinks, self.results, latency, clock)
+        self.event_count = 0
+        self.batch_count = 0
+        self.row_counts = [0] * len(sinks)
+        self.rows_handed_over = 0
+        self._engine, self._events, self._latency, self._clock = engine, events, latency, clock
+        self._on_error = on_error
+        self._is_stopping = False
+        self._batch_start_ns = 0
+        self._claimed_bytes = 0
+
+    def stop(self) -> None:
+        """End after the current batch, whatever is still queued. Any thread may call."""
+        self._is_stopping = True
+        self._room.put(None)
+        self.inbox.put(lambda: None)
+
+    def run(self) -> None:
+        try:
+            work = self.inbox.get()
+            while not self._is_stopping:
+                following = self._process(work) if isinstance(work, Stretch) else work()
+                work = following or self.inbox.get()
+        except _Stopped:
+            pass
+        except BaseException as error:
+            if not self._is_stopping:
+                self._on_error(error)
+
+    def _process(self, stretch: Stretch) -> Stretch | Callable[[], None] | None:
+        """Run the stretch with all that adjoin it, and return any other work that was taken to find them."""
+        start, stop, position = stretch
+        following = None
+        while following is None and stop - start < self._engine.batch_max and not self.inbox.empty():
+            following = self.inbox.get()
+            if isinstance(following, Stretch) and following.start == stop:
+                _, stop, position = following
+                following = None
+        self._run_engine(start, stop)
+        self._events.release(position)
+        return following
+
+    def _run_engine(self, start: int, stop: int) -> None:
+        ring = self._events
+        self._batch_start_ns = self._clock()
+        for batch in self._engine.process(ring.records[start:stop], self._claim):
+            ready_ns = self._clock()
+            if self._is_stopping:
+                raise _Stopped
+            to_send = 0
+            for output, rows in enumerate(batch.rows):
+                self.row_counts[output] += len(rows)
+                to_send += len(rows) if self.publisher.sinks[output] else 0
+            done = slice(start, start + batch.records)
+            times = ring.read_ns[done], ring.decoded_ns[done], self._batch_start_ns, ready_ns
+            arrivals = self._latency.computed(ring.records[done], *times, not to_send)
+            self.event_count += batch.events
+            self.batch_count += 1
+            if to_send:
+                position = self.results.commit(self._claimed_bytes)
+                self.rows_handed_over += to_send
+                self.publisher.hand_over(
+                    Delivery(tuple(batch.rows), to_send, self._claimed_bytes, position, ready_ns, arrivals)
+                )
+            start, self._batch_start_ns = done.stop, ready_ns
+
+    def _claim(self, size_bytes: int) -> NDArray[np.uint8]:
+        """Wait for room in the result ring. The wait counts as queueing, not as compute."""
+        # Asking for the whole ring waits until it is empty, which bounds the count of tiny batches too.
+        is_crowded = len(self.publisher.waiting) >= _UNSENT_BATCHES_MAX
+        size_min = self.results.size_bytes if is_crowded else size_bytes
+        while (stretch := self.results.claim(size_min, size_bytes)) is None:
+            wait_start_ns = self._clock()
+            self._room.get()
+            if self._is_stopping:
+                raise _Stopped
+            self._batch_start_ns += self._clock() - wait_start_ns
+        self._claimed_bytes = size_bytes
+        return self.results.memory[stretch[0] : stretch[0] + size_bytes]

@@ -1,0 +1,178 @@
+"""How long events take, by stage, in histograms that count every one of them.
+
+The buckets are HdrHistogram's, in nanoseconds at three significant digits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.records import BAR, ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, Records
+
+Times = NDArray[np.int64]
+
+STAGES = ("decode", "queue", "compute", "publish", "total")
+_DECODE, _QUEUE, _COMPUTE, _PUBLISH, _TOTAL = range(len(STAGES))
+
+LATENCY_MAX_NS = (1 << 46) - 1
+"""About 19 hours. Anything longer is counted as this."""
+_DIGITS = 3
+_HALF_BITS = 10  # each doubling of the value has 1,024 buckets
+_BUCKETS = (LATENCY_MAX_NS.bit_length() - _HALF_BITS + 1) << _HALF_BITS
+_SHIFTS = np.maximum((np.arange(_BUCKETS) >> _HALF_BITS) - 1, 0)
+_LOWEST_NS = (np.arange(_BUCKETS) - (_SHIFTS << _HALF_BITS)) << _SHIFTS
+_HIGHEST_NS = _LOWEST_NS + (1 << _SHIFTS) - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """Counts of latencies. Each figure is the top of its bucket, so at most 0.1 % too high."""
+
+    counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(_BUCKETS, np.int64))
+
+    def record(self, latencies_ns: Times) -> None:
+        _record_each(self.counts, latencies_ns)
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        return Histogram(self.counts + other.counts)
+
+    def __sub__(self, earlier: "Histogram") -> "Histogram":
+        return Histogram(self.counts - earlier.counts)
+
+    @property
+    def count(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def sum_ns(self) -> float:
+        return float((self.counts * ((_LOWEST_NS + _HIGHEST_NS) / 2)).sum())
+
+    def percentiles_ns(self, percents: Sequence[float]) -> list[int]:
+        """100 gives the maximum. An empty histogram gives zeros."""
+        running = self.counts.cumsum()
+        if not running[-1]:
+            return [0] * len(percents)
+        ranks = [max(int(percent * running[-1] / 100 + 0.5), 1) for percent in percents]
+        return _HIGHEST_NS[running.searchsorted(ranks)].tolist()
+
+    def counts_up_to(self, bounds_ns: Sequence[float]) -> list[int]:
+        """Cumulative counts, as Prometheus wants its buckets. Bounds are not negative."""
+        return self.counts.cumsum()[_LOWEST_NS.searchsorted(bounds_ns, "right") - 1].tolist()
+
+    def summary_us(self) -> dict[str, float]:
+        """`count`, `p50`, `p99`, `p999` and `max`, as in a report."""
+        figures = zip(("p50", "p99", "p999", "max"), self.percentiles_ns((50, 99, 99.9, 100)), strict=True)
+        return {"count": self.count} | {name: value_ns / 1000 for name, value_ns in figures}
+
+    def to_hdr(self) -> Any:
+        """The same counts as an `hdrh.histogram.HdrHistogram` of nanoseconds."""
+        from hdrh.histogram import HdrHistogram
+
+        histogram = HdrHistogram(1, LATENCY_MAX_NS, _DIGITS)
+        for bucket in np.flatnonzero(self.counts):
+            histogram.record_value(int(_LOWEST_NS[bucket]), int(self.counts[bucket]))
+        return histogram
+
+
+class Latency:
+    """The histograms of one pipeline.
+
+    decode: from arrival until the event is in the ring. queue: until its batch starts. compute: until
+    the batch's rows are ready. publish: until the sinks acknowledge them. total: all four.
+    Each stage counts every event, except publish, which counts every row.
+    """
+
+    def __init__(self) -> None:
+        # One set for each thread that records, so that neither takes a lock.
+        self._of_compute = np.zeros((len(STAGES), _BUCKETS), np.int64)
+        self._of_loop = np.zeros((len(STAGES), _BUCKETS), np.int64)
+        no_times = np.zeros(0, np.int64)
+        self.acknowledged(self.computed(np.zeros(0, EVENT), no_times, no_times, 0, 0, False), 0, 0, 0)
+
+    def computed(
+        self, events: Records, read_ns: Times, decoded_ns: Times, start_ns: int, ready_ns: int, is_done: bool
+    ) -> Times:
+        """Compute thread: count a batch, and return what `acknowledged` needs, unless it `is_done`.
+
+        An event arrived at its `read_ns`, or at its own `received_ts` where that is NO_TIME.
+        """
+        arrivals = np.empty((len(events), 2), np.int64)
+        count = _record_computed(
+            self._of_compute, events, read_ns, decoded_ns, start_ns, ready_ns, is_done, arrivals
+        )
+        return arrivals[:count].copy()
+
+    def acknowledged(self, arrivals: Times, rows: int, ready_ns: int, now_ns: int) -> None:
+        """Event loop: count a batch whose rows the sinks have acknowledged."""
+        _record_acknowledged(self._of_loop, arrivals, rows, ready_ns, now_ns)
+
+    def histograms(self) -> dict[str, Histogram]:
+        """A copy of each stage's counts so far. Any thread may ask."""
+        return dict(zip(STAGES, map(Histogram, self._of_compute + self._of_loop), strict=True))
+
+    def summary_us(self) -> dict[str, dict[str, float]]:
+        """The `latency_us` of a report."""
+        return {stage: histogram.summary_us() for stage, histogram in self.histograms().items()}
+
+
+@subroutine
+def _bucket(latency_ns: int) -> int:
+    value = min(max(latency_ns, 0), LATENCY_MAX_NS)  # the wall clock can be set back
+    shift = 0
+    while value >> shift >= 2 << _HALF_BITS:
+        shift += 1
+    return (shift << _HALF_BITS) + (value >> shift)
+
+
+@kernel
+def _record_each(counts: Times, latencies_ns: Times) -> None:
+    for latency_ns in latencies_ns:
+        counts[_bucket(latency_ns)] += 1
+
+
+@kernel
+def _record_computed(
+    counts: Times,
+    events: Records,
+    read_ns: Times,
+    decoded_ns: Times,
+    start_ns: int,
+    ready_ns: int,
+    is_done: bool,
+    arrivals: Times,
+) -> int:
+    """Fill `arrivals` with (time, events that arrived then), and return how many there are."""
+    runs, run_arrived_ns, run_decoded_ns = 0, -1, -1
+    decode = queue = total = 0
+    compute = _bucket(ready_ns - start_ns)
+    for index in range(len(events)):
+        event = events[index]
+        if event["kind"] > BAR and not (event["kind"] == LEVEL and event["flags"] & ENDS_MESSAGE):
+            continue
+        arrived_ns = read_ns[index] if read_ns[index] != NO_TIME else event["received_ts"]
+        if arrived_ns == NO_TIME:
+            arrived_ns = decoded_ns[index]
+        if arrived_ns != run_arrived_ns or decoded_ns[index] != run_decoded_ns:
+            run_arrived_ns, run_decoded_ns = arrived_ns, decoded_ns[index]
+            decode, queue = _bucket(run_decoded_ns - arrived_ns), _bucket(start_ns - run_decoded_ns)
+            total = _bucket(ready_ns - arrived_ns)
+            arrivals[runs, 0], arrivals[runs, 1] = arrived_ns, 0
+            runs += 1
+        arrivals[runs - 1, 1] += 1
+        counts[_DECODE, decode] += 1
+        counts[_QUEUE, queue] += 1
+        counts[_COMPUTE, compute] += 1
+        if is_done:
+            counts[_TOTAL, total] += 1
+    return runs
+
+
+@kernel
+def _record_acknowledged(counts: Times, arrivals: Times, rows: int, ready_ns: int, now_ns: int) -> None:
+    counts[_PUBLISH, _bucket(now_ns - ready_ns)] += rows
+    for run in range(len(arrivals)):
+        counts[_TOTAL, _bucket(now_ns - arrivals[run, 0])] += arrivals[run, 1]

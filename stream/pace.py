@@ -1,0 +1,33 @@
+"""Playing a recording at a multiple of its own speed."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import numpy as np
+
+from warptape.kernels.records import END, NO_TIME, SECOND_NS, WILD_TIME, Records
+
+
+class Pace:
+    """Says when recorded events are due: by arrival time where there is one, else by event time."""
+
+    def __init__(self, speed: float) -> None:
+        self._recorded_ns_per_s = speed * SECOND_NS
+        self._origin: tuple[int, float] | None = None
+
+    async def due(self, events: Records) -> AsyncIterator[int]:
+        """Yield how many more of the events are due, sleeping in between, until all are."""
+        times = np.where(events["received_ts"] == NO_TIME, events["ts"], events["received_ts"])
+        times[(events["kind"] == END) | (events["flags"] & WILD_TIME != 0)] = NO_TIME
+        times = np.maximum.accumulate(times)
+        now_s = asyncio.get_running_loop().time
+        if self._origin is None and times[-1] != NO_TIME:
+            self._origin = int(times[times != NO_TIME][0]), now_s()
+        first_ns, start_s = self._origin or (NO_TIME, now_s())
+        due_s = start_s + (times - first_ns) / self._recorded_ns_per_s
+        done = 0
+        while done < len(events):
+            await asyncio.sleep(max(due_s[done] - now_s(), 0))
+            reached = max(int(due_s.searchsorted(now_s(), "right")), done + 1)
+            yield reached - done
+            done = reached

@@ -1,0 +1,273 @@
+"""Source -> event ring -> engine, on its own thread -> result ring -> sinks.
+
+Every queue on the way is bounded, and a full one makes its producer wait: nothing is dropped.
+
+    pipeline = Pipeline(engine, {"features": [sink]})
+    await pipeline.start()
+    try:
+        await pipeline.pour(source)
+        await pipeline.flush()
+    finally:
+        rows_unsent = await pipeline.close(timeout_s=10)
+"""
+
+import asyncio
+import gc
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from warptape.kernels.records import EVENT, NO_TIME, SECOND_NS
+from warptape.stream.compute import Compute, EventRing, Stretch
+from warptape.stream.edges import Sink, Source
+from warptape.stream.latency import Latency
+from warptape.stream.pace import Pace
+from warptape.stream.publisher import Barrier
+
+if TYPE_CHECKING:
+    from warptape.stream.engine import Engine
+
+T = TypeVar("T")
+
+EVENT_RING_BYTES = 8 << 20
+RESULT_RING_BYTES = 32 << 20
+_READ_RECORDS_MIN = 4096
+_JOIN_TIMEOUT_S = 2
+
+
+@dataclass(frozen=True)
+class Status:
+    events: int
+    batches: int
+    rows_by_output: dict[str, int]
+    rows_unacknowledged: int
+    oldest_unacknowledged_s: float
+    """The age of the oldest row that a sink has yet to acknowledge; 0 if there is none."""
+    event_ring_fill: float
+    result_ring_fill: float
+
+    @property
+    def rows(self) -> int:
+        return sum(self.rows_by_output.values())
+
+
+def tune_interpreter() -> None:
+    """Call once a service has started. This affects the whole process, so a library call must not."""
+    gc.freeze()  # a full collection of the imported modules would pause both threads for 100 ms
+    sys.setswitchinterval(100e-6)  # by default, a thread waits up to 5 ms for the GIL
+
+
+class Pipeline:
+    """Make it and call it on one event loop. The first error in the engine or a sink stops it.
+
+    That error is then raised by `pour`, `failure`, `close` and every future that was handed out.
+    The caller closes the engine, after the pipeline.
+    """
+
+    def __init__(
+        self,
+        engine: "Engine",
+        sinks: Mapping[str, Sequence[Sink]],
+        *,
+        event_ring_bytes: int = EVENT_RING_BYTES,
+        result_ring_bytes: int = RESULT_RING_BYTES,
+        clock: Callable[[], int] = time.time_ns,
+    ) -> None:
+        """`sinks` are by output name. The result ring is enlarged to hold the largest batch."""
+        self.engine = engine
+        self.latency = Latency()
+        self._clock = clock
+        self._loop = asyncio.get_running_loop()
+        self._has_room = asyncio.Event()
+        self._peeking = asyncio.Lock()
+        self._events = EventRing(
+            engine.allocate(max(event_ring_bytes // EVENT.itemsize, 1) * EVENT.itemsize),
+            partial(self._loop.call_soon_threadsafe, self._has_room.set),
+        )
+        self._compute = Compute(
+            engine,
+            self._events,
+            [sinks.get(schema.name, ()) for schema in engine.schemas],
+            max(result_ring_bytes // 64 * 64, engine.result_bytes_max),
+            self.latency,
+            clock,
+            lambda error: self._loop.call_soon_threadsafe(self._fail, error),
+        )
+        self._publisher = self._compute.publisher
+        self._open_sinks: list[Sink] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._promises: set[asyncio.Future[Any]] = set()
+        self._error: BaseException | None = None
+
+    async def start(self) -> None:
+        """Open the sinks and start the thread. If a sink will not open, the others are closed again."""
+        try:
+            for sinks in self._publisher.sinks:
+                for sink in sinks:
+                    await sink.start()
+                    self._open_sinks.append(sink)
+        except BaseException:
+            await self._close_sinks(0)
+            raise
+        for work in (self._publisher.send_for_ever, self._publisher.acknowledge_for_ever):
+            self._tasks.append(asyncio.create_task(work()))
+            self._tasks[-1].add_done_callback(self._fail_with_task)
+        self._compute.start()
+
+    async def pour(
+        self, source: Source, *, live: bool = False, pace: Pace | None = None, in_thread: bool = False
+    ) -> None:
+        """Let the source write into the event ring until it is spent. Only one may pour at a time.
+
+        Latency runs from each event's `received_ts` if it is `live`, and otherwise from when it is read.
+        A source that blocks, as a file does, is best read `in_thread`.
+        """
+        ring, record_bytes = self._events, EVENT.itemsize
+        read_bytes_max = max(self.engine.batch_max, _READ_RECORDS_MIN) * record_bytes
+        is_first_read = True
+        while True:
+            if self._error:
+                raise self._error
+            if (stretch := ring.claim(record_bytes, read_bytes_max)) is None:
+                self._has_room.clear()
+                await self._has_room.wait()
+                continue
+            start = stretch[0] // record_bytes
+            space = ring.records[start : start + stretch[1] // record_bytes]
+            read_ns = NO_TIME if live else self._clock()
+            count = await asyncio.to_thread(source.read_into, space) if in_thread else source.read_into(space)
+            if not count:
+                return
+            if pace is None:
+                self._commit(start, count, read_ns)
+            else:
+                async for due in pace.due(space[:count]):
+                    if self._error:
+                        raise self._error
+                    self._commit(start, due, self._clock())
+                    start += due
+            if count == len(space) or not is_first_read:
+                await asyncio.sleep(0)  # a long source must not keep the loop from the socket and the sinks
+            is_first_read = False
+
+    def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        """Run the function on the compute thread, after all events poured so far and before any others.
+
+        Its error goes to the future, and does not stop the pipeline.
+        """
+        promise = self._promise()
+
+        def run() -> None:
+            try:
+                outcome = partial(promise.set_result, function())
+            except Exception as error:
+                outcome = partial(promise.set_exception, error)
+            self._loop.call_soon_threadsafe(lambda: promise.done() or outcome())
+
+        self._compute.inbox.put(run)
+        return promise
+
+    async def peek(self, function: Callable[[], T]) -> T:
+        """Like `call`, for readers such as the page: those that give up leave no queue behind them."""
+        await self._peeking.acquire()
+        promise = self.call(function)
+        promise.add_done_callback(lambda _: self._peeking.release())
+        return await asyncio.shield(promise)
+
+    def flush(self) -> asyncio.Future[None]:
+        """Completes when the rows of all events poured so far have been given to the sinks."""
+        return self._barrier(needs_acknowledgement=False)
+
+    def acknowledged(self) -> asyncio.Future[None]:
+        """Completes when the sinks have acknowledged the rows of all events poured so far."""
+        return self._barrier(needs_acknowledgement=True)
+
+    def failure(self) -> asyncio.Future[None]:
+        """Raises the error that stops the pipeline, when there is one."""
+        return self._promise()
+
+    def status(self) -> Status:
+        compute, oldest_ns = self._compute, self._publisher.oldest_ready_ns
+        names = [schema.name for schema in self.engine.schemas]
+        return Status(
+            events=compute.event_count,
+            batches=compute.batch_count,
+            rows_by_output=dict(zip(names, compute.row_counts, strict=True)),
+            rows_unacknowledged=compute.rows_handed_over - self._publisher.rows_acknowledged,
+            oldest_unacknowledged_s=0.0 if oldest_ns is None else (self._clock() - oldest_ns) / SECOND_NS,
+            event_ring_fill=self._events.fill,
+            result_ring_fill=compute.results.fill,
+        )
+
+    async def close(self, timeout_s: float) -> int:
+        """Drain and close the sinks within the time. Return how many rows were made but not acknowledged."""
+        if not self._tasks:
+            return 0
+        deadline_s = self._loop.time() + timeout_s
+        try:
+            with suppress(Exception):  # too slow, or the error that is raised below
+                await asyncio.wait_for(self.flush(), timeout_s)
+        finally:
+            self._compute.stop()
+            self._tasks[0].cancel()
+            await self._close_sinks(max(deadline_s - self._loop.time(), 0))
+            await asyncio.to_thread(self._compute.join, _JOIN_TIMEOUT_S)
+            for pending in (*self._tasks, *self._promises):
+                pending.cancel()
+            await asyncio.wait(self._tasks)
+            self._tasks.clear()
+        if self._error:
+            raise self._error
+        return self.status().rows_unacknowledged
+
+    def _commit(self, start: int, count: int, read_ns: int) -> None:
+        ring, stop = self._events, start + count
+        ring.read_ns[start:stop] = read_ns
+        ring.decoded_ns[start:stop] = self._clock()
+        self._compute.inbox.put(Stretch(start, stop, ring.commit(count * EVENT.itemsize)))
+
+    def _barrier(self, needs_acknowledgement: bool) -> asyncio.Future[None]:
+        promise = self._promise()
+        barrier = Barrier(promise, needs_acknowledgement)
+        self._compute.inbox.put(partial(self._publisher.hand_over, barrier))
+        return promise
+
+    def _promise(self) -> asyncio.Future[Any]:
+        promise = self._loop.create_future()
+        self._promises.add(promise)
+        promise.add_done_callback(self._forget)
+        if self._error:
+            promise.set_exception(self._error)
+        return promise
+
+    def _forget(self, promise: asyncio.Future[Any]) -> None:
+        self._promises.discard(promise)
+        if self._error and not promise.cancelled():
+            promise.exception()  # the error is reported once, and not again for each future left unawaited
+
+    def _fail_with_task(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if self._error:
+            return
+        self._error = error
+        self._compute.stop()
+        self._has_room.set()
+        for task in self._tasks:
+            task.cancel()
+        for promise in self._promises:
+            if not promise.done():
+                promise.set_exception(error)
+
+    async def _close_sinks(self, timeout_s: float) -> None:
+        closing = [sink.close(timeout_s) for sink in self._open_sinks]
+        self._open_sinks.clear()
+        for outcome in await asyncio.gather(*closing, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                self._fail(outcome)
