@@ -2,15 +2,17 @@
 
 import hashlib
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
 
-_KERNELS_FOLDER = Path(__file__).parent
+_IMPORT = re.compile(r"^from (warptape[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 def cache_folder() -> Path:
@@ -19,18 +21,9 @@ def cache_folder() -> Path:
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls.
-
-    Numba does not notice when a callee changes, so the cache is keyed by all that a kernel may
-    use: the sources in its own folder and at the top of `kernels`.
-    """
-    folder = Path(sys.modules[function.__module__].__file__ or "").parent
-    usual_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(cache_folder() / "numba" / _digest(folder))
-    try:
+    """Compile a function that Python calls."""
+    with _cache_for(function):
         return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
-    finally:
-        numba.config.CACHE_DIR = usual_folder
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
@@ -38,7 +31,32 @@ def subroutine(function: Callable[..., Any]) -> Any:
     return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 
 
+def callback(function: Callable[..., Any], signature: str) -> Any:
+    """Compile a function that kernels call by its `address`."""
+    with _cache_for(function):
+        return numba.cfunc(signature, error_model="numpy", cache=True)(function)
+
+
+@contextmanager
+def _cache_for(function: Callable[..., Any]) -> Iterator[None]:
+    """Numba does not notice when a callee changes, so key its cache by every source in reach."""
+    usual_folder = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(cache_folder() / "numba" / _digest(function.__module__))
+    try:
+        yield
+    finally:
+        numba.config.CACHE_DIR = usual_folder
+
+
 @cache
-def _digest(folder: Path) -> str:
-    paths = sorted({*folder.glob("*.py"), *_KERNELS_FOLDER.glob("*.py")})
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+def _digest(module: str) -> str:
+    sources: dict[str, str] = {}
+    pending = [module]
+    while pending:
+        name = pending.pop()
+        if name in sources or name not in sys.modules:
+            continue
+        sources[name] = Path(sys.modules[name].__file__ or "").read_text(encoding="utf-8")
+        for package, members in _IMPORT.findall(sources[name]):
+            pending += [package, *(f"{package}.{member}" for member in re.findall(r"\w+", members))]
+    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
