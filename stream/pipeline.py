@@ -37,6 +37,7 @@ EVENT_RING_BYTES = 8 << 20
 RESULT_RING_BYTES = 32 << 20
 _READ_RECORDS_MIN = 4096
 _JOIN_TIMEOUT_S = 2
+_FLUSH_SHARE = 0.75  # of the time to close: one stalled sink must leave the others time to finish their files
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Pipeline:
         self._tasks: list[asyncio.Task[None]] = []
         self._promises: set[asyncio.Future[Any]] = set()
         self._error: BaseException | None = None
+        self._is_closing = False
 
     async def start(self) -> None:
         """Open the sinks and start the thread. If a sink will not open, the others are closed again."""
@@ -210,10 +212,11 @@ class Pipeline:
         deadline_s = self._loop.time() + timeout_s
         try:
             with suppress(Exception):  # too slow, or the error that is raised below
-                await asyncio.wait_for(self.flush(), timeout_s)
+                await asyncio.wait_for(self.flush(), timeout_s * _FLUSH_SHARE)
         finally:
             self._compute.stop()
             self._tasks[0].cancel()
+            self._is_closing = True
             await self._close_sinks(max(deadline_s - self._loop.time(), 0))
             await asyncio.to_thread(self._compute.join, _JOIN_TIMEOUT_S)
             for pending in (*self._tasks, *self._promises):
@@ -250,7 +253,8 @@ class Pipeline:
             promise.exception()  # the error is reported once, and not again for each future left unawaited
 
     def _fail_with_task(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
+        # A closing sink fails the rows that it gives up on. They are counted, and are not an error.
+        if not task.cancelled() and (error := task.exception()) and not self._is_closing:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:

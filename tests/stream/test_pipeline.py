@@ -11,6 +11,7 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.records import END, EVENT, ROW, SECOND_NS, TRADE, WILD_TIME
 from warptape.stream.instruments import Instruments
+from warptape.stream.outbox import Outbox
 from warptape.stream.pace import Pace
 from warptape.stream.pipeline import Pipeline
 from warptape.stream.rows import Rows
@@ -234,6 +235,24 @@ def test_an_error_reaches_the_caller_and_everything_stops(loop, step):
         assert not any(sink.is_open for sink in sinks)
 
     loop.play(scenario())
+
+
+def test_rows_that_a_closing_sink_gives_up_on_are_counted_and_not_an_error(loop):
+    class Unanswered(SlowSink):
+        outbox = Outbox()
+
+        async def send(self, rows):
+            return self.outbox.put(None, len(rows), 0)
+
+        async def close(self, timeout_s):
+            return self.outbox.close("the broker")
+
+    async def scenario():
+        pipeline = await started(EchoEngine(), {"all": [Unanswered()]})
+        await pipeline.pour(Trades(0, 50))
+        return await pipeline.close(5)
+
+    assert loop.play(scenario()) == 50
 
 
 def test_a_sink_that_will_not_open_closes_the_others(loop):
