@@ -1,14 +1,23 @@
 """`[kafka]`: the broker, and how to reach it."""
 
-from typing import Literal
+from typing import TYPE_CHECKING
 
 from pydantic import SecretStr
 
-from warptape.settings.values import FilePath, Section
+from warptape.settings.values import Section
+
+if TYPE_CHECKING:
+    from warptape.connectors.kafka import KafkaSettings
 
 
 class KafkaSection(Section):
     address: str | None = None
-    security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
-    ca_file: FilePath | None = None
     password: SecretStr | None = None
+
+    def connection(self) -> "KafkaSettings":
+        from warptape.connectors.kafka import KafkaSettings
+
+        values = self.model_dump(exclude_none=True)
+        if self.password:
+            values["password"] = self.password.get_secret_value()
+        return KafkaSettings(**values)

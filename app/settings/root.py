@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, PrivateAttr
 
 from warptape.kernels.features.spec import FeatureSet
+from warptape.kernels.records import SECOND_NS
 from warptape.logs import LogFormat, LogLevel
 from warptape.settings.feed import FeedSection
 from warptape.settings.kafka import KafkaSection
@@ -27,6 +28,12 @@ class LimitsSection(Section):
     instruments: int = Field(default=INSTRUMENTS_MAX, ge=1, le=10_000_000)
     book_levels: int = Field(default=FeatureSet.book_levels_max, ge=1, le=1 << 24)
     gpu_memory_share: float = Field(default=0.8, gt=0, le=1)
+
+
+class HealthSection(Section):
+    lag_max: DurationNs = 5 * SECOND_NS
+    unacknowledged_max: DurationNs = 5 * SECOND_NS
+    stuck_max: DurationNs = 60 * SECOND_NS
 
 
 class Settings(OutputSection):
@@ -52,6 +59,7 @@ class Settings(OutputSection):
     kafka: KafkaSection = Field(default_factory=KafkaSection)
     report: FilePath | None = None
     http: Annotated[str, AfterValidator(_check_http)] | None = None
+    health: HealthSection = Field(default_factory=HealthSection)
     log_format: LogFormat = "text"
     log_level: LogLevel = "info"
 

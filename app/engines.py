@@ -1,0 +1,35 @@
+"""From settings to an engine."""
+
+import logging
+
+from warptape.kernels.features.spec import FeatureSet
+from warptape.settings import Settings
+from warptape.stream.device import choose_device
+from warptape.stream.engine import Engine
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+
+log = logging.getLogger(__name__)
+
+
+def open_engine(
+    settings: Settings,
+    features: FeatureSet | None = None,
+    instruments: Instruments | None = None,
+    rejects: Rejects | None = None,
+) -> Engine:
+    """Choose a device, say which and why, and compile the features: by default, those of the settings."""
+    if features is None and settings.fallback:
+        log.info("no features were named, so those of %s.toml are used", settings.fallback)
+    features = features or settings.feature_set()
+    device, reason = choose_device(settings.device, features)
+    log.info("%s", reason)
+    return Engine(
+        features,
+        Instruments(settings.limits.instruments) if instruments is None else instruments,
+        rejects or Rejects(),
+        device=device,
+        batch_max=settings.max_batch,
+        memory=settings.memory,
+        gpu_memory_share=settings.limits.gpu_memory_share,
+    )

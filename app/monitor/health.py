@@ -1,0 +1,63 @@
+"""Whether a run is well, and if not, why."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from warptape.kernels.records import SECOND_NS
+from warptape.monitor.status import FeedStatus, Snapshot
+from warptape.settings.root import HealthSection
+
+RECORDING_LAG_S = 24 * 3600
+"""Events this old are not a live market running late, but a recording being played."""
+
+
+class Health(NamedTuple):
+    status: Literal["ok", "starting", "degraded", "stopping", "stuck"]
+    reasons: tuple[str, ...] = ()
+
+    @property
+    def is_alive(self) -> bool:
+        """False only when a restart would help. It would not bring back a feed or a broker."""
+        return self.status != "stuck"
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether rows are complete and current."""
+        return self.status == "ok"
+
+
+def assess(snapshot: Snapshot, limits: HealthSection) -> Health:
+    if snapshot.phase == "starting":
+        return Health("starting", ("compiling features, restoring state and opening outputs",))
+    if snapshot.stuck_s * SECOND_NS > limits.stuck_max:
+        return Health("stuck", (f"the engine has finished no batch for {snapshot.stuck_s:.0f} s",))
+    faults = tuple(_faults(snapshot, limits))
+    if snapshot.phase == "stopping":
+        return Health("stopping", ("draining rows before it exits", *faults))
+    if faults:
+        return Health("degraded", faults)
+    if snapshot.feed and (lag_s := snapshot.feed.lag_s or 0) > RECORDING_LAG_S:
+        return Health("ok", (f"the feed is playing a recording, {lag_s / RECORDING_LAG_S:.0f} days old",))
+    return Health("ok")
+
+
+def _faults(snapshot: Snapshot, limits: HealthSection) -> Iterator[str]:
+    if snapshot.feed:
+        yield from _feed_faults(snapshot.feed, limits)
+    pipeline = snapshot.pipeline
+    if pipeline.oldest_unacknowledged_s * SECOND_NS > limits.unacknowledged_max:
+        yield (
+            f"Kafka or an output file is not taking rows: {pipeline.rows_unacknowledged:,} are "
+            f"unacknowledged, the oldest for {pipeline.oldest_unacknowledged_s:.0f} s"
+        )
+
+
+def _feed_faults(feed: FeedStatus, limits: HealthSection) -> Iterator[str]:
+    if feed.fault:
+        yield f"the feed is not streaming: {feed.fault}"
+    elif feed.lag_s is not None and limits.lag_max / SECOND_NS < feed.lag_s <= RECORDING_LAG_S:
+        yield f"feed lag: events arrive {feed.lag_s:.0f} s after they happen"
+    if feed.backlog_s * SECOND_NS > limits.lag_max:
+        yield f"the engine is catching up: its backlog is {feed.backlog_s:.0f} s old"
+    if feed.journal_fault:
+        yield f"state is not being saved: {feed.journal_fault}"

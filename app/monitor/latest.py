@@ -1,0 +1,97 @@
+"""Each instrument's latest row."""
+
+import asyncio
+import math
+from collections.abc import Awaitable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.features.schema import RowSchema
+from warptape.kernels.jit import kernel
+from warptape.kernels.records import NO_TIME, ROW, Records
+from warptape.stream.instruments import Instruments
+from warptape.stream.rows import Rows
+
+
+class LatestRows:
+    """A sink that keeps one row for each instrument."""
+
+    def __init__(self, schema: RowSchema) -> None:
+        self.schema = schema
+        self._instruments = Instruments()
+        self._header: Records = np.zeros(0, ROW)
+        self._values = np.zeros((0, len(schema.columns)), schema.dtype)
+        self._sends = 0
+        self._sent_in: NDArray = np.zeros(0, np.int64)  # by slot, the send that wrote it, or 0
+
+    async def start(self) -> None:
+        self._acknowledged = asyncio.get_running_loop().create_future()
+        self._acknowledged.set_result(None)
+        self._keep(self._header, self._values)  # compiles now, and not on the first tick
+
+    async def send(self, rows: Rows) -> Awaitable[None]:
+        self._instruments = rows.instruments
+        if len(rows.instruments) > len(self._header):
+            self._grow(2 * len(rows.instruments) - len(self._header))
+        self._keep(rows.header, rows.values)
+        return self._acknowledged
+
+    async def close(self, timeout_s: float) -> int:
+        return 0
+
+    def rows(self) -> Rows:
+        """A copy of the latest row of every instrument that has one."""
+        slots = np.flatnonzero(self._sent_in)
+        return Rows(self.schema, self._instruments, self._header[slots], self._values[slots])
+
+    def find(self, symbol: str, venue: str | None = None) -> dict[str, Any] | None:
+        """The symbol's latest row as it is published: on the venue, or else on any."""
+        slots = [
+            slot
+            for slot, name in enumerate(self._instruments.names[: len(self._header)])
+            if name[0] == symbol and venue in (None, name[1]) and self._sent_in[slot]
+        ]
+        return self.row(max(slots, key=self._header["ts"].__getitem__)) if slots else None
+
+    def row(self, slot: int) -> dict[str, Any]:
+        head, (symbol, venue) = self._header[slot], self._instruments.names[slot]
+        times = {
+            name: None if head[name] == NO_TIME else int(head[name]) for name in ("received_ts", "bar_start")
+        }
+        values = (None if math.isnan(value) else value for value in self._values[slot].tolist())
+        return {
+            "symbol": symbol,
+            "venue": venue,
+            "ts": int(head["ts"]),
+            "received_ts": times["received_ts"],
+            "seq": int(head["seq"]),
+            "flags": int(head["flags"]),
+            **({"bar_start": times["bar_start"]} if self.schema.on_bars else {}),
+            **dict(zip(self.schema.columns, values, strict=True)),
+        }
+
+    def _keep(self, header: Records, values: NDArray) -> None:
+        self._sends += 1
+        _keep_last(header, values, self._header, self._values, self._sent_in, self._sends)
+
+    def _grow(self, slots: int) -> None:
+        self._header, self._values, self._sent_in = (
+            np.concatenate([kept, np.zeros((slots, *kept.shape[1:]), kept.dtype)], dtype=kept.dtype)
+            for kept in (self._header, self._values, self._sent_in)
+        )
+
+
+@kernel
+def _keep_last(
+    header: Records, values: NDArray, kept_header: Records, kept_values: NDArray, sent_in: NDArray, send: int
+) -> None:
+    """Go backwards, so that only one row of each instrument is copied."""
+    for row in range(len(header) - 1, -1, -1):
+        slot = header[row]["instrument"]
+        if sent_in[slot] != send:
+            sent_in[slot] = send
+            kept_header[slot] = header[row]
+            for column in range(values.shape[1]):
+                kept_values[slot, column] = values[row, column]

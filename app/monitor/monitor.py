@@ -1,0 +1,69 @@
+"""Watches one pipeline, and takes snapshots of it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+
+from warptape.kernels.features.schema import RowSchema
+from warptape.monitor.latest import LatestRows
+from warptape.monitor.status import FeedStatus, Phase, Snapshot
+from warptape.settings import Settings
+from warptape.settings.root import HTTP_OFF
+from warptape.stream.edges import Sink
+from warptape.stream.pipeline import Pipeline, Status
+
+
+class Monitor:
+    """Use it on the pipeline's event loop. It reads counters, and never makes the pipeline wait."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.phase: Phase = "starting"
+        self.latest: dict[str, LatestRows] = {}
+        self.pipeline: Pipeline | None = None
+        self._feed_status: Callable[[], FeedStatus] | None = None
+        self._start_s = self._moved_s = 0.0
+        self._batches_seen = 0
+
+    def tap(self, schemas: Sequence[RowSchema], sinks: Mapping[str, Sequence[Sink]]) -> dict[str, list[Sink]]:
+        """The sinks, with one more for each output, which keeps every instrument's latest row."""
+        self.latest = {schema.name: LatestRows(schema) for schema in schemas}
+        return {name: [*sinks.get(name, ()), latest] for name, latest in self.latest.items()}
+
+    def watch(self, pipeline: Pipeline, feed_status: Callable[[], FeedStatus] | None = None) -> None:
+        """Call once the pipeline has started. Set `phase` to "stopping" when it begins to drain."""
+        self.pipeline, self._feed_status = pipeline, feed_status
+        self.phase, self._start_s = "running", time.monotonic()
+
+    def snapshot(self) -> Snapshot:
+        if self.pipeline is None:
+            return Snapshot(self.phase)
+        engine, status = self.pipeline.engine, self.pipeline.status()
+        return Snapshot(
+            phase=self.phase,
+            device=engine.device,
+            seconds=time.monotonic() - self._start_s,
+            instruments=len(engine.instruments),
+            pipeline=status,
+            stuck_s=self._stuck_s(status),
+            rejected=engine.rejects.counts(),
+            latency=self.pipeline.latency.histograms(),
+            feed=self._feed_status() if self._feed_status else None,
+        )
+
+    def _stuck_s(self, status: Status) -> float:
+        """Measured between snapshots, so it takes two to notice."""
+        is_waiting = status.event_ring_fill > 0 and not status.rows_unacknowledged
+        now_s = time.monotonic()
+        if not (is_waiting and self._moved_s and status.batches == self._batches_seen):
+            self._moved_s, self._batches_seen = now_s if is_waiting else 0, status.batches
+        return now_s - self._moved_s if is_waiting else 0
+
+
+def serving(monitor: Monitor) -> AbstractAsyncContextManager[object]:
+    """Answer HTTP requests for the length of an `async with`, unless the settings turn that off."""
+    if monitor.settings.http == HTTP_OFF:
+        return nullcontext()
+    from warptape.monitor.server import serve  # aiohttp is slow to import
+
+    return serve(monitor)

@@ -1,0 +1,107 @@
+"""The read-only HTTP server."""
+
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from warptape.kernels.errors import WarptapeError
+from warptape.monitor.health import Health, assess
+from warptape.monitor.metrics import exposition
+from warptape.monitor.monitor import Monitor
+from warptape.monitor.summary import report_of
+from warptape.settings.values import host_and_port
+
+log = logging.getLogger(__name__)
+
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8750
+MONITOR = web.AppKey("monitor", Monitor)
+routes = web.RouteTableDef()
+
+
+@asynccontextmanager
+async def serve(monitor: Monitor) -> AsyncIterator[str]:
+    """Listen as the settings say, and give the server's URL."""
+    application = web.Application()
+    application[MONITOR] = monitor
+    application.add_routes(routes)
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await _listen(runner, monitor.settings.http)
+        host, port = runner.addresses[0][:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        log.info("health, metrics and latest rows are at %s", url)
+        yield url
+    finally:
+        await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, address: str | None) -> None:
+    host, port = host_and_port(address) if address else (DEFAULT_HOST, DEFAULT_PORT)
+    try:
+        await web.TCPSite(runner, host, port).start()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
+        if address:
+            raise WarptapeError(f"cannot listen on --http {address}: {reason}") from None
+        log.warning("cannot listen on %s:%d (%s), so a free port is used", host, port, reason)
+        await web.TCPSite(runner, host, 0).start()
+
+
+@routes.get("/healthz")
+async def healthz(request: web.Request) -> web.Response:
+    health = _health(request.app[MONITOR])
+    return web.json_response(health._asdict(), status=200 if health.is_alive else 503)
+
+
+@routes.get("/readyz")
+async def readyz(request: web.Request) -> web.Response:
+    health = _health(request.app[MONITOR])
+    return web.json_response(health._asdict(), status=200 if health.is_ready else 503)
+
+
+@routes.get("/metrics")
+async def metrics(request: web.Request) -> web.Response:
+    monitor = request.app[MONITOR]
+    snapshot = monitor.snapshot()
+    body = exposition(snapshot, assess(snapshot, monitor.settings.health))
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+@routes.get("/")
+@routes.get("/status")
+async def status(request: web.Request) -> web.Response:
+    monitor = request.app[MONITOR]
+    snapshot = monitor.snapshot()
+    return web.json_response(
+        report_of(snapshot)
+        | {
+            "health": assess(snapshot, monitor.settings.health)._asdict(),
+            "pipeline": asdict(snapshot.pipeline),
+        }
+    )
+
+
+@routes.get("/features/{symbol:.+}")
+async def features(request: web.Request) -> web.Response:
+    outputs, symbol = request.app[MONITOR].latest, request.match_info["symbol"]
+    if not outputs:
+        return _refusal(503, "the service is starting")
+    name = request.query.get("output", next(iter(outputs)))
+    if name not in outputs:
+        return _refusal(404, f"there is no output {name!r}; there are {', '.join(outputs)}")
+    row = outputs[name].find(symbol, request.query.get("venue"))
+    return web.json_response(row) if row else _refusal(404, f"{symbol!r} has no row yet")
+
+
+def _health(monitor: Monitor) -> Health:
+    return assess(monitor.snapshot(), monitor.settings.health)
+
+
+def _refusal(status: int, reason: str) -> web.Response:
+    return web.json_response({"error": reason}, status=status)

@@ -1,0 +1,47 @@
+"""The state of a run at one moment, as plain values."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from warptape.stream.latency import Histogram
+from warptape.stream.pipeline import Status
+
+Phase = Literal["starting", "running", "stopping"]
+
+
+@dataclass(frozen=True)
+class FeedStatus:
+    """The socket and the journal of a live run."""
+
+    fault: str | None = None
+    """Why events are not flowing, if the feed is not connected and subscribed."""
+    lag_s: float | None = None
+    """How old the latest events were on arrival, beyond the feed's stated delay."""
+    silent_s: float = 0
+    """The time since the last frame."""
+    frames: int = 0
+    reconnects: int = 0
+    gaps: int = 0
+    backlog_bytes: int = 0
+    """Journalled, but not yet given to the engine."""
+    backlog_s: float = 0
+    """The age of the oldest frame in the backlog."""
+    journal_fault: str | None = None
+    """Why the journal or checkpoints cannot be written."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that health, metrics, the report and the summary are made from."""
+
+    phase: Phase = "starting"
+    device: str | None = None
+    seconds: float = 0
+    """Since the pipeline started."""
+    instruments: int = 0
+    pipeline: Status = field(default_factory=lambda: Status(0, 0, {}, 0, 0, 0, 0))
+    stuck_s: float = 0
+    """How long events have waited with no batch finished, and no sink to blame."""
+    rejected: dict[str, int] = field(default_factory=dict)
+    latency: dict[str, Histogram] = field(default_factory=dict)
+    feed: FeedStatus | None = None

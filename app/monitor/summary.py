@@ -1,0 +1,83 @@
+"""The end of a run: the report for programs, and the summary for people."""
+
+import json
+import logging
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TextIO
+
+from warptape.kernels.errors import WarptapeError
+from warptape.monitor.monitor import Monitor
+from warptape.monitor.status import Snapshot
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+log = logging.getLogger(__name__)
+
+REPORT_VERSION = 1
+
+
+def report_of(snapshot: Snapshot) -> dict[str, Any]:
+    """The contents of a `--report` file."""
+    return {
+        "version": REPORT_VERSION,
+        "events": snapshot.pipeline.events,
+        "rows": snapshot.pipeline.rows,
+        "rejected": snapshot.rejected,
+        "device": snapshot.device,
+        "seconds": snapshot.seconds,
+        "latency_us": {stage: histogram.summary_us() for stage, histogram in snapshot.latency.items()},
+        "rows_by_output": snapshot.pipeline.rows_by_output,
+        "rows_unacknowledged": snapshot.pipeline.rows_unacknowledged,
+        "instruments": snapshot.instruments,
+        "batches": snapshot.pipeline.batches,
+        "feed": asdict(snapshot.feed) if snapshot.feed else None,
+    }
+
+
+def conclude(monitor: Monitor) -> Snapshot:
+    """Once the pipeline has closed: write the report, if one is wanted, and the summary on stderr."""
+    snapshot, settings = monitor.snapshot(), monitor.settings
+    if settings.report:
+        try:
+            settings.report.write_text(json.dumps(report_of(snapshot), indent=2) + "\n")
+        except OSError as error:
+            raise WarptapeError(f"cannot write the report {settings.report}: {error.strerror}") from None
+    log.info("%s", totals(snapshot))
+    if snapshot.rejected:
+        log.warning(
+            "rejected: %s", ", ".join(f"{count:,} {reason}" for reason, count in snapshot.rejected.items())
+        )
+    if snapshot.pipeline.events and settings.log_format == "text" and log.isEnabledFor(logging.INFO):
+        show(latency_table(snapshot))
+    return snapshot
+
+
+def totals(snapshot: Snapshot) -> str:
+    events, seconds = snapshot.pipeline.events, snapshot.seconds
+    return (
+        f"{events:,} events of {snapshot.instruments:,} instruments made {snapshot.pipeline.rows:,} rows "
+        f"in {seconds:.2f} s on the {str(snapshot.device).upper()} ({events / (seconds or 1):,.0f} events/s)"
+    )
+
+
+def latency_table(snapshot: Snapshot) -> "Table":
+    table = plain_table("latency, µs", "count", "p50", "p99", "p99.9", "max")
+    for stage, histogram in snapshot.latency.items():
+        count, *figures_us = histogram.summary_us().values()
+        table.add_row(stage, f"{count:,}", *(f"{figure:,.1f}" if count else "-" for figure in figures_us))
+    return table
+
+
+def plain_table(first: str, *numeric: str) -> "Table":
+    from rich import box
+    from rich.table import Column, Table
+
+    return Table(first, *(Column(name, justify="right") for name in numeric), box=box.SIMPLE_HEAD)
+
+
+def show(table: "Table", file: TextIO | None = None) -> None:
+    """Print on stderr unless told otherwise. Symbols and names are users' text, never markup."""
+    from rich.console import Console
+
+    Console(file=file, stderr=True, markup=False, emoji=False, highlight=False).print(table)
