@@ -1,0 +1,167 @@
+"""Polygon's websocket frames to EVENT records, with no Python object per event."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from warptape.connectors.polygon.conditions import CONDITION_EFFECTS
+from warptape.connectors.scanning.machine import PADDING
+from warptape.connectors.scanning.names import NAME
+from warptape.connectors.scanning.polygon_events import REASONS
+from warptape.connectors.scanning.polygon_frames import (
+    ASK_ORJSON,
+    DONE,
+    NO_ROOM,
+    REJECTED,
+    WORK,
+    scan_frames,
+)
+from warptape.connectors.scanning.polygon_layouts import VENUE_NAMES
+from warptape.connectors.scanning.syntax import FRAME_BYTES_MAX
+from warptape.connectors.symbols import canonical_symbol, is_futures_spread, is_option, is_pair
+from warptape.kernels.records import EVENT, ROUND_THE_CLOCK, Records
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+
+_NO_ARRIVALS = np.empty(0, np.int64)
+_SPILL_RECORDS_MIN = 4096
+
+
+class PolygonDecoder:
+    """Decodes the frames of any of Polygon's markets. One thread at a time may use it.
+
+    A malformed event is counted by reason and its neighbours survive. A frame that is not JSON, is
+    over 32 MiB or has a value nested over 62 deep is counted once and yields nothing. A symbol has
+    at most 64 bytes. Status events and blank lines are passed over.
+    """
+
+    def __init__(self, instruments: Instruments, rejects: Rejects) -> None:
+        self.where = ""
+        """What the log calls this source, such as a file's name. The line's number is added."""
+        self._instruments, self._rejects = instruments, rejects
+        self._work = np.zeros(1, WORK)
+        self._work["null"][0, :4] = list(b"null")
+        self._work["condition_effects"] = CONDITION_EFFECTS
+        self._rejected = self._work["rejected"][0]
+        self._last_name = self._work["index"]["last"]
+        self._names = np.zeros(2 * instruments.limit + 1, NAME)  # an instrument can have two spellings
+        self._named = 0
+        self._spilled = np.empty(0, EVENT)
+        self._lines_before = self._line = 0
+        self._queue([], _NO_ARRIVALS)
+        self._run(self._text, 0, 0, False, self._spilled, 0)  # compile now, not on the first frame
+
+    def feed(self, frames: Sequence[bytes], received_ts: Sequence[int]) -> None:
+        # To JSON, a return is the same as a line end; so each frame can be made one line.
+        self._queue([frame.replace(b"\n", b"\r") for frame in frames], np.array(received_ts, np.int64))
+
+    def feed_lines(self, block: bytes) -> None:
+        """Queue whole lines, one frame each, with no arrival times."""
+        self._queue([memoryview(block)[: len(block) - block.endswith(b"\n")]] if block else [], _NO_ARRIVALS)
+
+    def read_into(self, events: Records) -> int:
+        if not len(self._spilled):
+            if self._offset == self._end:
+                return 0
+            if written := self._scan(events):
+                return written
+            self._spill(len(events))
+        count = min(len(events), len(self._spilled))
+        events[:count], self._spilled = self._spilled[:count], self._spilled[count:]
+        return count
+
+    def snapshot(self) -> dict[str, Any]:
+        """Nothing: no frame's meaning depends on an earlier one."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        pass
+
+    def _queue(self, lines: list[Any], received_ts: Records) -> None:
+        self._text, self._received_ts = b"\n".join([*lines, PADDING]), received_ts
+        self._offset, self._end = 0, len(self._text) - len(PADDING)
+        self._lines_before, self._line = self._lines_before + self._line, 0
+
+    def _spill(self, too_few: int) -> None:
+        """Decode a frame that is larger than the caller's array into one of our own."""
+        size = max(too_few, _SPILL_RECORDS_MIN)
+        while not len(self._spilled) and self._offset < self._end:
+            spare = np.empty(size, EVENT)
+            self._spilled, size = spare[: self._scan(spare)], 4 * size
+
+    def _scan(self, events: Records) -> int:
+        """Write as many whole frames as fit."""
+        written, stop = 0, DONE
+        while self._offset < self._end and stop != NO_ROOM:
+            stop, self._offset, written = self._run(
+                self._text, self._offset, self._end, False, events, written
+            )
+            if stop == ASK_ORJSON:
+                stop, written = self._scan_rewritten(events, written)
+        return written
+
+    def _scan_rewritten(self, events: Records, written: int) -> tuple[int, int]:
+        """Have orjson judge the frame in hand and write it out plainly, and scan that."""
+        end = self._text.index(b"\n", self._offset)
+        stop, reason = ASK_ORJSON, "frame_too_large"
+        if end - self._offset <= FRAME_BYTES_MAX:
+            try:
+                text = orjson.dumps(orjson.loads(self._text[self._offset : end])) + b"\n" + PADDING
+            except orjson.JSONDecodeError:
+                reason = "invalid_json"
+            except orjson.JSONEncodeError:
+                reason = "nested_too_deep"
+            else:
+                stop, _, written = self._run(text, 0, 1, True, events, written)
+                reason = "nested_too_deep"
+        if stop == ASK_ORJSON:
+            self._line += 1
+            self._reject(reason, 1)
+        if stop != NO_ROOM:
+            self._offset = end + 1
+        return stop, written
+
+    def _run(
+        self, text: bytes, offset: int, end: int, vetted: bool, events: Records, written: int
+    ) -> tuple[int, int, int]:
+        """Run the kernel, serving it new names and counting its rejects, until anything else stops it."""
+        while True:
+            stop, offset, self._line, written = scan_frames(
+                text,
+                offset,
+                end,
+                vetted,
+                self._received_ts,
+                self._line,
+                self._work,
+                self._names,
+                events,
+                written,
+            )
+            if stop == DONE:
+                return stop, offset, written
+            if stop == REJECTED:
+                for reason, count in zip(REASONS, self._rejected.tolist(), strict=True):
+                    self._reject(reason, count)
+            self._rejected.fill(0)
+            self._give_slots()
+            if stop in (NO_ROOM, ASK_ORJSON):
+                return stop, offset, written
+
+    def _give_slots(self) -> None:
+        names = self._names[self._named + 1 : self._last_name[0] + 1]
+        self._named += len(names)
+        for name in names:
+            spelling = orjson.loads(b'"%b"' % name["words"].tobytes().rstrip(b"\0"))
+            venue = int(name["venue"])
+            name["slot"] = self._instruments.slot(
+                canonical_symbol(spelling), VENUE_NAMES.get(venue, str(venue))
+            )
+            name["flags"] = ROUND_THE_CLOCK if is_pair(spelling) else 0
+            name["is_option"], name["is_spread"] = is_option(spelling), is_futures_spread(spelling)
+
+    def _reject(self, reason: str, count: int) -> None:
+        if count:
+            self._rejects.add(reason, count, f"{self.where} line {self._lines_before + self._line}".lstrip())

@@ -1,0 +1,177 @@
+"""The kernel that turns lines of Polygon frames into records. A frame is written whole or not at all."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.connectors.scanning.machine import address_of, byte_at, digit_run, inlined, word_at, word_of
+from warptape.connectors.scanning.names import INDEX
+from warptape.connectors.scanning.polygon_events import REASONS, UNKNOWN_EVENT, write_event
+from warptape.connectors.scanning.polygon_layouts import (
+    KEY_MULTIPLIER,
+    KEY_NUMBERS,
+    KEY_SHIFT,
+    KEY_WORDS,
+    OTHER_KEY,
+)
+from warptape.connectors.scanning.syntax import (
+    CLOSE_ARRAY,
+    CLOSE_OBJECT,
+    COLON,
+    COMMA,
+    FRAME_BYTES_MAX,
+    LINE_END,
+    NOT_PLAIN,
+    OPEN_ARRAY,
+    OPEN_OBJECT,
+    QUOTE_MARK,
+    key_end,
+    number_end,
+    skip_spaces,
+    string_end,
+    value_end,
+)
+from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.records import NO_TIME, Records
+
+WORK = np.dtype(
+    [
+        ("starts", "i8", (OTHER_KEY + 1,)),  # of the values of the event in hand
+        ("null", "u1", (32,)),  # the text that absent keys point at
+        ("rejected", "i8", (len(REASONS),)),  # in the frame in hand
+        ("condition_effects", "u2", (256,)),
+        ("index", INDEX),
+    ],
+    align=True,
+)
+
+# Why the kernel stopped. Only DONE and REJECTED have passed the frame in hand.
+DONE, REJECTED, NO_ROOM, NEW_NAMES, ASK_ORJSON = range(5)
+
+_KEY_CLOSE = np.uint64(word_of(b'":'))
+
+
+@kernel
+def scan_frames(
+    text: bytes,
+    offset: int,
+    end: int,
+    vetted: bool,
+    received_ts: NDArray[np.int64],
+    line: int,
+    works: Records,
+    names: Records,
+    events: Records,
+    written: int,
+) -> tuple[int, int, int, int]:
+    """Scan the lines of `text[offset:end]`. Gives why it stopped, and the new offset, line and written.
+
+    `received_ts` is by line; lines beyond it have no arrival time.
+    """
+    base, work, stop = address_of(text), works[0], DONE
+    last_name = work.index.last
+    while offset < end and stop == DONE:
+        arrival = received_ts[line] if line < len(received_ts) else NO_TIME
+        stop, at, total = _scan_frame(base + offset, vetted, arrival, work, names, events, written)
+        if work.index.last != last_name:
+            stop = NEW_NAMES if stop <= REJECTED else stop
+        if stop <= REJECTED:
+            offset, line, written = at - base + 1, line + 1, total
+    return stop, offset, line, written
+
+
+@inlined
+def _scan_frame(
+    start: int, vetted: bool, arrival: int, work: Any, names: Records, events: Records, written: int
+) -> tuple[int, int, int]:
+    """Scan an array of events, one bare event or a blank line, up to its line end."""
+    stop, at = DONE, skip_spaces(start)
+    is_array = byte_at(at) == OPEN_ARRAY
+    at = skip_spaces(at + is_array)
+    has_more = byte_at(at) != (CLOSE_ARRAY if is_array else LINE_END)
+    while has_more:
+        is_object = byte_at(at) == OPEN_OBJECT
+        at = _find_values(at, work, vetted) if is_object else value_end(at, vetted)
+        if at == NOT_PLAIN or at - start > FRAME_BYTES_MAX:
+            return ASK_ORJSON, at, written
+        if written == len(events):
+            return NO_ROOM, at, written
+        count = write_event(work, names, events, written, arrival, vetted) if is_object else UNKNOWN_EVENT
+        if count < 0:
+            stop = REJECTED
+            work.rejected[count] += 1
+        elif written + count > len(events):
+            return NO_ROOM, at, written
+        else:
+            written += count
+        at = skip_spaces(at)
+        has_more = is_array and byte_at(at) == COMMA
+        at = skip_spaces(at + has_more)
+    if is_array:
+        if byte_at(at) != CLOSE_ARRAY:
+            return ASK_ORJSON, at, written
+        at = skip_spaces(at + 1)
+    return stop if byte_at(at) == LINE_END and at - start <= FRAME_BYTES_MAX else ASK_ORJSON, at, written
+
+
+@inlined
+def _find_values(at: int, work: Any, vetted: bool) -> int:
+    """Check an object, note in `work.starts` where its values are, and give its end."""
+    starts, null = work.starts, address_of(work.null)
+    for key in range(len(starts)):
+        starts[key] = null
+    at = skip_spaces(at + 1)
+    if byte_at(at) == CLOSE_OBJECT:
+        return at + 1
+    while True:
+        key, at = _read_key(at, vetted)
+        if at == NOT_PLAIN:
+            return NOT_PLAIN
+        if digit_run(at):
+            starts[key], at = at, number_end(at)
+        elif byte_at(at) == QUOTE_MARK:
+            starts[key], at = at, string_end(at, vetted)
+        else:
+            at = skip_spaces(at)
+            starts[key], at = at, value_end(at, vetted)
+        if at == NOT_PLAIN:
+            return NOT_PLAIN
+        if byte_at(at) != COMMA:
+            at = skip_spaces(at)
+            if byte_at(at) != COMMA:
+                return at + 1 if byte_at(at) == CLOSE_OBJECT else NOT_PLAIN
+        at += 1
+
+
+@inlined
+def _read_key(at: int, vetted: bool) -> tuple[Any, int]:
+    """A key's number, and the address after its colon.
+
+    Branching on the length, which the processor foresees, is quicker than waiting for a count.
+    """
+    word = word_at(at)
+    for length in range(4, 8):
+        if word >> np.uint64(8 * length - 16) & np.uint64(0xFFFF) == _KEY_CLOSE:
+            key = _key_number(word & np.uint64((1 << 8 * length) - 1))
+            if key != OTHER_KEY:
+                return key, at + length
+            break
+    return _read_any_key(at, vetted)
+
+
+@subroutine
+def _read_any_key(at: int, vetted: bool) -> tuple[Any, int]:
+    at = skip_spaces(at)
+    value = key_end(at, vetted)
+    length = string_end(at, vetted) - at if value != NOT_PLAIN else 8
+    if length >= 8:
+        return np.uint8(OTHER_KEY), value
+    word = word_at(at) & np.uint64((1 << 8 * length) - 1)
+    return _key_number(word | np.uint64(COLON << 8 * length)), value
+
+
+@inlined
+def _key_number(word: Any) -> Any:
+    place = word * KEY_MULTIPLIER >> KEY_SHIFT
+    return KEY_NUMBERS[place] if KEY_WORDS[place] == word else np.uint8(OTHER_KEY)
