@@ -2,7 +2,7 @@
 
 import itertools
 import string
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -66,7 +66,7 @@ class SimulatedMarket:
         rota_symbols = np.repeat(np.arange(symbols), _turns(symbols, busiest_share))
         rota_kinds = _kinds(len(rota_symbols), trade_share, self.dialect)
         order = random.permutation(len(rota_symbols))
-        self.rota_symbols, self.rota_kinds = rota_symbols[order], rota_kinds[order]
+        self.rota_symbols, self._rota_kinds = rota_symbols[order], rota_kinds[order]
         self._shape_draws = _shape_draws(self.dialect)
         self._exchanges = np.array(self.dialect.exchanges)
         self._traits = np.array([shape.traits for shape in self.dialect.shapes])
@@ -92,17 +92,32 @@ class SimulatedMarket:
             instruments.slot(symbol, venue)
         return instruments
 
+    @property
+    def origin_ms(self) -> int:
+        """When the market's history begins."""
+        return self.start_ms - self._history_ms
+
+    @cached_property
+    def symbol_indices(self) -> dict[str, int]:
+        return {symbol: index for index, symbol in enumerate(self.symbols)}
+
+    def turns(self, kind: int, symbols: Collection[str] | None = None) -> NDArray[np.int64]:
+        """The places in the rota of one kind of event, for some symbols or for all."""
+        chosen = self._rota_kinds == kind
+        if symbols is not None:
+            indices = [self.symbol_indices[symbol] for symbol in symbols if symbol in self.symbol_indices]
+            chosen &= np.isin(self.rota_symbols, indices)
+        return np.flatnonzero(chosen)
+
     def number_at(self, time_ms: int) -> int:
         """The number of the first event at or after a time."""
-        since_ms = max(0, time_ms - self.start_ms + self._history_ms)
-        return self.schedule.frames_before(since_ms) * self.schedule.events_per_frame
+        return self.schedule.frames_before(max(0, time_ms - self.origin_ms)) * self.schedule.events_per_frame
 
     def times_ms(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-        origin_ms = self.start_ms - self._history_ms
-        return origin_ms + self.schedule.due_ms(numbers // self.schedule.events_per_frame)
+        return self.origin_ms + self.schedule.due_ms(numbers // self.schedule.events_per_frame)
 
     def numbers(self, turns: NDArray[np.int64], span: range) -> NDArray[np.int64]:
-        """The numbers in a span that fall on the given places of the rota, which must be in order."""
+        """The numbers in a span that fall on these places of the rota, which must be in order."""
         length = len(self.rota_symbols)
         first, stop = (
             n // length * len(turns) + turns.searchsorted(n % length) for n in (span.start, span.stop)
@@ -110,12 +125,18 @@ class SimulatedMarket:
         rounds, places = np.divmod(np.arange(first, stop), max(1, len(turns)))
         return rounds * length + turns[places]
 
+    def span_holding(self, count: int, turns: NDArray[np.int64]) -> int:
+        """A length of span in which at least `count` numbers fall on these places, wherever it starts."""
+        return -(-count // max(1, len(turns))) * len(self.rota_symbols)
+
     def ticks(self, numbers: NDArray[np.int64]) -> Ticks:
         ticks = np.zeros((len(numbers), BID + columns.LEVEL_COLUMNS * self.dialect.levels), np.int64)
         places = numbers % len(self.rota_symbols)
-        ticks[:, NUMBER], ticks[:, TIME_MS] = numbers, self.times_ms(numbers)
-        ticks[:, SYMBOL], ticks[:, SHAPE] = self.rota_symbols[places], self.rota_kinds[places]
+        ticks[:, NUMBER] = numbers
+        ticks[:, TIME_MS] = self.schedule.due_ms(numbers // self.schedule.events_per_frame)
+        ticks[:, SYMBOL], ticks[:, SHAPE] = self.rota_symbols[places], self._rota_kinds[places]
         fill_ticks(ticks, self._seed, self._usual_cents, self._shape_draws, self._traits, self._exchanges)
+        ticks[:, TIME_MS] += self.origin_ms  # only now, so that prices do not depend on the start
         return ticks
 
     def as_frames(self, ticks: Ticks) -> list[bytes]:

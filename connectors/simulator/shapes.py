@@ -62,12 +62,13 @@ def _stock_trade(weight: float, traits: int, *conditions: int) -> Shape:
     return Shape(TRADE, weight, template, traits, trade_flags(conditions), conditions=conditions)
 
 
-def _stock_quote(weight: float, traits: int = 0, extra: str = "") -> Shape:
+def _stock_quote(weight: float, traits: int = 0, *conditions: int, extra: str = "") -> Shape:
+    extra += "".join(f'"c":{condition},' for condition in conditions)
     template = (
         f'{{"ev":"Q","sym":"<symbol>",{extra}"bx":<exchange>,"ax":<ask_exchange>,"bp":<bid>,"ap":<ask>,'
         '"bs":<bid_size>,"as":<ask_size>,"t":<time>,"q":<sequence>,"z":3}'
     )
-    return Shape(QUOTE, weight, template, traits)
+    return Shape(QUOTE, weight, template, traits, conditions=conditions)
 
 
 def _crypto(kind: int, channel: str, fields: str, traits: int = 0, side: int = 0) -> Shape:
@@ -96,8 +97,8 @@ STOCKS = Dialect(
         _stock_trade(1, AT_MID | OFF_EXCHANGE, 32),
         _stock_quote(79.6),
         _stock_quote(20, extra='"i":[604],'),
-        _stock_quote(0.3, LOCKED, '"c":85,'),
-        _stock_quote(0.1, NO_BID, '"c":2,'),
+        _stock_quote(0.3, LOCKED, 85),
+        _stock_quote(0.1, NO_BID, 2),
     ),
     exchanges=(8, 10, 11, 12, 15, 19, 21),
     per_venue=False,
