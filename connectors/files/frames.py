@@ -1,0 +1,178 @@
+"""Recordings of a vendor's websocket frames, which keep their order of arrival."""
+
+import re
+from collections.abc import Callable, Generator, Iterator
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import orjson
+
+from warptape.connectors.files.reading import Reading, UnusableFile
+from warptape.connectors.files.text import TextFile, whole_lines
+from warptape.kernels.jit import kernel
+from warptape.kernels.records import SECOND_NS, TIME_MAX_NS, Records
+from warptape.stream.rejects import Rejects
+
+_POLYGON = re.compile(rb'"ev\\?"\s*:')
+_COINBASE = re.compile(
+    rb'"sequence_num"\s*:|"type"\s*:\s*"(subscriptions|snapshot|l2update|ticker|match|last_match|heartbeat)"'
+)
+_STAMPED = re.compile(rb"^(\d{10}(?:\.\d+)?): (?=[\[{])", re.MULTILINE)
+_ENVELOPE = re.compile(rb'\s*\{\s*"t"\s*:\s*"(header|http|connect|send|recv)"')
+
+Unwrap = Callable[[bytes], tuple[bytes, int] | None]
+"""Gives a line's frame and arrival time, or None for a line of the recorder's own."""
+
+
+def holds_frames(head: bytes) -> bool:
+    starts_as_json = re.search(rb"^\s*[\[{]", head, re.MULTILINE) or _STAMPED.search(head)
+    return bool(
+        _ENVELOPE.match(head) or (starts_as_json and (_POLYGON.search(head) or _COINBASE.search(head)))
+    )
+
+
+class FrameReader:
+    """Feeds a file to its vendor's decoder, which writes straight into the caller's array."""
+
+    def __init__(self, file: TextFile, head: bytes, reading: Reading) -> None:
+        self._file = file
+        self._reading = reading
+        self._is_polygon = bool(_POLYGON.search(head))
+        self._unwrap = (
+            _from_envelope if _ENVELOPE.match(head) else _from_stamp if _STAMPED.search(head) else None
+        )
+        self._is_array = not self._unwrap and _is_array(head)
+        self._decoder: Any = None
+        self._feeds = self._feed()
+        self._has_events = False
+
+    @property
+    def progress(self) -> float:
+        return self._file.progress
+
+    def read_into(self, events: Records) -> int:
+        while not (count := self._decoder.read_into(events) if self._decoder else 0):
+            if not next(self._feeds, False):
+                break
+        self._has_events |= count > 0
+        return count
+
+    def close(self) -> None:
+        self._feeds.close()
+
+    def _feed(self) -> Generator[bool, None, None]:
+        """Give the decoder one more block at each step."""
+        path, rejects = self._file.path, self._reading.rejects
+        self._decoder = _open_decoder(self._is_polygon, self._reading)
+        self._decoder.where = f"{path} (a line is an item of its array)" if self._is_array else str(path)
+        chunks = _items_as_lines(self._file, rejects) if self._is_array else self._file.chunks()
+        first_line = 1
+        for block in whole_lines(chunks, path):
+            if self._unwrap:
+                lines = block.splitlines()
+                yield from self._feed_wrapped(self._unwrap, lines, first_line)
+                first_line += len(lines)
+            else:
+                self._decoder.feed_lines(block)
+                yield True
+        self._decoder = None
+        if not self._has_events:
+            raise UnusableFile(f"{path}: its frames hold no usable trade, quote, bar or book")
+
+    def _feed_wrapped(self, unwrap: Unwrap, lines: list[bytes], first_line: int) -> Iterator[bool]:
+        frames = []
+        for number, line in enumerate(lines, first_line):
+            try:
+                if line.strip() and (frame := unwrap(line)):
+                    frames.append(frame)
+            except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+                self._reading.rejects.add("bad_frame", where=f"{self._file.path}, line {number}")
+        if frames:
+            self._decoder.feed(*zip(*frames, strict=True))
+            yield True
+
+
+def _open_decoder(is_polygon: bool, reading: Reading) -> Any:
+    if is_polygon:
+        from warptape.connectors.polygon.decoder import PolygonDecoder
+
+        return PolygonDecoder(reading.instruments, reading.rejects)
+    from warptape.connectors.coinbase.decoder import CoinbaseDecoder
+
+    return CoinbaseDecoder(reading.instruments, reading.rejects)
+
+
+def _from_stamp(line: bytes) -> tuple[bytes, int] | None:
+    """`SECONDS: FRAME`, among lines that start with the address of a connection or request."""
+    if line.startswith((b"ws", b"http")):
+        return None
+    seconds, frame = line.split(b": ", 1)
+    return frame, _arrival_ns(seconds.decode())
+
+
+def _from_envelope(line: bytes) -> tuple[bytes, int] | None:
+    """`{"t": "recv", "ts": SECONDS, "data": FRAME_AS_TEXT}`, among other kinds of `t`."""
+    envelope = orjson.loads(line)
+    return (envelope["data"].encode(), _arrival_ns(str(envelope["ts"]))) if envelope["t"] == "recv" else None
+
+
+def _arrival_ns(seconds: str) -> int:
+    if not 0 < (ts := Decimal(seconds) * SECOND_NS) < TIME_MAX_NS:
+        raise ValueError(seconds)
+    return int(ts)
+
+
+def _is_array(head: bytes) -> bool:
+    """Whether the file is JSON that ignores line ends, rather than a frame a line with some damaged."""
+    lines = head.strip().split(b"\n", 20)[:20]
+    whole = [_is_json(line) for line in lines]
+    return lines[0].startswith(b"[") and not whole[0] and 2 * sum(whole) < len(whole)
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        return isinstance(orjson.loads(line), list | dict)
+    except ValueError:
+        return False
+
+
+_DEPTH, _IN_STRING, _ESCAPED = range(3)
+_QUOTE, _BACKSLASH, _COMMA, _SPACE, _NEWLINE, _RETURN = b'"\\, \n\r'
+_OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
+
+
+def _items_as_lines(file: TextFile, rejects: Rejects) -> Generator[bytes, None, None]:
+    state = np.zeros(3, np.int64)
+    for chunk in file.chunks():
+        text = np.frombuffer(chunk, np.uint8).copy()
+        _break_between_items(text, state)
+        yield text.tobytes()
+    if state[_DEPTH]:
+        rejects.add("unfinished_array", where=str(file.path))
+
+
+@kernel
+def _break_between_items(text: Records, state: Records) -> None:
+    """Rewrite part of a JSON array in place, so that each item has a line to itself."""
+    depth, in_string, escaped = state[_DEPTH], state[_IN_STRING] != 0, state[_ESCAPED] != 0
+    for at in range(len(text)):
+        byte = text[at]
+        if byte in (_NEWLINE, _RETURN):
+            text[at], in_string = _SPACE, False
+        elif in_string:
+            in_string = escaped or byte != _QUOTE
+            escaped = not escaped and byte == _BACKSLASH
+        elif byte == _QUOTE:
+            in_string = True
+        elif byte in (_OPEN_ARRAY, _OPEN_OBJECT):
+            depth += 1
+            if depth == 1 and byte == _OPEN_ARRAY:
+                text[at] = _SPACE
+        elif byte in (_CLOSE_ARRAY, _CLOSE_OBJECT) and depth:
+            depth -= 1
+            if depth == 0 and byte == _CLOSE_ARRAY:
+                text[at] = _NEWLINE
+        elif byte == _COMMA and depth == 1:
+            text[at] = _NEWLINE
+    state[_DEPTH], state[_IN_STRING], state[_ESCAPED] = depth, in_string, escaped

@@ -1,0 +1,82 @@
+"""Several sources as one, by event time."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks, BlockSource, ClosingSource, blocks_of
+from warptape.connectors.files.sorting import spilled
+from warptape.connectors.files.wild_times import FAR_AHEAD_NS
+from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.records import ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, TRADE, WILD_TIME, Records
+
+OPEN_SOURCES_MAX = 32
+_BUFFER_EVENTS = 1 << 14
+_SPENT = np.iinfo(np.int64).max
+_NONE = -1
+
+
+def merge(sources: Sequence[ClosingSource]) -> ClosingSource:
+    """Each source keeps its own order. At equal times trades come last, and then earlier sources first."""
+    if len(sources) == 1:
+        return sources[0]
+    if len(sources) <= OPEN_SOURCES_MAX:
+        return BlockSource(_merged(sources))
+    groups = [sources[at : at + OPEN_SOURCES_MAX] for at in range(0, len(sources), OPEN_SOURCES_MAX)]
+    return merge([BlockSource(spilled(blocks_of(merge(group)))) for group in groups])
+
+
+def _merged(sources: Sequence[ClosingSource]) -> Blocks:
+    buffers = np.empty((len(sources), _BUFFER_EVENTS), EVENT)
+    heads, counts, keys = np.zeros((3, len(sources)), np.int64)
+    block = np.empty(BLOCK_EVENTS, EVENT)
+    mid_message = _NONE
+    with ExitStack() as stack:
+        for source in sources:
+            stack.callback(source.close)
+        live = list(range(len(sources)))
+        while True:
+            for index in [index for index in live if heads[index] == counts[index]]:
+                heads[index], counts[index] = 0, sources[index].read_into(buffers[index])
+                if not counts[index]:
+                    live.remove(index)
+            if not live:
+                return
+            count, mid_message = _take_earliest(buffers, heads, counts, keys, mid_message, block)
+            yield block[:count]
+
+
+@kernel
+def _take_earliest(
+    buffers: Records, heads: Records, counts: Records, keys: Records, mid_message: int, block: Records
+) -> tuple[int, int]:
+    """Fill `block` until a buffer runs out. Return the count, and the source whose message is unfinished."""
+    for source in range(len(keys)):
+        keys[source] = _key(buffers[source, heads[source]]) if counts[source] else _SPENT
+    for count in range(len(block)):
+        source = mid_message
+        if source == _NONE or keys[source] == _SPENT:
+            source = 0
+            for other in range(1, len(keys)):
+                if keys[other] < keys[source]:
+                    source = other
+        event = buffers[source, heads[source]]
+        block[count] = event
+        mid_message = source if event["kind"] == LEVEL and not event["flags"] & ENDS_MESSAGE else _NONE
+        heads[source] += 1
+        if heads[source] == counts[source]:
+            return count + 1, mid_message
+        keys[source] = _key(buffers[source, heads[source]])
+    return len(block), mid_message
+
+
+@subroutine
+def _key(event: Records) -> int:
+    """A time that is not believed must not hold back the events behind it."""
+    ts = event["ts"]
+    if event["flags"] & WILD_TIME:
+        return 0
+    if event["received_ts"] != NO_TIME and ts > event["received_ts"] + FAR_AHEAD_NS:
+        ts = event["received_ts"]
+    return int(2 * ts + (event["kind"] == TRADE))

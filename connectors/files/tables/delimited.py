@@ -1,0 +1,95 @@
+"""CSV as people save it: any usual separator, titles above the header, empty and broken lines."""
+
+import csv
+import re
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from warptape.connectors.files.reading import UnusableFile
+from warptape.connectors.files.tables.cells import matches, to_numpy
+from warptape.connectors.files.tables.layout import find_columns
+from warptape.connectors.files.tables.table import Chunk, Chunks, Table
+from warptape.connectors.files.text import TextFile, count_lines, whole_lines
+
+HEADER_LINE_MAX = 50
+_HEADER_BYTES_MAX = 1 << 16
+_SEPARATORS = ",;\t|"
+
+
+class CsvTable(Table):
+    """Every cell is read as text, so that a ticker `NA` survives and one bad cell spoils only its row."""
+
+    row_word = "line"
+
+    def __init__(self, file: TextFile, head: bytes, mapping: Mapping[str, str]) -> None:
+        self.name, self.file_name, self._file = str(file.path), file.path.name, file
+        lines = head[:_HEADER_BYTES_MAX].splitlines(keepends=True)[:HEADER_LINE_MAX]
+        # The header is the first line with the most known names.
+        index, self._separator = max(
+            ((index, separator) for index in range(len(lines)) for separator in _SEPARATORS),
+            key=lambda choice: len(find_columns(_cells(lines[choice[0]], choice[1]), mapping)),
+        )
+        if b"\0" in lines[index]:
+            raise UnusableFile(f"{self.name}: unknown format: it is neither Parquet nor UTF-8 text")
+        self.column_names = _cells(lines[index], self._separator)
+        self._first_line, self._header_bytes = index + 2, sum(map(len, lines[: index + 1]))
+
+    def chunks(self, names: list[str]) -> Chunks:
+        line, skip_bytes = self._first_line, self._header_bytes
+        for block in whole_lines(self._file.chunks(), self._file.path):
+            block, skip_bytes = block[skip_bytes:], 0
+            self.progress = self._file.progress
+            if block.strip(b"\n"):
+                chunk, line_count = self._plain(block, names, line) or self._untidy(block, names, line)
+                yield chunk
+            else:
+                line_count = len(block)
+            line += line_count
+
+    def _plain(self, block: bytes, names: list[str], line: int) -> tuple[Chunk, int] | None:
+        """The block, if each of its lines is a row with a time."""
+        try:
+            rows = self._parse(block, names)
+        except pa.ArrowInvalid:
+            return None
+        if len(rows) != count_lines(block) or not to_numpy(pc.binary_length(rows[0])).all():
+            return None
+        return Chunk(rows, range(line, line + len(rows))), len(rows)
+
+    def _untidy(self, block: bytes, names: list[str], line: int) -> tuple[Chunk, int]:
+        """Check each line's shape first, so that a stray quote cannot swallow the lines after it."""
+        separator = re.escape(self._separator)
+        text = block.decode(errors="replace").replace(f'{self._separator} "', f'{self._separator}"')
+        lines = pc.split_pattern_regex(pa.array([text]), r"\r\n|\r|\n").flatten()[:-1]
+        cell = rf'(?:"(?:[^"]|"")*" *|[^"{separator}][^{separator}]*|)'
+        row = rf"^({separator.join([cell] * len(self.column_names))})[{separator} ]*$"
+        has_content = ~matches(lines, rf'^[\s{separator}"]*$')
+        is_row = has_content & matches(lines, row)
+        kept = pc.replace_substring_regex(lines.filter(pa.array(is_row)), row, "\\1\n", max_replacements=1)
+        rows = self._parse(
+            pc.binary_join(pa.ListArray.from_arrays([0, len(kept)], kept), "")[0].as_buffer(), names
+        )
+        numbers = np.arange(line, line + len(lines))
+        return Chunk(rows, numbers[is_row], numbers[has_content & ~is_row]), len(lines)
+
+    def _parse(self, block: bytes | pa.Buffer, names: list[str]) -> pa.RecordBatch:
+        if not len(block):
+            return pa.record_batch([pa.nulls(0, pa.string())] * len(names), names)
+        rows = pyarrow.csv.read_csv(
+            pa.BufferReader(block),
+            pyarrow.csv.ReadOptions(
+                column_names=self.column_names, use_threads=False, block_size=len(block) + 1
+            ),
+            pyarrow.csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), include_columns=names),
+        )
+        return rows.combine_chunks().to_batches()[0]
+
+
+def _cells(line: bytes, separator: str) -> list[str]:
+    cells = csv.reader([line.decode(errors="replace")], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in next(cells, [])]

@@ -1,0 +1,113 @@
+"""What a table holds, told from the names of its columns."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from warptape.connectors.files.reading import UnusableFile
+from warptape.kernels.errors import WarptapeError
+
+# For each of our names, the other names that it goes by, best first.
+ALIASES = {
+    "time": "bar_start window_start sip_timestamp ts timestamp ts_event datetime date_time event_time "
+    "participant_timestamp open_time t time start",
+    "date": "day",
+    "received_time": "received_ts local_timestamp received_timestamp ts_recv",
+    "symbol": "ticker sym pair product_id instrument",
+    "venue": "",
+    "exchange": "x",
+    "price": "trade_price p last value px",
+    "size": "decimal_size trade_size amount quantity qty s volume",
+    "side": "",
+    "conditions": "c",
+    "correction": "",
+    "id": "trade_id i",
+    "facility": "trf_id trfi",
+    "bid": "bid_price best_bid bid_px bp",
+    "bid_size": "bid_amount bid_qty bid_quantity bid_volume bid_sz bs",
+    "ask": "ask_price best_ask ask_px offer ap",
+    "ask_size": "ask_amount ask_qty ask_quantity ask_volume ask_sz as",
+    "open": "o",
+    "high": "h",
+    "low": "l",
+    "close": "c",
+    "volume": "vol v",
+    "is_snapshot": "snapshot",
+}
+
+BAR_PRICES = ("open", "high", "low", "close")
+QUOTE_VALUES = ("bid", "bid_size", "ask", "ask_size")
+
+_COMMON = ("time", "date", "received_time", "symbol", "venue", "exchange")
+_NEEDED = {"bars": BAR_PRICES, "quotes": ("bid", "ask"), "trades": ("price", "size")}
+_USED = {
+    "bars": (*BAR_PRICES, "volume"),
+    "quotes": QUOTE_VALUES,
+    "trades": ("price", "size", "side", "conditions", "correction", "id", "facility", "is_snapshot"),
+}
+# In Polygon's short keys, a capital changes the meaning.
+_CASED = {"T": {"T": "symbol"}, "P": {"p": "bid", "s": "bid_size", "P": "ask", "S": "ask_size"}}
+
+
+def plain_name(name: str) -> str:
+    """`Bid Price`, `bid_price` and `<BIDPRICE>` are one name."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+_CANDIDATES = {ours: list(map(plain_name, [*others.split()])) for ours, others in ALIASES.items()}
+for _ours, _names in _CANDIDATES.items():
+    if _ours not in _names:
+        _names.insert(_ours == "size", plain_name(_ours))  # `decimal_size` is the exact one
+
+
+def find_columns(names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, str]:
+    """The table's name for each of ours that it has."""
+    found: dict[str, str] = {}
+    for capital, meanings in _CASED.items():
+        if capital in names and capital.lower() in names:
+            found |= {ours: name for name, ours in meanings.items() if name in names}
+    by_plain_name = {plain_name(name): name for name in reversed(names) if name not in found.values()}
+    for ours, name in mapping.items():
+        if name in names or plain_name(name) in by_plain_name:
+            found[ours] = name if name in names else by_plain_name[plain_name(name)]
+    free = {plain: name for plain, name in by_plain_name.items() if name not in found.values()}
+    for ours, candidates in _CANDIDATES.items():
+        if ours not in found and (name := next((free[plain] for plain in candidates if plain in free), "")):
+            found[ours] = name
+    return found
+
+
+def choose_columns(where: str, names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, str]:
+    """The columns to read, by our names, with the time first. Levels have the columns of trades."""
+    if unknown := [ours for ours in mapping if ours not in ALIASES]:
+        raise WarptapeError(f"columns: {unknown[0]!r} is not one of {', '.join(ALIASES)}")
+    found = find_columns(names, mapping)
+    if "time" not in found and "date" in found:
+        found["time"] = found.pop("date")
+    plain_names = set(map(plain_name, names))
+    if "price" in found and not mapping and (plain_names & {"action", "orderid"}) and "id" not in found:
+        raise UnusableFile(f"{where}: it lists single orders; books are read only as level-2 changes")
+    kinds = [kind for kind, needed in _NEEDED.items() if all(ours in found for ours in needed)]
+    if not kinds and plain_name(found.get("price", "")) == "value":
+        kinds = ["trades"]  # an index has values, but no sizes
+    if not kinds or "time" not in found:
+        raise UnusableFile(f"{where}: {_what_is_missing(names, found)}")
+    used = [ours for kind in (["bars"] if "bars" in kinds else kinds) for ours in _USED[kind]]
+    chosen = {ours: found[ours] for ours in (*_COMMON, *used) if ours in found}
+    if repeated := [name for name in chosen.values() if names.count(name) > 1]:
+        raise WarptapeError(f"{where}: two columns are named {repeated[0]!r}")
+    return chosen
+
+
+def _what_is_missing(names: Sequence[str], found: Mapping[str, str]) -> str:
+    kind = max(_NEEDED, key=lambda kind: sum(ours in found for ours in _NEEDED[kind]) / len(_NEEDED[kind]))
+    missing = [ours for ours in ("time", *_NEEDED[kind]) if ours not in found]
+    if len(missing) > len(_NEEDED[kind]):
+        fault = (
+            "unknown layout: not Polygon or Coinbase frames, nor a table of trades, quotes, bars or levels"
+        )
+    else:
+        fault = f"it looks like {kind}, but has no column for {' or '.join(missing)}"
+    seen = ", ".join(names)[:200]
+    return (
+        f"{fault}. Its columns are {seen!r}; other names can be mapped under [columns] in the configuration"
+    )

@@ -1,0 +1,184 @@
+"""Times in any usual spelling, as nanoseconds since 1970 UTC."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from warptape.connectors.files.tables.cells import AmbiguousCell, is_text, matches, tidy, to_numpy, to_text
+from warptape.kernels.records import SECOND_NS, TIME_MAX_NS, Records
+
+DAY_NS = 86_400 * SECOND_NS
+
+# What stands for a time that cannot be used.
+BAD_TIME, AMBIGUOUS_TIME, SKIPPED_TIME = 0, -1, -2
+TIME_FAULTS = {
+    BAD_TIME: "bad_time",
+    AMBIGUOUS_TIME: "ambiguous_local_time",
+    SKIPPED_TIME: "skipped_local_time",
+}
+
+_EPOCH_MIN_NS = 3652 * DAY_NS  # 1980: below it, a number such as 202603101400 would pass for milliseconds
+_UNITS_NS = {"s": SECOND_NS, "ms": 1_000_000, "us": 1_000, "ns": 1}
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_YEAR_LAST = r"^(\d\d?)[-/](\d\d?)[-/](\d{4})"
+_DATE_SPELLINGS = {
+    r"^(\d{4})(\d\d)(\d\d)($|[ t-])": r"\1-\2-\3 ",
+    r"^((?:19|20)\d\d)(\d\d)(\d\d)(\d{4}|\d{6})$": r"\1-\2-\3 \4",
+    r"^(\d{4})[./](\d\d?)[./](\d\d?)": r"\1-\2-\3",
+    r"^(\d\d?)\.(\d\d?)\.(\d{4})": r"\3-\2-\1",
+    r"^(\d\d?)[ -]([a-z]{3})[a-z]*[ -](\d{4})": r"\3-\2-\1",
+    r"^([a-z]{3})[a-z]*\.? (\d\d?),? (\d{4})": r"\3-\1-\2",
+}
+_WRITTEN = (
+    r"^(?P<year>\d{4})-(?P<month>\d\d?|[a-z]{3})-(?P<day>\d\d?)"
+    r"(?:[ t,]+(?P<hour>\d\d?):?(?P<minute>\d\d)(?::?(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    r" ?(?P<half>[ap]m)?)? ?"
+    r"(?P<zone>z|utc|gmt|(?:utc|gmt)?(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?$"
+)
+
+
+class TimeParser:
+    """Reads one table's times. `is_day_first` is asked only about dates like 01/02/2026."""
+
+    def __init__(self, timezone: str | None, is_day_first: Callable[[], bool | None]) -> None:
+        self.saw_no_zone = False
+        self._timezone = timezone
+        self._is_day_first = is_day_first
+
+    def parse(self, column: pa.Array, dates: pa.Array | None = None) -> Records:
+        """Each cell's time, or one of TIME_FAULTS. `dates` completes cells that hold only a time of day."""
+        if dates is not None and (is_text(column) or pa.types.is_time(column.type)):
+            column = _with_dates(tidy(column), dates)
+        if pa.types.is_date(column.type):
+            column = column.cast(pa.timestamp("ms"))
+        if pa.types.is_timestamp(column.type):
+            return self._from_timestamps(column)
+        if pa.types.is_floating(column.type):
+            return _from_floats(to_numpy(column.cast(pa.float64())))
+        if pa.types.is_integer(column.type):
+            ts = _from_epochs(to_numpy(column.cast(pa.int64(), safe=False)))
+            return ts if ts.all() else np.where(ts, ts, self._from_any_text(tidy(column)))
+        return self._from_text(to_text(column))
+
+    def _from_text(self, text: pa.Array) -> Records:
+        for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
+            try:
+                text[:1].cast(kind)  # a cast that fails is slow to say so
+                return self.parse(text.cast(kind))
+            except pa.ArrowInvalid:
+                continue
+        return self._from_any_text(tidy(text))
+
+    def _from_timestamps(self, column: pa.Array) -> Records:
+        unit_ns, counts = _UNITS_NS[column.type.unit], to_numpy(column.view(pa.int64()))
+        ts = np.where((counts > 0) & (counts < TIME_MAX_NS // unit_ns), counts * unit_ns, BAD_TIME)
+        return ts if column.type.tz else self._from_wall_clock(ts)
+
+    def _from_wall_clock(self, wall_ts: Records) -> Records:
+        self.saw_no_zone |= bool(wall_ts.any())
+        if not self._timezone:
+            return wall_ts
+        buffer = pa.py_buffer(np.ascontiguousarray(wall_ts))
+        wall = pa.Array.from_buffers(pa.timestamp("ns"), len(wall_ts), [None, buffer])
+        earliest, latest = (
+            to_numpy(
+                pc.assume_timezone(wall, self._timezone, ambiguous=end, nonexistent=end).view(pa.int64())
+            )
+            for end in ("earliest", "latest")
+        )
+        # For a time that the clocks skipped, Arrow gives the instants on either side of the change.
+        faults = [wall_ts == BAD_TIME, latest - earliest == 1, latest != earliest]
+        ts = np.select(faults, [BAD_TIME, SKIPPED_TIME, AMBIGUOUS_TIME], earliest)
+        return np.where((ts < SKIPPED_TIME) | (ts >= TIME_MAX_NS), BAD_TIME, ts)
+
+    def _from_any_text(self, text: pa.Array) -> Records:
+        epochs = _from_written_epochs(text)
+        if epochs.all():
+            return epochs
+        text = pc.ascii_lower(text)
+        if (year_last := matches(text, _YEAR_LAST)).any():
+            if (is_day_first := self._is_day_first()) is None:
+                raise AmbiguousCell(text, year_last, "may have its day or its month first: write YYYY-MM-DD")
+            text = pc.replace_substring_regex(text, _YEAR_LAST, r"\3-\2-\1" if is_day_first else r"\3-\1-\2")
+        for spelling, iso in _DATE_SPELLINGS.items():
+            text = pc.replace_substring_regex(text, spelling, iso)
+        parts = pc.extract_regex(text, _WRITTEN)
+        wall_ts, has_zone = _wall_clock(parts), matches(pc.struct_field(parts, "zone"), ".")
+        offset_ns = (_whole(parts, "zone_hour") * 60 + _whole(parts, "zone_minute")) * 60 * SECOND_NS
+        zoned = wall_ts + np.where(matches(pc.struct_field(parts, "sign"), "-"), offset_ns, -offset_ns)
+        zoned[(wall_ts == BAD_TIME) | (zoned < 0) | (zoned >= TIME_MAX_NS)] = BAD_TIME
+        written = np.where(has_zone, zoned, self._from_wall_clock(np.where(has_zone, BAD_TIME, wall_ts)))
+        return np.where(epochs, epochs, written)
+
+
+def day_comes_first(column: pa.Array) -> bool | None:
+    """What dates like 31/01/2026 and 1/31/2026 show, if there are any."""
+    parts = pc.extract_regex(tidy(column), r"^(?P<first>\d\d?)[-/](?P<second>\d\d?)[-/]\d{4}")
+    day_first, month_first = (int((_whole(parts, name) > 12).sum()) for name in ("first", "second"))
+    return None if day_first == month_first else day_first > month_first
+
+
+def _with_dates(text: pa.Array, dates: pa.Array) -> pa.Array:
+    days = pc.replace_substring_regex(tidy(dates), r"[ T]00:00:00\S*$", "")
+    is_time_of_day = pc.match_substring_regex(text, r"^(\d\d?:\d\d|\d{4}$|\d{6}$)")
+    return pc.if_else(is_time_of_day, pc.binary_join_element_wise(days, text, " "), text)
+
+
+def _unit_ns(counts: Records) -> Records:
+    """The unit that puts each count between 1980 and 2100, or 0."""
+    least, most = (counts.min(), counts.max()) if len(counts) else (0, 0)
+    units = np.zeros(1, np.int64)
+    for unit in _UNITS_NS.values():
+        if _EPOCH_MIN_NS // unit <= least and most < TIME_MAX_NS // unit:
+            return np.full(1, unit)
+    for unit in _UNITS_NS.values():
+        units = np.where((counts >= _EPOCH_MIN_NS // unit) & (counts < TIME_MAX_NS // unit), unit, units)
+    return units
+
+
+def _from_epochs(counts: Records) -> Records:
+    return counts * _unit_ns(counts)
+
+
+def _from_floats(counts: Records) -> Records:
+    """A float holds today's time to a quarter of a microsecond, so a fraction is rounded to a whole one."""
+    units = _unit_ns(counts)
+    fraction, whole = np.modf(np.where(units, counts, 0))
+    return whole.astype(np.int64) * units + np.rint(fraction * units / 1000).astype(np.int64) * 1000
+
+
+def _from_written_epochs(text: pa.Array) -> Records:
+    parts = pc.extract_regex(text, r"^(?P<whole>\d{1,18}|[1-8]\d{18})(?:[.,](?P<fraction>\d*))?$")
+    whole = _whole(parts, "whole")
+    ts = _from_epochs(whole) + _billionths(parts) * _unit_ns(whole) // SECOND_NS
+    # A spreadsheet shortens a long number to six digits and an exponent, which loses the time.
+    exact_enough = pc.match_substring_regex(text, r"^\d\.\d{6,}[eE]\+?\d\d?$")
+    return ts + _from_floats(to_numpy(pc.if_else(exact_enough, text, "0").cast(pa.float64())))
+
+
+def _wall_clock(parts: pa.StructArray) -> Records:
+    year, day, hour, minute, second = (
+        _whole(parts, name) for name in ("year", "day", "hour", "minute", "second")
+    )
+    month_names = [*_MONTHS, *map(str, range(1, 13)), *(f"{number:02}" for number in range(1, 10))]
+    month = to_numpy(pc.index_in(pc.struct_field(parts, "month"), pa.array(month_names)), null=-1)
+    months = ((year - 1970) * 12 + month % 12).astype("M8[M]")
+    first_day, next_first_day = (each.astype("M8[D]").astype(np.int64) for each in (months, months + 1))
+    half = pc.struct_field(parts, "half")
+    hour = np.where(matches(half, "m") & (hour <= 12), hour % 12 + 12 * matches(half, "p"), hour)
+    is_date = (year >= 1970) & (year < 2100) & (month >= 0) & (day >= 1) & (first_day + day <= next_first_day)
+    seconds = (((first_day + day - 1) * 24 + hour) * 60 + minute) * 60 + second
+    is_time = is_date & (hour < 24) & (minute < 60) & (second < 60)
+    return np.where(is_time, seconds * SECOND_NS + _billionths(parts), BAD_TIME)
+
+
+def _whole(parts: pa.StructArray, name: str) -> Records:
+    return to_numpy(pc.utf8_lpad(pc.struct_field(parts, name), 1, "0").cast(pa.int64()))
+
+
+def _billionths(parts: pa.StructArray) -> Records:
+    digits = pc.utf8_slice_codeunits(pc.utf8_rpad(pc.struct_field(parts, "fraction"), 9, "0"), 0, 9)
+    return to_numpy(digits.cast(pa.int64()))

@@ -1,0 +1,141 @@
+"""The prices, sizes and flags of each kind of row."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from warptape.connectors.files.tables.cells import is_text, to_numpy, to_text, translate
+from warptape.connectors.files.tables.layout import BAR_PRICES
+from warptape.connectors.files.tables.naming import CRYPTO, SPREAD, STOCK
+from warptape.connectors.files.tables.rows import TableRows
+from warptape.connectors.polygon.conditions import trade_flags
+from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
+from warptape.kernels.jit import kernel
+from warptape.kernels.records import BAR, LEVEL, QUOTE, REGULAR_TRADE, STARTS_SNAPSHOT, TRADE, Records
+
+BOOK_SIDES = {"bid": 1, "bids": 1, "ask": -1, "asks": -1, "offer": -1}
+
+_SIDES = BOOK_SIDES | dict.fromkeys(["buy", "b", "1", "+1", "1.0"], 1)
+_SIDES |= dict.fromkeys(["sell", "s", "a", "-1", "-1.0"], -1)
+_SIDES |= dict.fromkeys(["", "unknown", "none", "n", "0", "0.0"], 0)
+_TRUTHS = dict.fromkeys(["true", "t", "yes", "1", "1.0"], 1) | dict.fromkeys(
+    ["false", "f", "no", "0", "0.0", ""], 0
+)
+_UNKNOWN_WORD = 2
+_NOT_NEW_TRADES = (10, 11, 12)  # records of a cancellation, an error and a correction
+_CRYPTO_SIDES = {1: -1, 2: 1}  # by condition
+
+
+def fill_bars(rows: TableRows, markets: Records, bar_ns: int) -> None:
+    events = rows.events
+    events["kind"], events["detail"] = BAR, events["ts"]
+    events["ts"] += bar_ns
+    for index, name in enumerate(BAR_PRICES):
+        events["values"][:, index] = _prices(rows, name, markets)
+    events["values"][:, 4] = _sizes(rows, "volume")
+
+
+def fill_levels(rows: TableRows, markets: Records) -> None:
+    """Every level of a snapshot gets STARTS_SNAPSHOT here; `whole_messages` leaves it on the first."""
+    events = rows.events
+    events["kind"] = LEVEL
+    events["values"][:, 0] = _prices(rows, "price", markets)
+    events["values"][:, 1] = _sizes(rows, "size")
+    events["side"] = sides = _words(rows, "side", _SIDES)
+    rows.reject("bad_side", (sides == 0) | (sides == _UNKNOWN_WORD), "side")
+    is_snapshot = _words(rows, "is_snapshot", _TRUTHS)
+    rows.reject("bad_snapshot_mark", is_snapshot == _UNKNOWN_WORD, "is_snapshot")
+    events["flags"] |= (is_snapshot == 1) * np.uint16(STARTS_SNAPSHOT)
+
+
+def fill_quotes(rows: TableRows, markets: Records) -> None:
+    rows.events["kind"] = QUOTE
+    for index, name in ((0, "bid"), (2, "ask")):
+        price, size = rows.numbers(name), rows.numbers(f"{name}_size")
+        rows.reject("bad_price", np.isinf(price) | ((price < 0) & (markets != SPREAD)), name)
+        rows.reject("bad_size", np.isinf(size) | (size < 0), f"{name}_size")
+        is_empty = np.isnan(price) | ((price == 0) & ~((markets == SPREAD) & (size > 0)))
+        rows.events["values"][:, index] = np.where(is_empty, np.nan, price)
+        rows.events["values"][:, index + 1] = np.where(is_empty, np.nan, size)
+
+
+def fill_trades(rows: TableRows, markets: Records) -> None:
+    events, columns = rows.events, rows.columns
+    if "correction" in columns:
+        rows.reject(
+            "correction_record", np.isin(_codes(columns["correction"]), _NOT_NEW_TRADES), "correction"
+        )
+    events["kind"] = TRADE
+    events["values"][:, 0] = _prices(rows, "price", markets)
+    events["values"][:, 1] = _sizes(rows, "size")
+    sides, flags = _words(rows, "side", _SIDES), np.uint16(REGULAR_TRADE)
+    rows.reject("bad_side", sides == _UNKNOWN_WORD, "side")
+    if (conditions := columns.get("conditions")) is not None:
+        stock_flags = translate(conditions, lambda text: trade_flags(_conditions(text)), np.uint16)
+        flags = np.where(markets == STOCK, stock_flags, flags)  # type: ignore[assignment]
+        if (is_sideless_crypto := (markets == CRYPTO) & (sides == 0)).any():
+            sides = np.where(is_sideless_crypto, translate(conditions, _crypto_side, np.int8), sides)
+    events["side"] = sides
+    events["flags"] |= flags
+    if "id" in columns:
+        events["detail"] = _identities(columns)
+
+
+def _prices(rows: TableRows, name: str, markets: Records) -> Records:
+    prices = rows.numbers(name)
+    rows.reject("bad_price", ~np.isfinite(prices) | ((prices <= 0) & (markets != SPREAD)), name)
+    return prices
+
+
+def _sizes(rows: TableRows, name: str) -> Records:
+    sizes = rows.numbers(name, absent=0.0)
+    rows.reject("bad_size", ~np.isfinite(sizes) | (sizes < 0), name)
+    return sizes
+
+
+def _words(rows: TableRows, name: str, meanings: dict[str, int]) -> Records:
+    if name not in rows.columns:
+        return np.zeros(len(rows.events), np.int8)
+    return translate(rows.columns[name], lambda word: meanings.get(word.lower(), _UNKNOWN_WORD), np.int8)
+
+
+def _conditions(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"(?<![.\d])\d{1,9}", text)]
+
+
+def _crypto_side(text: str) -> int:
+    return next((_CRYPTO_SIDES[each] for each in _conditions(text) if each in _CRYPTO_SIDES), 0)
+
+
+def _codes(column: pa.Array) -> Records:
+    """Small whole numbers, such as exchange ids. Anything else is 0."""
+    if not is_text(column) and pa.types.is_integer(column.type):
+        return to_numpy(column.cast(pa.int64(), safe=False))
+    return translate(column, lambda text: next(iter(_conditions(text)), 0), np.int64)
+
+
+def _identities(columns: dict[str, pa.Array]) -> Records:
+    ids = to_text(columns["id"])
+    places = np.zeros((2, len(ids)), np.int64)
+    for index, name in enumerate(("exchange", "facility")):
+        if name in columns:
+            places[index] = _codes(columns[name])
+    _, offsets, text = ids.buffers()
+    ends = np.frombuffer(offsets, np.int32, len(ids) + 1, ids.offset * 4).copy()
+    identities = np.zeros(len(ids), np.int64)
+    _hash_ids(np.frombuffer(text or b"", np.uint8).copy(), ends, places, identities)
+    return identities
+
+
+@kernel
+def _hash_ids(text: Records, ends: Records, places: Records, identities: Records) -> None:
+    """`trade_identity` for a column."""
+    for row in range(len(identities)):
+        if ends[row] < ends[row + 1]:
+            identity = IDENTITY_SEED
+            for at in range(ends[row], ends[row + 1]):
+                identity = (identity ^ text[at]) * IDENTITY_MULTIPLIER
+            for place in range(2):
+                identity = (identity ^ places[place, row]) * IDENTITY_MULTIPLIER
+            identities[row] = identity & (2**63 - 1)

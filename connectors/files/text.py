@@ -1,0 +1,64 @@
+"""A text file's bytes, decompressed and cut at line ends."""
+
+import codecs
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from warptape.kernels.errors import WarptapeError
+
+CHUNK_BYTES = 1 << 20
+LINE_BYTES_MAX = 64 << 20
+
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+
+
+class TextFile:
+    """A plain, gzip or zstd file that can be read any number of times."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.progress = 0.0
+
+    def head(self) -> bytes:
+        with closing(self.chunks()) as chunks:
+            head = next(chunks, b"")
+        self.progress = 0.0
+        return head
+
+    def chunks(self) -> Generator[bytes, None, None]:
+        with self.path.open("rb") as file:
+            size_bytes, magic = self.path.stat().st_size, file.peek(4)
+            compression = next((name for mark, name in _COMPRESSIONS.items() if magic.startswith(mark)), None)
+            stream = pa.CompressedInputStream(file, compression) if compression else file
+            try:
+                chunk = stream.read(CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
+                while chunk:
+                    self.progress = min(file.tell() / size_bytes, 1.0)
+                    yield chunk
+                    chunk = stream.read(CHUNK_BYTES)
+            except OSError as error:
+                fault = f"the {compression} archive is truncated or damaged" if compression else "unreadable"
+                raise WarptapeError(f"{self.path}: {fault} ({error})") from None
+
+
+def whole_lines(chunks: Iterable[bytes], path: Path) -> Generator[bytes, None, None]:
+    """The same bytes in blocks that each end with a line."""
+    parts: list[bytes | memoryview] = []
+    for chunk in chunks:
+        # A carriage return at the very end may be half of a Windows line end.
+        if cut := chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1:
+            yield b"".join([*parts, memoryview(chunk)[:cut]])
+            parts = []
+        parts.append(chunk[cut:])
+        if sum(map(len, parts)) > LINE_BYTES_MAX:
+            raise WarptapeError(f"{path}: a line is longer than the limit of {LINE_BYTES_MAX >> 20} MB")
+    if last := b"".join(parts):
+        yield last + b"\n"
+
+
+def count_lines(block: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
