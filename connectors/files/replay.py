@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -50,8 +50,9 @@ def open_files(
             raise WarptapeError(f"unknown time zone {timezone!r}: use a name like America/New_York") from None
     symbols = tuple(name.strip() for name in (symbol or "").split(",") if name.strip())
     reading = Reading(Instruments(instruments.limit), rejects, symbols, timezone, columns or {}, bar_ns)
-    is_single = isinstance(paths, str | os.PathLike) or hasattr(paths, "__arrow_c_stream__")
-    files = [file for given in ([paths] if is_single else paths) for file in _open(given, reading)]
+    is_many = isinstance(paths, Iterable) and not isinstance(paths, str) and not _is_table(paths)
+    inputs: Any = paths if is_many else [paths]
+    files = [file for given in inputs for file in _open(given, reading)]
     if not files:
         raise WarptapeError("there are no files to replay")
     return FileReplay(files, reading, instruments)
@@ -155,8 +156,12 @@ class _File:
             return 0
 
 
+def _is_table(given: object) -> bool:
+    return hasattr(given, "__arrow_c_stream__")
+
+
 def _open(given: Input, reading: Reading) -> Iterator[_File]:
-    if hasattr(given, "__arrow_c_stream__"):
+    if _is_table(given):
         from warptape.connectors.files import tables
 
         table = pa.RecordBatchReader.from_stream(given).read_all()

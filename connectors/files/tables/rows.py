@@ -22,14 +22,15 @@ class TableRows:
     ) -> None:
         self.columns = columns
         self.events = np.zeros(len(row_numbers), EVENT)
+        self.events["values"] = np.nan
         self.kept = np.ones(len(row_numbers), bool)
         self._row_numbers = row_numbers
         self._decimal_mark = decimal_mark
         self._reject = reject
 
-    def numbers(self, name: str, absent: float = np.nan) -> Records:
+    def numbers(self, name: str) -> Records:
         if name not in self.columns:
-            return np.full(len(self.events), absent)
+            return np.full(len(self.events), np.nan)
         return numbers(self.columns[name], self._decimal_mark)
 
     def reject(self, reason: str, faulty: Records, name: str) -> None:

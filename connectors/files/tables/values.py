@@ -12,7 +12,17 @@ from warptape.connectors.files.tables.rows import TableRows
 from warptape.connectors.polygon.conditions import trade_flags
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
 from warptape.kernels.jit import kernel
-from warptape.kernels.records import BAR, LEVEL, QUOTE, REGULAR_TRADE, STARTS_SNAPSHOT, TRADE, Records
+from warptape.kernels.records import (
+    BAR,
+    LEVEL,
+    QUOTE,
+    REGULAR_TRADE,
+    SETS_HIGH_LOW,
+    SETS_LAST,
+    STARTS_SNAPSHOT,
+    TRADE,
+    Records,
+)
 
 BOOK_SIDES = {"bid": 1, "bids": 1, "ask": -1, "asks": -1, "offer": -1}
 
@@ -33,7 +43,9 @@ def fill_bars(rows: TableRows, markets: Records, bar_ns: int) -> None:
     events["ts"] += bar_ns
     for index, name in enumerate(BAR_PRICES):
         events["values"][:, index] = _prices(rows, name, markets)
-    events["values"][:, 4] = _sizes(rows, "volume")
+    rows.reject("bad_price", events["values"][:, 1] < events["values"][:, 2], "high")
+    if "volume" in rows.columns:
+        events["values"][:, 4] = _sizes(rows, "volume")
 
 
 def fill_levels(rows: TableRows, markets: Records) -> None:
@@ -68,12 +80,14 @@ def fill_trades(rows: TableRows, markets: Records) -> None:
         )
     events["kind"] = TRADE
     events["values"][:, 0] = _prices(rows, "price", markets)
-    events["values"][:, 1] = _sizes(rows, "size")
-    sides, flags = _words(rows, "side", _SIDES), np.uint16(REGULAR_TRADE)
+    has_sizes = "size" in columns
+    events["values"][:, 1] = _sizes(rows, "size") if has_sizes else 0.0
+    flags = np.full(len(events), REGULAR_TRADE if has_sizes else SETS_LAST | SETS_HIGH_LOW, np.uint16)
+    sides = _words(rows, "side", _SIDES)
     rows.reject("bad_side", sides == _UNKNOWN_WORD, "side")
     if (conditions := columns.get("conditions")) is not None:
         stock_flags = translate(conditions, lambda text: trade_flags(_conditions(text)), np.uint16)
-        flags = np.where(markets == STOCK, stock_flags, flags)  # type: ignore[assignment]
+        flags = np.where(markets == STOCK, stock_flags, flags)
         if (is_sideless_crypto := (markets == CRYPTO) & (sides == 0)).any():
             sides = np.where(is_sideless_crypto, translate(conditions, _crypto_side, np.int8), sides)
     events["side"] = sides
@@ -89,7 +103,7 @@ def _prices(rows: TableRows, name: str, markets: Records) -> Records:
 
 
 def _sizes(rows: TableRows, name: str) -> Records:
-    sizes = rows.numbers(name, absent=0.0)
+    sizes = rows.numbers(name)
     rows.reject("bad_size", ~np.isfinite(sizes) | (sizes < 0), name)
     return sizes
 
