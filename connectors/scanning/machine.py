@@ -8,7 +8,6 @@ line end, and no load reaches more than 16 bytes past where a scanner stands.
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core.cgutils import alloca_once_value, get_or_insert_function
@@ -20,10 +19,6 @@ RUN_MAX = 16
 
 _BYTE, _WORD, _POINTER = ir.IntType(8), ir.IntType(64), ir.IntType(8).as_pointer()
 _BYTES = ir.VectorType(_BYTE, RUN_MAX)
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-
-inlined: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_OPTIONS)
-"""Compiles a step of the hot path into its caller, without reference counts."""
 
 
 def word_of(text: bytes) -> int:

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.scanning.machine import inlined, word_at
+from warptape.connectors.scanning.compiling import inlined
+from warptape.connectors.scanning.machine import word_at
 from warptape.kernels.records import Records
 from warptape.stream.instruments import NAME_BYTES_MAX
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from warptape.connectors.scanning import polygon_layouts as keys
-from warptape.connectors.scanning.machine import byte_at, inlined, word_at
+from warptape.connectors.scanning.compiling import called, inlined
+from warptape.connectors.scanning.machine import byte_at, word_at
 from warptape.connectors.scanning.names import NO_NAME, find_name
 from warptape.connectors.scanning.polygon_layouts import BY_EXCHANGE, LAYOUTS, NO_VENUE, STATUS
 from warptape.connectors.scanning.syntax import (
@@ -27,7 +28,6 @@ from warptape.connectors.scanning.syntax import (
 )
 from warptape.connectors.scanning.values import BAD_TIME, number_at, quoted_number_at, time_at
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
-from warptape.kernels.jit import subroutine
 from warptape.kernels.records import (
     BAR,
     ENDS_MESSAGE,
@@ -158,7 +158,7 @@ def _write_trade(work: Any, layout: Any, name: Any, event: Any, vetted: bool) ->
     return 1
 
 
-@subroutine
+@called
 def _write_bar(work: Any, layout: Any, name: Any, event: Any) -> int:
     starts = work.starts
     start = _rare_time_at(starts[keys.START])
@@ -179,7 +179,7 @@ def _write_bar(work: Any, layout: Any, name: Any, event: Any) -> int:
     return 1 if event.values[4] >= 0 else _SIZE
 
 
-@subroutine
+@called
 def _write_book(work: Any, layout: Any, events: Records, first: int) -> int:
     """A whole snapshot, all with the heading that is already in `events[first]`."""
     count = 0
@@ -220,7 +220,7 @@ def _read_level(at: int, level: Any) -> int:
     return next_item(at + 1) if byte_at(at) == CLOSE_ARRAY and level.values[0] > 0 else 0
 
 
-@subroutine
+@called
 def _identity(at: int, exchange_start: int, facility_start: int, vetted: bool) -> int:
     """`symbols.trade_identity`, of an id that is a string or a whole number."""
     if byte_at(at) == QUOTE_MARK:
@@ -239,14 +239,14 @@ def _identity(at: int, exchange_start: int, facility_start: int, vetted: bool) -
     return int(np.int64(identity & np.uint64(2**63 - 1)))
 
 
-@subroutine
+@called
 def _id_at(at: int) -> int:
     """The number of an exchange or a condition, or _NO_ID."""
     value = number_at(at)
     return int(value) if 0 <= value < 2**31 and value == int(value) else _NO_ID
 
 
-@subroutine
+@called
 def _rare_time_at(at: int) -> int:
     return time_at(at)
 

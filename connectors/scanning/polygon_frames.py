@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.connectors.scanning.machine import address_of, byte_at, digit_run, inlined, word_at, word_of
+from warptape.connectors.scanning.compiling import called, inlined, scanner
+from warptape.connectors.scanning.machine import address_of, byte_at, digit_run, word_at, word_of
 from warptape.connectors.scanning.names import INDEX
 from warptape.connectors.scanning.polygon_events import REASONS, UNKNOWN_EVENT, write_event
 from warptape.connectors.scanning.polygon_layouts import (
@@ -32,7 +33,6 @@ from warptape.connectors.scanning.syntax import (
     string_end,
     value_end,
 )
-from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.records import NO_TIME, Records
 
 WORK = np.dtype(
@@ -52,7 +52,7 @@ DONE, REJECTED, NO_ROOM, NEW_NAMES, ASK_ORJSON = range(5)
 _KEY_CLOSE = np.uint64(word_of(b'":'))
 
 
-@kernel
+@scanner
 def scan_frames(
     text: bytes,
     offset: int,
@@ -160,7 +160,7 @@ def _read_key(at: int, vetted: bool) -> tuple[Any, int]:
     return _read_any_key(at, vetted)
 
 
-@subroutine
+@called
 def _read_any_key(at: int, vetted: bool) -> tuple[Any, int]:
     at = skip_spaces(at)
     value = key_end(at, vetted)

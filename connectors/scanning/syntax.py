@@ -9,17 +9,16 @@ import math
 
 import numpy as np
 
+from warptape.connectors.scanning.compiling import called, inlined
 from warptape.connectors.scanning.machine import (
     RUN_MAX,
     byte_at,
     digit_run,
-    inlined,
     plain_run,
     strtod,
     word_at,
     word_of,
 )
-from warptape.kernels.jit import subroutine
 
 NOT_PLAIN = 0
 FRAME_BYTES_MAX = 32 << 20
@@ -75,14 +74,14 @@ def is_exponent(at: int) -> bool:
     return byte_at(at) | _LOWER_CASE == _EXPONENT
 
 
-@subroutine
+@called
 def digits_end(at: int) -> int:
     while digit_run(at) == RUN_MAX:
         at += RUN_MAX
     return at + digit_run(at)
 
 
-@subroutine
+@called
 def _any_number_end(start: int) -> int:
     at = start + (byte_at(start) == MINUS)
     if digit_run(at) == 0:
@@ -108,7 +107,7 @@ def key_end(at: int, vetted: bool) -> int:
     return skip_spaces(at + 1) if byte_at(at) == COLON else NOT_PLAIN
 
 
-@subroutine
+@called
 def _scalar_end(at: int, vetted: bool) -> int:
     if byte_at(at) == QUOTE_MARK:
         return string_end(at, vetted)
@@ -120,7 +119,7 @@ def _scalar_end(at: int, vetted: bool) -> int:
     return at + 5 if word & np.uint64(0xFFFFFFFFFF) == _FALSE else NOT_PLAIN
 
 
-@subroutine
+@called
 def value_end(at: int, vetted: bool) -> int:
     """Passes any value, with all that is nested in it."""
     open_brackets = 1  # a stack of bits above this first one: 1 for an object, 0 for an array

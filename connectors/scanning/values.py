@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from warptape.connectors.scanning.machine import byte_at, digit_run, inlined, strtod, word_at
+from warptape.connectors.scanning.compiling import called, inlined
+from warptape.connectors.scanning.machine import byte_at, digit_run, strtod, word_at
 from warptape.connectors.scanning.syntax import (
     MINUS,
     POINT,
@@ -12,7 +13,6 @@ from warptape.connectors.scanning.syntax import (
     is_exponent,
     number_end,
 )
-from warptape.kernels.jit import subroutine
 from warptape.kernels.records import SECOND_NS, TIME_MAX_NS
 
 BAD_TIME = -1
@@ -50,7 +50,7 @@ def number_at(at: int) -> float:
     return (whole * scale + eight_digits(end + 1, digits)) / scale
 
 
-@subroutine
+@called
 def quoted_number_at(at: int) -> float:
     """The value of a string that holds a number and nothing else, or NaN."""
     end = number_end(at + 1) if byte_at(at) == QUOTE_MARK else 0
@@ -66,7 +66,7 @@ def time_at(at: int) -> int:
     return _any_time_at(at)
 
 
-@subroutine
+@called
 def _any_time_at(at: int) -> int:
     if not digit_run(at):
         return BAD_TIME
