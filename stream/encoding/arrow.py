@@ -19,7 +19,7 @@ from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows
 
 _INTEGER_FIELDS = ("ts", "received_ts", "seq", "flags", "bar_start")
-_TILE_ROWS = 128  # a tile's source lines stay in the cache while its columns are written
+_TILE_ROWS = 8  # a tile's source lines stay in the cache while its columns are written
 
 _names: WeakKeyDictionary[Instruments, tuple[InstrumentTexts, InstrumentTexts]] = WeakKeyDictionary()
 _names_lock = threading.Lock()
@@ -71,9 +71,8 @@ def _integer_columns(rows: Rows) -> list[pa.Array]:
 
 def _value_columns(rows: Rows) -> list[pa.Array]:
     block = _allocate(len(rows.schema.columns), len(rows), rows.values.dtype)
-    is_valid = np.empty(block.shape, np.bool_)
-    _transpose(rows.values, block, is_valid)
-    return _columns(block, is_valid, len(rows))
+    _transpose(rows.values, block)
+    return _columns(block, block == block, len(rows))
 
 
 def _allocate(columns: int, rows: int, dtype: np.dtype) -> NDArray:
@@ -107,13 +106,11 @@ def _spread_header(header: Records, block: NDArray, is_valid: NDArray) -> None:
 
 
 @kernel
-def _transpose(values: NDArray, block: NDArray, is_valid: NDArray) -> None:
+def _transpose(values: NDArray, block: NDArray) -> None:
     rows, columns = values.shape
     for first in range(0, rows, _TILE_ROWS):
         # Unsigned indices spare Numba's test for negative ones.
         start, end = np.uint64(first), np.uint64(min(first + _TILE_ROWS, rows))
         for column in range(columns):
             for row in range(start, end):
-                value = values[row, column]
-                block[column, row] = value
-                is_valid[column, row] = value == value
+                block[column, row] = values[row, column]
