@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["support.broker"]
+
 SHARED = Path(os.environ.get("TEST_SHARED_FOLDER", Path(__file__).parents[2] / "shared"))
 
 
