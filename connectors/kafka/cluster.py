@@ -1,0 +1,133 @@
+"""First contact with a cluster: whether it can be reached, why not, and its topics."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+from aiokafka import errors
+from aiokafka.client import AIOKafkaClient
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.protocol.admin import CreateTopicsRequest
+
+from warptape.connectors.kafka.settings import KafkaSettings
+from warptape.kernels.errors import WarptapeError
+
+# aiokafka logs each of its ten retries a second. Faults are reported here instead, once.
+if (_library_log := logging.getLogger("aiokafka")).level == logging.NOTSET:
+    _library_log.setLevel(logging.CRITICAL)
+
+_REPLICAS_MAX = 3
+
+
+class TopicRoute(NamedTuple):
+    server: str
+    """One that answers. aiokafka tries servers in turn, and waits out each silent one."""
+    partitions: int
+
+
+async def check_cluster(settings: KafkaSettings) -> int:
+    """Log in and return the number of brokers, or raise a WarptapeError that says what to mend."""
+    async with _client(settings) as (client, _):
+        return len(client.cluster.brokers())
+
+
+async def find_topic(settings: KafkaSettings, topic: str, *, create: bool) -> TopicRoute:
+    """A missing topic is created, or is an error."""
+    async with _client(settings) as (client, server):
+        # Asking for the one topic would make some brokers create it, with their own defaults.
+        cluster = await client.fetch_all_metadata()
+        if partitions := cluster.partitions_for_topic(topic):
+            return TopicRoute(server, len(partitions))
+        if not create:
+            others = ", ".join(sorted(cluster.topics())[:10]) or "none"
+            raise WarptapeError(f"Kafka at {settings.address} has no topic {topic!r} (it has: {others})")
+        replicas = min(_REPLICAS_MAX, len(cluster.brokers()))
+        timeout_ms = round(settings.connect_timeout_s * 1000)
+        request = CreateTopicsRequest([(topic, settings.partitions, replicas, [], [])], timeout_ms, False)
+        controller = cluster.controller.nodeId if cluster.controller else client.get_random_node()
+        _, code, *details = (await client.send(controller, request)).topic_errors[0]
+        if code not in (errors.NoError.errno, errors.TopicAlreadyExistsError.errno):
+            reason = next(filter(None, details), errors.for_code(code).__name__)
+            raise WarptapeError(f"Kafka at {settings.address} would not create topic {topic!r}: {reason}")
+        return TopicRoute(server, len(await client._wait_on_metadata(topic)))
+
+
+@asynccontextmanager
+async def explained(settings: KafkaSettings, preface: str = "") -> AsyncIterator[None]:
+    """Bounds a step of connecting, which aiokafka may retry for ever, and words its failure."""
+    try:
+        async with asyncio.timeout(settings.connect_timeout_s):
+            yield
+    except (OSError, errors.KafkaError) as error:
+        reason = preface + _reason(error, settings)
+        raise WarptapeError(f"cannot use Kafka at {settings.address}: {reason}") from error
+
+
+@asynccontextmanager
+async def _client(settings: KafkaSettings) -> AsyncIterator[tuple[AIOKafkaClient, str]]:
+    server = await _first_to_answer(settings, collect_hosts(settings.servers))
+    client = AIOKafkaClient(bootstrap_servers=server, **settings.client_options())
+    try:
+        async with explained(settings):
+            await client.bootstrap()
+        advertised = [(broker.host, broker.port) for broker in client.cluster.brokers()]
+        await _first_to_answer(
+            settings, advertised, "it sends clients to {} (its advertised.listeners), where "
+        )
+        async with explained(settings):
+            yield client, server
+    finally:
+        await client.close()
+
+
+async def _first_to_answer(
+    settings: KafkaSettings, servers: Sequence[tuple[Any, ...]], preface: str = ""
+) -> str:
+    """Connects directly, since aiokafka's clients raise one and the same error for every cause."""
+    options = settings.client_options()
+
+    async def knock(host: str, port: int) -> str:
+        server = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        async with explained(settings, preface.format(server)):
+            (await create_conn(host, port, **options)).close()
+        return server
+
+    knocks = [asyncio.create_task(knock(host, port)) for host, port, *_ in servers]
+    fault = WarptapeError(f"cannot use Kafka at {settings.address}: it has no brokers yet")
+    try:
+        for finished in asyncio.as_completed(knocks):
+            try:
+                return await finished
+            except WarptapeError as error:
+                fault = error
+        raise fault
+    finally:
+        for task in knocks:
+            task.cancel()
+        await asyncio.gather(*knocks, return_exceptions=True)
+
+
+def _reason(error: Exception, settings: KafkaSettings) -> str:
+    tls_hint = f"is it Kafka, and does it {'offer' if settings.uses_tls else 'need'} TLS"
+    match error:
+        case ssl.SSLCertVerificationError():
+            return f"its certificate is not trusted ({error.verify_message}): check ca_file and the host name"
+        case socket.gaierror():
+            return "the host name is unknown"
+        case ConnectionRefusedError():
+            return "the connection was refused: is the broker running?"
+        case TimeoutError():
+            return f"no answer came within {settings.connect_timeout_s:g} s: {tls_hint}?"
+        case errors.UnsupportedSaslMechanismError():
+            return f"it does not offer the SASL mechanism {settings.sasl_mechanism}"
+        case errors.IllegalSaslStateError():
+            return "this port does not take a username and password"
+        case errors.SaslAuthenticationFailed():
+            return "it refused the username or password"
+        case errors.KafkaConnectionError() | ssl.SSLError() | ConnectionError():
+            return f"the connection was closed: {tls_hint}, or need a password or a client certificate?"
+    return str(error)

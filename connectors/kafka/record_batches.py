@@ -1,0 +1,149 @@
+"""Kafka's record batches (message format 2), written by a kernel.
+
+aiokafka's own builder costs a Python call a message, which is more than all the rest of a row's path.
+"""
+
+import struct
+import time
+from collections.abc import Mapping
+
+import numpy as np
+from aiokafka.record.util import calc_crc32c, encode_varint
+from numpy.typing import NDArray
+
+from warptape.connectors.kafka.messages import Messages
+from warptape.kernels.jit import kernel, subroutine
+from warptape.stream.encoding.memory import copy_bytes
+
+# Base offset, length of the rest, leader epoch, magic, checksum of the rest.
+_PREFIX = struct.Struct(">qiibI")
+# Attributes, last offset delta, first and greatest time, producer id and epoch, base sequence, count.
+_SUMMARY = struct.Struct(">hiqqqhii")
+_HEAD_BYTES = _PREFIX.size + _SUMMARY.size
+_LENGTH_ENDS_AT = 12
+_MAGIC = 2
+_RECORD_FRAMING_BYTES_MAX = 22  # four varints, the attributes and the time
+
+
+class RecordBatch:
+    """One partition's records, in the place of aiokafka 0.15's `BatchBuilder`. It may be sent again."""
+
+    def __init__(self, memory: memoryview, count: int) -> None:
+        self._memory = memory
+        self._count = count
+        self._time_ms = time.time_ns() // 1_000_000
+
+    def record_count(self) -> int:
+        return self._count
+
+    def size(self) -> int:
+        return len(self._memory)
+
+    def closed(self) -> bool:
+        return True
+
+    def _set_producer_state(self, producer_id: int, producer_epoch: int, base_sequence: int) -> None:
+        memory, count, time_ms = self._memory, self._count, self._time_ms
+        summary = (0, count - 1, time_ms, time_ms, producer_id, producer_epoch, base_sequence, count)
+        _SUMMARY.pack_into(memory, _PREFIX.size, *summary)
+        checksum = calc_crc32c(memory[_PREFIX.size :])
+        _PREFIX.pack_into(memory, 0, 0, len(memory) - _LENGTH_ENDS_AT, -1, _MAGIC, checksum)
+
+    def _build(self) -> memoryview:
+        return self._memory
+
+
+class BatchPacker:
+    """Packs messages into one batch for each partition, in memory that is used again and again."""
+
+    def __init__(self, partitions: int, batch_bytes_max: int, headers: Mapping[str, str]) -> None:
+        self._headers = np.frombuffer(_encode_headers(headers), np.uint8)
+        self._memory = np.empty((partitions, batch_bytes_max), np.uint8)
+        self._sizes = np.full(partitions, _HEAD_BYTES, np.int64)
+        self._counts = np.zeros(partitions, np.int64)
+        overhead_bytes = _HEAD_BYTES + _RECORD_FRAMING_BYTES_MAX + len(self._headers)
+        self.payload_bytes_max = max(1, batch_bytes_max - overhead_bytes)
+        """The most that a message's key and value may come to."""
+
+    def pack(self, messages: Messages, first: int) -> int:
+        """Add messages from `first` on, and return the place of the first that its batch has no room for."""
+        partitions, keys, values = messages
+        batches = (self._memory, self._sizes, self._counts)
+        return _pack(partitions, *keys, *values, first, self._headers, *batches)
+
+    def take(self) -> dict[int, RecordBatch]:
+        """The batches by partition, which last until the next `pack`."""
+        batches = {
+            partition: RecordBatch(self._memory[partition, : self._sizes[partition]].data, count)
+            for partition, count in enumerate(self._counts.tolist())
+            if count
+        }
+        self._sizes.fill(_HEAD_BYTES)
+        self._counts.fill(0)
+        return batches
+
+
+def _encode_headers(headers: Mapping[str, str]) -> bytearray:
+    encoded = bytearray()
+    encode_varint(len(headers), encoded.append)
+    for text in (text.encode() for header in headers.items() for text in header):
+        encode_varint(len(text), encoded.append)
+        encoded += text
+    return encoded
+
+
+@kernel
+def _pack(
+    partitions: NDArray,
+    keys: NDArray,
+    key_starts: NDArray,
+    values: NDArray,
+    value_starts: NDArray,
+    first: int,
+    headers: NDArray,
+    memory: NDArray,
+    sizes: NDArray,
+    counts: NDArray,
+) -> int:
+    capacity = memory.shape[1]
+    for message in range(first, len(partitions)):
+        partition = partitions[message]
+        key_bytes = key_starts[message + 1] - key_starts[message]
+        value_bytes = value_starts[message + 1] - value_starts[message]
+        content_bytes = key_bytes + value_bytes + len(headers)
+        if sizes[partition] + content_bytes + _RECORD_FRAMING_BYTES_MAX > capacity:
+            return message
+
+        batch, offset, key_length = memory[partition], counts[partition], key_bytes if key_bytes else -1
+        framing_bytes = 2 + _varint_bytes(offset) + _varint_bytes(key_length) + _varint_bytes(value_bytes)
+        at = _write_varint(batch, sizes[partition], framing_bytes + content_bytes)
+        batch[at] = batch[at + 1] = 0  # no attributes, and the batch's own time
+        at = _write_varint(batch, at + 2, offset)
+        at = _write_varint(batch, at, key_length)
+        at = copy_bytes(batch, at, keys, key_starts[message], key_bytes)
+        at = _write_varint(batch, at, value_bytes)
+        at = copy_bytes(batch, at, values, value_starts[message], value_bytes)
+        sizes[partition] = copy_bytes(batch, at, headers, 0, len(headers))
+        counts[partition] += 1
+    return len(partitions)
+
+
+@subroutine
+def _varint_bytes(value: int) -> int:
+    rest, length = (value << 1) ^ (value >> 63), 1
+    while rest > 0x7F:
+        rest >>= 7
+        length += 1
+    return length
+
+
+@subroutine
+def _write_varint(batch: NDArray, at: int, value: int) -> int:
+    """Zigzag, then seven bits a byte, lowest first."""
+    rest = (value << 1) ^ (value >> 63)
+    while rest > 0x7F:
+        batch[at] = rest & 0x7F | 0x80
+        rest >>= 7
+        at += 1
+    batch[at] = rest
+    return at + 1

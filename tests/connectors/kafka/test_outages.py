@@ -1,0 +1,110 @@
+import asyncio
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from support.publishing import by_instrument
+from support.rows import as_dicts, batches_of, make_rows
+from warptape.connectors.kafka import KafkaSettings, KafkaSink
+from warptape.kernels.errors import WarptapeError
+
+OUTBOX_BYTES = 100_000
+ROWS = make_rows(6000)
+
+
+async def started_sink(broker, topic, **changes):
+    settings = KafkaSettings(broker.address, connect_timeout_s=30, request_timeout_s=3, partitions=3)
+    sink = KafkaSink(replace(settings, **changes), topic, "json", ROWS.schema, "e1")
+    await sink.start()
+    return sink
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.05)
+
+
+async def send_all(sink, batches):
+    for rows in batches:
+        acknowledged = await sink.send(rows)
+    await acknowledged
+
+
+def first_copies(messages):
+    return [json.loads(value) for value in dict.fromkeys(message.value for message in messages)]
+
+
+def test_rows_survive_an_outage_in_order_and_closing_in_another_counts_the_rest(own_broker, topic, caplog):
+    batches = list(batches_of(ROWS, 50))
+
+    async def run():
+        sink = await started_sink(own_broker, topic, outbox_bytes_max=OUTBOX_BYTES)
+        await send_all(sink, batches[:10])
+        sending = asyncio.create_task(send_all(sink, batches[10:]))
+        for _ in range(6):  # until a request is on its way
+            await asyncio.sleep(0)
+        own_broker.kill()
+
+        await until(lambda: "connection was refused" in (sink.fault or ""))
+        assert sink.oldest_unacknowledged_s > 2
+        assert 0 < sink.unacknowledged_rows < OUTBOX_BYTES / 100  # a row is over 100 bytes
+        assert not sending.done()
+
+        await asyncio.to_thread(own_broker.start)
+        await sending
+        assert (sink.fault, sink.oldest_unacknowledged_s) == (None, 0)
+        assert sink.rebuilds >= 1
+        messages = await asyncio.to_thread(own_broker.messages, topic)
+        assert by_instrument(first_copies(messages)) == by_instrument(as_dicts(ROWS))
+
+        own_broker.kill()
+        lost = await sink.send(batches[0])
+        async with asyncio.timeout(20):
+            assert await sink.close(0.5) == 50
+        with pytest.raises(WarptapeError, match="had not taken 50 rows"):
+            await lost
+        await until(lambda: len(asyncio.all_tasks()) == 1)
+
+    asyncio.run(run())
+    assert {record.name for record in caplog.records} == {"warptape.connectors.kafka.producer"}
+
+
+def test_a_frozen_broker_repeats_nothing_when_it_thaws_and_does_not_hold_up_closing(own_broker, topic):
+    async def run():
+        sink = await started_sink(own_broker, topic, request_timeout_s=120)
+        own_broker.pause()
+        sending = asyncio.create_task(send_all(sink, batches_of(ROWS, 50)))
+        await until(lambda: sink.oldest_unacknowledged_s > 1)
+        own_broker.resume()
+        await sending
+        messages = await asyncio.to_thread(own_broker.messages, topic)
+        assert len(messages) == len(ROWS)
+        assert by_instrument(first_copies(messages)) == by_instrument(as_dicts(ROWS))
+
+        own_broker.pause()
+        for _ in range(10):  # more than the socket's buffers hold
+            await sink.send(ROWS)
+        async with asyncio.timeout(20):
+            assert await sink.close(0.5) == 10 * len(ROWS)
+
+    asyncio.run(run())
+
+
+def test_a_broker_that_comes_back_without_its_data_gets_the_rows_that_follow(own_broker, topic):
+    before, after = batches_of(ROWS, 3000)
+
+    async def run():
+        sink = await started_sink(own_broker, topic, request_timeout_s=20)
+        await send_all(sink, [before])
+        own_broker.stop()
+        shutil.rmtree(own_broker.folder / "log")
+        own_broker.start()
+        await send_all(sink, [after])
+        assert sink.rebuilds >= 1
+        assert await sink.close(10) == 0
+
+    asyncio.run(run())
+    assert by_instrument(first_copies(own_broker.messages(topic))) == by_instrument(as_dicts(after))

@@ -1,0 +1,30 @@
+"""Seeded rows, sent to a broker."""
+
+import asyncio
+
+from support.rows import batches_of
+from warptape.connectors.kafka import KafkaSettings, KafkaSink
+
+PATIENT = {"connect_timeout_s": 60}  # the broker shares a busy machine
+
+
+def publish(address, topic, rows, format="json", *, epoch="e1", batch=100, **settings):
+    async def run():
+        sink = KafkaSink(KafkaSettings(address, **PATIENT | settings), topic, format, rows.schema, epoch)
+        await sink.start()
+        try:
+            for some in batches_of(rows, batch):
+                await sink.send(some)
+        finally:
+            unacknowledged = await sink.close(120)
+        assert unacknowledged == 0
+
+    asyncio.run(run())
+
+
+def by_instrument(dicts):
+    """Each instrument's rows in the order given, which is the only order that Kafka keeps."""
+    grouped = {}
+    for row in dicts:
+        grouped.setdefault((row["symbol"], row["venue"]), []).append(row)
+    return grouped
