@@ -32,6 +32,15 @@ def holds_frames(head: bytes) -> bool:
     )
 
 
+def polygon_lines(file: TextFile, rejects: Rejects) -> Iterator[bytes] | None:
+    """Blocks of lines, each a frame or an array's item, if the file holds Polygon's frames and no wrapping."""
+    head = file.head()
+    if not (holds_frames(head) and _POLYGON.search(head)) or _ENVELOPE.match(head) or _STAMPED.search(head):
+        return None
+    is_array = _is_array(head) or re.match(rb"\s*\[\s*\[", head)
+    return whole_lines(_items_as_lines(file, rejects) if is_array else file.chunks(), file.path)
+
+
 class FrameReader:
     """Feeds a file to its vendor's decoder, which writes straight into the caller's array."""
 
