@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
+from warptape.commands.simulate import simulate
 from warptape.kernels.errors import WarptapeError
 from warptape.logs import start_logging
 
 log = logging.getLogger(__name__)
 
-COMMANDS: list = []
+COMMANDS: list = [simulate]
 
 cli = typer.Typer(
     add_completion=False,
