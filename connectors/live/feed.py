@@ -1,0 +1,111 @@
+"""What a live feed is asked to do, and how it is doing."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+from urllib.parse import urlsplit
+
+from warptape.kernels.records import SECOND_NS
+
+Dialect = Literal["polygon", "coinbase", "coinbase-advanced"]
+
+FRAME_BYTES_MAX = 32 * 1024**2
+_POLYGON_DOMAINS = ("polygon.io", "massive.com")
+_DELAYED_FEED_S = 900.0
+_RECORDING_LAG_S = 6 * 3600  # no vendor buffers this much, so the server is playing a recording
+
+
+@dataclass(frozen=True)
+class FeedSettings:
+    url: str
+    subscribe: tuple[str, ...]
+    """Topics, each CHANNEL.SYMBOL."""
+    api_key: str | None = field(default=None, repr=False)
+    dialect: Dialect | None = None
+    """By default, Coinbase's if the URL names it, and otherwise Polygon's."""
+    rest_url: str | None = None
+    """By default, Polygon's for its own hosts and none for any other. 'off' is none."""
+    delay_s: float | None = None
+    """How late the feed is meant to be. By default, 15 minutes for a `delayed` host, and otherwise 0."""
+    lag_max_s: float = 10.0
+    idle_s: float = 20.0
+    """A connection that gives neither data nor pongs for this long is dead."""
+    handshake_s: float = 10.0
+    """The wait for each of connecting, authenticating and subscribing."""
+    retry_s: tuple[float, float] = (0.25, 30.0)
+    """The first and the longest wait before connecting again."""
+    backfill_s: float = 5.0
+    """How long events wait for a back-fill; 0 for none."""
+    warm_up_bars: int = 1000
+    """Past bars for each symbol at the first start; 0 for none."""
+    warm_up_bar_ns: int = 60 * SECOND_NS
+    warm_up_symbols: tuple[str, ...] = ()
+    """Symbols to warm up besides those that are subscribed to by name."""
+    warm_up_s: float = 300.0
+    """How long events wait for the warm-up."""
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+    @property
+    def address(self) -> str:
+        """The URL without the parts that may hold a secret."""
+        parts = urlsplit(self.url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    @property
+    def market(self) -> str:
+        """Polygon's name for it, such as 'stocks' or 'crypto'."""
+        return urlsplit(self.url).path.strip("/").partition("/")[0] or "stocks"
+
+    def chosen_dialect(self) -> Dialect:
+        if self.dialect:
+            return self.dialect
+        if "advanced" in self.address:
+            return "coinbase-advanced"
+        return "coinbase" if "coinbase" in self.address else "polygon"
+
+    def chosen_rest_url(self) -> str | None:
+        if self.rest_url == "off" or self.chosen_dialect() != "polygon":
+            return None
+        domain = self.host.partition(".")[2]
+        return self.rest_url or (f"https://api.{domain}" if domain in _POLYGON_DOMAINS else None)
+
+    def chosen_delay_s(self) -> float:
+        if self.delay_s is not None:
+            return self.delay_s
+        return _DELAYED_FEED_S if self.host.startswith("delayed") else 0.0
+
+
+@dataclass
+class FeedStatus:
+    """For health and metrics. The recorder keeps it up to date."""
+
+    lag_max_s: float
+    connected: bool = False
+    """Authenticated, with at least one subscription granted."""
+    reconnects: int = 0
+    gaps: int = 0
+    gaps_filled: int = 0
+    frames: int = 0
+    received_bytes: int = 0
+    last_fault: str | None = None
+    lag_s: float | None = None
+    """How late events arrive, beyond the feed's delay; None while there are none."""
+    subscriptions: tuple[str, ...] = ()
+    """Those granted."""
+    refused: tuple[str, ...] = ()
+    """Those asked for and not granted."""
+    waiting_for: Literal["warm-up", "back-fill"] | None = None
+    journal_fault: str | None = None
+    """Why frames are being dropped, such as a full disk."""
+
+    def problem(self) -> str | None:
+        """Why the feed is not well, in one line."""
+        if self.journal_fault:
+            return f"frames are being dropped: {self.journal_fault}"
+        if not self.connected:
+            return f"the feed is not connected: {self.last_fault or 'connecting'}"
+        if self.lag_s is not None and self.lag_max_s < self.lag_s < _RECORDING_LAG_S:
+            return f"the feed lags by {self.lag_s:.0f} s"
+        return None

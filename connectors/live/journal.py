@@ -1,0 +1,238 @@
+"""The journal as its one writer sees it: files on disk, and their newest entries in memory."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+from warptape.connectors.live.entries import Entry, Frames, decode, encode, holds_frames
+from warptape.connectors.live.reader import JOURNAL_FOLDER, Cursor, GroupingReader
+from warptape.connectors.live.segments import (
+    DamagedJournal,
+    SegmentReader,
+    SegmentWriter,
+    segment_path,
+    segment_starts,
+)
+from warptape.kernels.errors import WarptapeError
+
+log = logging.getLogger(__name__)
+
+SEGMENT_BYTES = 8 * 1024**2
+SEGMENT_SECONDS = 3600
+TAIL_BYTES = 16 * 1024**2
+SYNC_SECONDS = 1.0
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class Journal:
+    """Locks a state folder and appends to its journal. Call from one event loop, except for `sync`.
+
+    With no folder the journal is temporary: never synced, and deleted as it is followed.
+    """
+
+    def __init__(
+        self, state_folder: Path | None, *, segment_bytes: int = SEGMENT_BYTES, tail_bytes: int = TAIL_BYTES
+    ) -> None:
+        self.is_temporary = state_folder is None
+        self.folder = state_folder / JOURNAL_FOLDER if state_folder else Path(tempfile.mkdtemp("-warptape"))
+        self.end = 0
+        """The position after the last entry. Less a follower's position, it is the backlog in bytes."""
+        self.may_have_lost_entries = False
+        """The host went down or a file is damaged, so rows may not come out again: start a new epoch."""
+        self.earlier_frames: list[Frames] = []
+        """The last few frames that earlier runs recorded."""
+        self._segment_bytes, self._tail_bytes = segment_bytes, tail_bytes
+        self._writer: SegmentWriter | None = None
+        self._writer_deadline = 0.0
+        self._tail: deque[tuple[int, int, Entry]] = deque()
+        self._has_grown = asyncio.Event()
+        self._synced, self._sync_lock, self._closing = 0, threading.Lock(), threading.Event()
+        try:
+            self._lock()
+            self._starts = deque(segment_starts(self.folder))
+            self._find_end()
+        except OSError as error:
+            raise WarptapeError(f"cannot keep a journal in {self.folder}: {error.strerror}") from None
+        self._synced = self._starts[-1] if self._starts else 0
+        self._syncer = threading.Thread(target=self._keep_syncing, name="journal-sync", daemon=True)
+        self._syncer.start()
+
+    @property
+    def start(self) -> int:
+        """The oldest position that has not been deleted."""
+        return self._starts[0] if self._starts else self.end
+
+    def append(self, entry: Entry) -> None:
+        """Give the entry to the operating system, then to the follower. On OSError, neither has it."""
+        body = encode(entry)
+        try:
+            self._current_writer().append(body)
+        except OSError:
+            self._close_writer()
+            raise
+        start, self.end = self.end, self.end + len(body)
+        self._tail.append((start, self.end, entry))
+        while len(self._tail) > 1 and self.end - self._tail[0][0] > self._tail_bytes:
+            self._tail.popleft()
+        self._has_grown.set()
+
+    def follow(self, position: int | None = None) -> "Follower":
+        """The one reader in this process, from a position or else from the oldest entry."""
+        return Follower(self, self.start if position is None else position)
+
+    def sync(self) -> None:
+        """Put all that has been appended on the disk. Call before saving a checkpoint, from any thread."""
+        with self._sync_lock:
+            end = self.end
+            if self.is_temporary or end == self._synced:
+                return
+            starts = segment_starts(self.folder)
+            first = max((start for start in starts if start <= self._synced), default=0)
+            for path in (*(segment_path(self.folder, s) for s in starts if s >= first), self.folder):
+                _sync_path(path)
+            self._synced = end
+
+    def retention_start(self, bytes_max: int, age_max_s: float) -> int:
+        """The oldest position that the limits would keep. The newest file is always kept."""
+        kept, kept_bytes, cutoff = self.end, 0, time.time() - age_max_s
+        for start in reversed(self._starts):
+            facts = segment_path(self.folder, start).stat()
+            kept_bytes += facts.st_size
+            if start != self._starts[-1] and (kept_bytes > bytes_max or facts.st_mtime < cutoff):
+                break
+            kept = start
+        return kept
+
+    def delete_before(self, position: int) -> None:
+        """Delete the files that end at or before the position, which is that of a retained checkpoint."""
+        while len(self._starts) > 1 and self._starts[1] <= position:
+            segment_path(self.folder, self._starts.popleft()).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._syncer.join()
+        self._close_writer()
+        try:
+            self.sync()
+            self._lock_file.truncate(0)
+        finally:
+            self._lock_file.close()
+        if self.is_temporary:
+            shutil.rmtree(self.folder)
+
+    def _lock(self) -> None:
+        """The lock file names the boot of the host while the journal is open, and is empty otherwise."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock_file = (self.folder / "lock").open("a+b", buffering=0)
+        try:
+            fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock_file.close()
+            raise WarptapeError(f"{self.folder.parent} is in use by another warptape process") from None
+        boot_id = _BOOT_ID.read_bytes() if _BOOT_ID.exists() else os.urandom(16)
+        self._lock_file.seek(0)
+        self.may_have_lost_entries = self._lock_file.read() not in (b"", boot_id)
+        self._lock_file.truncate(0)
+        self._lock_file.write(boot_id)
+        os.fsync(self._lock_file.fileno())
+
+    def _find_end(self) -> None:
+        for start in reversed(self._starts):
+            segment, end, bodies = SegmentReader(self.folder, start), start, deque[bytes](maxlen=8)
+            try:
+                while (body := segment.read()) is not None:
+                    end += len(body)
+                    if holds_frames(body):
+                        bodies.append(body)
+            except DamagedJournal as error:
+                if start == self._starts[-1]:
+                    log.warning("%s; the journal goes on from there", error)
+                    self.may_have_lost_entries = True
+            finally:
+                segment.close()
+            self.end = max(self.end, end)
+            self.earlier_frames = [entry for entry in map(decode, bodies) if type(entry) is Frames]
+            if self.earlier_frames:
+                return
+
+    def _current_writer(self) -> SegmentWriter:
+        writer = self._writer
+        if writer and writer.size_bytes < self._segment_bytes and time.monotonic() < self._writer_deadline:
+            return writer
+        self._close_writer()
+        self._writer = SegmentWriter(self.folder, self.end)
+        self._writer_deadline = time.monotonic() + SEGMENT_SECONDS
+        if not self._starts or self._starts[-1] != self.end:
+            self._starts.append(self.end)
+        return self._writer
+
+    def _close_writer(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.file.close()
+
+    def _keep_syncing(self) -> None:
+        while not self._closing.wait(SYNC_SECONDS):
+            try:
+                self.sync()
+            except OSError as error:
+                log.error("cannot sync the journal in %s: %s", self.folder, error.strerror)
+
+
+def _sync_path(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:  # deleted meanwhile, so no longer needed
+        return
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Follower(GroupingReader):
+    """Reads from memory while it keeps up with the writer, and from disk when it has fallen behind."""
+
+    def __init__(self, journal: Journal, position: int) -> None:
+        if position > journal.end:
+            raise DamagedJournal(f"{journal.folder}: the journal ends before position {position}")
+        super().__init__(self._next, position)
+        self._journal = journal
+        self._taken = position
+        self._cursor: Cursor | None = None
+
+    async def wait(self) -> None:
+        """Return once there is something to read."""
+        while self.position == self._journal.end:
+            self._journal._has_grown.clear()
+            await self._journal._has_grown.wait()
+
+    def close(self) -> None:
+        if self._cursor:
+            self._cursor.close()
+            self._cursor = None
+
+    def _next(self) -> tuple[Entry, int] | None:
+        journal, tail = self._journal, self._journal._tail
+        if self._taken == journal.end:
+            return None
+        if journal.is_temporary:
+            journal.delete_before(self._taken)
+        while tail and tail[0][0] < self._taken:
+            tail.popleft()
+        if tail and tail[0][0] == self._taken:
+            self.close()
+            _, self._taken, entry = tail.popleft()
+            return entry, self._taken
+        self._cursor = self._cursor or Cursor(journal.folder, self._taken)
+        if (body := self._cursor.take()) is None:
+            raise DamagedJournal(f"{journal.folder}: entries are missing after position {self._taken}")
+        self._taken = self._cursor.position
+        return decode(body), self._taken

@@ -1,0 +1,156 @@
+"""The socket, the timer and REST to entries. Every decision that depends on timing is written down."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from warptape.connectors.coinbase.conversation import AdvancedTradeConversation, ExchangeConversation
+from warptape.connectors.live import entries
+from warptape.connectors.live.conversation import Conversation
+from warptape.connectors.live.feed import FeedSettings, FeedStatus
+from warptape.connectors.live.journal import Journal
+from warptape.connectors.live.link import PING_SECONDS, Link
+from warptape.connectors.live.mender import Mender
+from warptape.connectors.live.sampler import Sampler
+from warptape.connectors.live.scribe import Scribe
+from warptape.connectors.polygon.conversation import PolygonConversation
+from warptape.connectors.polygon.history import History, has_history
+from warptape.connectors.polygon.rest import PolygonRest
+from warptape.kernels.errors import WarptapeError
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+
+
+class Recorder:
+    """Writes a live feed to a journal. All calls come from the journal's event loop.
+
+    `instruments` are the player's: they tell which symbols a `*` subscription has brought.
+    """
+
+    def __init__(
+        self, settings: FeedSettings, journal: Journal, instruments: Instruments, rejects: Rejects
+    ) -> None:
+        self.status = FeedStatus(settings.lag_max_s)
+        self._settings, self._is_restart = settings, bool(journal.earlier_frames)
+        self._conversation = _open_conversation(settings)
+        self.vendor = self._conversation.vendor
+        self._link = Link(settings, self._conversation, self, self.status)
+        self._write = Scribe(journal, self.status, rejects, self._refresh_books).write
+        self._sampler = Sampler(self._conversation.event_ts, settings.chosen_delay_s())
+        for earlier in journal.earlier_frames:
+            self._sampler.add(earlier.frames[-1], earlier.received_ts[-1])
+        self._mender = self._open_mender(instruments)
+        self._backfills = self._mender is not None and settings.backfill_s > 0
+        self._tasks = asyncio.TaskGroup()
+        self._open_gap: str | None = None
+
+    async def run(self) -> None:
+        """Record until cancelled, or raise WarptapeError if the feed refuses us."""
+        self._write(entries.Started(time.time_ns(), self._backfills))
+        self._write(entries.Subscribed(time.time_ns(), self._conversation.wanted))
+        try:
+            async with self._tasks:
+                if self._is_restart:
+                    self.on_lost("the service was restarted")
+                elif self._mender and self._settings.warm_up_bars:
+                    self._mender.begin_warm_up(self._tasks)
+                if self._mender:
+                    self._tasks.create_task(self._mender.watch_splits())
+                self._tasks.create_task(self._keep_ticking())
+                self._tasks.create_task(self._link.run())
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        finally:
+            self.status.connected = False
+            if self._mender:
+                self._mender.give_up()
+
+    def subscribe(self, topics: Sequence[str]) -> None:
+        """Replace the subscriptions, or raise WarptapeError if one is malformed."""
+        self._conversation.subscribe(topics)
+        self._write(entries.Subscribed(time.time_ns(), self._conversation.wanted))
+        self._link.wake()
+
+    def record(self, entry: entries.Configuration | entries.ModelSwap) -> None:
+        """Put one of the service's own entries among the frames. It takes effect when it is read back."""
+        self._write(entry)
+
+    def on_streaming(self) -> None:
+        if self._open_gap:
+            self._write(entries.Gap(time.time_ns(), self._open_gap))
+            self._open_gap = None
+        if self._mender:
+            self._mender.on_streaming()
+
+    def on_frames(self, frames: list[bytes], received_ts: int) -> None:
+        size_bytes = sum(map(len, frames))
+        self.status.frames += len(frames)
+        self.status.received_bytes += size_bytes
+        self._sampler.add(frames[-1], received_ts)
+        if self._mender:
+            self._mender.on_frames(frames[0], size_bytes)
+        self._write(entries.Frames(self.vendor, [received_ts] * len(frames), frames))
+
+    def on_skipped(self) -> None:
+        log.warning("the feed skipped a sequence number; asking for new books")
+        self.status.gaps += 1
+        self._write(entries.Gap(time.time_ns(), "a sequence number was skipped"))
+
+    def on_lost(self, reason: str) -> None:
+        def leave_gap() -> None:
+            """Flag what closes during the outage, and again what comes after it."""
+            self._write(entries.Gap(time.time_ns(), reason))
+            self._open_gap = reason
+
+        self.status.gaps += 1
+        if not (self._mender and self._mender.begin_backfill(self._tasks, leave_gap)):
+            leave_gap()
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            slept_at = time.monotonic()
+            await asyncio.sleep(TICK_SECONDS)
+            self.status.lag_s = self._sampler.lag_s()
+            # After a pause of this process, the silence may be frames that have not been read yet.
+            if time.monotonic() - slept_at < 2 * TICK_SECONDS and self._is_silence_real():
+                self._write(entries.Tick(time.time_ns()))
+
+    def _is_silence_real(self) -> bool:
+        """A link without pongs may be dead, and the clock must not pass what a back-fill would bring."""
+        if self._backfills and self.status.connected:
+            return time.monotonic() - self._link.heard_at < PING_SECONDS + 2 * TICK_SECONDS
+        return self._link.has_streamed
+
+    def _refresh_books(self) -> None:
+        self._conversation.refresh_books()
+        self._link.wake()
+
+    def _open_mender(self, instruments: Instruments) -> Mender | None:
+        settings = self._settings
+        if not (url := settings.chosen_rest_url()) or not has_history(settings.market):
+            return None
+        return Mender(
+            settings,
+            History(PolygonRest(url, settings.api_key or ""), settings.market),
+            self._sampler,
+            self.status,
+            self._write,
+            topics=lambda: self._conversation.wanted,
+            symbols=lambda: [symbol for symbol, _ in instruments.names],
+        )
+
+
+def _open_conversation(settings: FeedSettings) -> Conversation:
+    dialect = settings.chosen_dialect()
+    if dialect == "coinbase":
+        return ExchangeConversation(settings.subscribe)
+    if dialect == "coinbase-advanced":
+        return AdvancedTradeConversation(settings.subscribe)
+    if not settings.api_key:
+        raise WarptapeError(f"{settings.address} needs a key: set POLYGON_API_KEY or MASSIVE_API_KEY")
+    return PolygonConversation(settings.subscribe, settings.api_key)

@@ -1,0 +1,154 @@
+"""Polygon's REST service, through the official client's connections, with what that client lacks.
+
+It applies no time-outs, retries a 429 within a second, and takes a damaged page for the last one.
+So requests go through its pool and headers, and paging and waiting are done here.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+import orjson
+import urllib3
+
+from warptape.kernels.errors import WarptapeError
+
+log = logging.getLogger(__name__)
+
+PAGE_ROWS_MAX = 50_000
+CONNECTIONS = 8
+RATE_WAIT_MAX_S = 60.0
+RATE_WAITS_MAX = 20
+FAILURES_MAX = 4
+
+Page = dict[str, Any]
+
+
+class RestError(WarptapeError):
+    """A request failed, and trying again did not help."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class PolygonRest:
+    """Blocking requests, from any number of threads."""
+
+    def __init__(self, url: str, api_key: str, *, timeout_s: float = 10.0, retry_s: float = 0.5) -> None:
+        from polygon import RESTClient
+
+        if urlsplit(url).scheme not in ("http", "https"):
+            raise WarptapeError("the REST address must start with http:// or https://")
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise WarptapeError("the key holds characters that no key has")
+        self._client = RESTClient(api_key, timeout_s, timeout_s, base=url.rstrip("/"))
+        self._client.client.connection_pool_kw["maxsize"] = CONNECTIONS
+        self._retry_s = retry_s
+
+    def pages(self, target: str, stop: threading.Event) -> Iterator[Page]:
+        """Each page of a reply, with a list as its `results`. Setting `stop` ends waits with RestError."""
+        seen = set()
+        while target not in seen:
+            seen.add(target)
+            page = self._get(target, stop)
+            yield page
+            if not (target := next_target(page)):
+                return
+        raise RestError(f"{urlsplit(target).path}: the pages go round in a circle")
+
+    def _get(self, target: str, stop: threading.Event) -> Page:
+        path, failures, rate_waits = urlsplit(target).path, 0, 0
+        while not stop.is_set():
+            try:
+                reply = self._request(target)
+                if reply.status == 200:
+                    return _page(reply.data)
+            except (urllib3.exceptions.HTTPError, ValueError) as error:
+                problem, status = self._without_key(str(error)), None
+            else:
+                problem, status = (
+                    f"HTTP {reply.status}: {self._without_key(_complaint(reply.data))}",
+                    reply.status,
+                )
+            if status == 429 and rate_waits < RATE_WAITS_MAX:
+                asked = reply.headers.get("Retry-After", "")
+                wait_s = (
+                    max(self._retry_s, int(asked)) if asked.isdecimal() else self._retry_s * 2**rate_waits
+                )
+                rate_waits += 1
+                log.debug("%s: over the rate limit; waiting %.1f s", path, wait_s)
+            elif (status is None or status >= 500) and failures < FAILURES_MAX:
+                wait_s = self._retry_s * 2**failures
+                failures += 1
+            else:
+                raise RestError(f"{path}: {problem}", status)
+            stop.wait(min(wait_s, RATE_WAIT_MAX_S))
+        raise RestError(f"{path}: there was no time left")
+
+    def _request(self, target: str) -> urllib3.BaseHTTPResponse:
+        client = self._client
+        return client.client.request(
+            "GET", client.BASE + target, timeout=client.timeout, retries=False, redirect=False
+        )
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._client.API_KEY, "[key]")[:300]
+
+
+def next_target(page: Page) -> str:
+    """The next page's path and query, without its host: the key goes only where the user sent it."""
+    parts = urlsplit(str(page.get("next_url") or ""))
+    return parts.path and f"/{parts.path.lstrip('/')}?{parts.query}"
+
+
+def ticks_target(kind: str, ticker: str, start_ns: int, end_ns: int) -> str:
+    """'trades' or 'quotes' from the start until just before the end, oldest first."""
+    window = {"timestamp.gte": start_ns, "timestamp.lt": end_ns}
+    return _target(f"/v3/{kind}/{_quoted(ticker)}", window | {"order": "asc", "sort": "timestamp"})
+
+
+def bars_target(ticker: str, bar_s: int, start_ns: int, end_ns: int, **options: Any) -> str:
+    """Bars that start in the same span. `options` are `adjusted`, `sort` and `limit`."""
+    unit_s, unit = next(unit for unit in _BAR_UNITS if bar_s % unit[0] == 0)
+    span = f"{bar_s // unit_s}/{unit}/{max(0, start_ns) // 1_000_000}/{(end_ns - 1) // 1_000_000}"
+    return _target(f"/v2/aggs/ticker/{_quoted(ticker)}/range/{span}", {"sort": "asc"} | options)
+
+
+def splits_target(first_day: str, last_day: str) -> str:
+    days = {"execution_date.gte": first_day, "execution_date.lte": last_day}
+    return _target("/v3/reference/splits", days | {"limit": 1000})
+
+
+_BAR_UNITS = ((86_400, "day"), (3600, "hour"), (60, "minute"), (1, "second"))
+
+
+def _target(path: str, query: Mapping[str, Any]) -> str:
+    spelled = {
+        name: str(value).lower() if isinstance(value, bool) else value for name, value in query.items()
+    }
+    return f"{path}?{urlencode({'limit': PAGE_ROWS_MAX} | spelled)}"
+
+
+def _quoted(ticker: str) -> str:
+    return quote(ticker, safe=":")
+
+
+def _page(data: bytes) -> Page:
+    page = orjson.loads(data)
+    if not isinstance(page, dict) or page.get("status") in ("ERROR", "NOT_AUTHORIZED"):
+        raise ValueError(f"the reply is not a page of results: {_complaint(data)}")
+    page["results"] = page.get("results") or []
+    if not isinstance(page["results"], list) or not all(type(row) is dict for row in page["results"]):
+        raise ValueError("the reply's results are not a list of objects")
+    return page
+
+
+def _complaint(data: bytes) -> str:
+    try:
+        reply = orjson.loads(data)
+        return str(reply.get("error") or reply.get("message") or reply.get("status"))
+    except (ValueError, AttributeError):
+        return " ".join(data[:1000].decode(errors="replace").split())

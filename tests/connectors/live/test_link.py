@@ -1,0 +1,237 @@
+import asyncio
+import json
+import logging
+import re
+import time
+
+import pytest
+import uvloop
+
+from support.scripted import (
+    KEY,
+    T0_MS,
+    LiveRun,
+    authenticate,
+    frame,
+    scripted_feed,
+    send,
+    status,
+    trade,
+    welcome,
+)
+from warptape.connectors.live import link
+from warptape.connectors.live.journal import Journal
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import CLOCK, GAP, TRADE
+
+
+def run_until(script, condition, **settings):
+    async def main():
+        async with scripted_feed(script) as url, LiveRun(url, **settings) as live:
+            await live.until(lambda: condition(live))
+        return live
+
+    return uvloop.run(main())
+
+
+def has_trades(count):
+    return lambda live: len(live.events(TRADE)) >= count
+
+
+def never(_):
+    return False
+
+
+def test_subscriptions_survive_a_drop_and_a_drop_before_authentication():
+    asked = []
+
+    async def script(socket, number):
+        if number != 2:
+            asked.append(await welcome(socket))
+            await send(socket, trade(number))
+        else:
+            await send(socket, status("connected"))
+            await socket.recv()
+        if number < 3:
+            await socket.close(1011)
+
+    live = run_until(script, has_trades(2), subscribe=("T.AAA", "Q.AAA"))
+    assert asked == [["T.AAA", "Q.AAA"]] * 2
+    assert live.events(TRADE, GAP)["kind"].tolist() == [TRADE, GAP, GAP, TRADE]
+    assert (live.status.reconnects, live.status.gaps) == (2, 1)
+
+
+def test_ten_closes_clean_or_not_are_followed_by_an_eleventh_connection():
+    async def script(socket, number):
+        await welcome(socket)
+        await send(socket, trade(number))
+        if number <= 10:
+            await socket.close(1000 if number % 2 else 1011)
+
+    live = run_until(script, has_trades(11))
+    assert live.events(TRADE)["values"][:, 0].tolist() == list(range(51, 62))
+
+
+def test_a_refused_key_is_fatal_and_is_written_nowhere(tmp_path, caplog):
+    connections = []
+
+    async def script(socket, number):
+        connections.append(number)
+        await send(socket, status("connected"))
+        await socket.recv()
+        await send(socket, status("auth_failed", f"the plan of {KEY} lacks this market"))
+        socket.transport.close()
+
+    caplog.set_level(logging.DEBUG)
+    logging.getLogger("websockets.server").setLevel(logging.INFO)
+    with pytest.raises(WarptapeError, match=r"auth_failed\): the plan of \[key\] lacks this market"):
+        run_until(script, never, folder=tmp_path)
+    assert connections == [1]
+    assert KEY[:8] not in caplog.text
+
+
+def test_a_crowded_key_is_tried_again_after_long_and_growing_waits(caplog):
+    async def script(socket, _):
+        await send(socket, status("max_connections", "Maximum number of connections exceeded."))
+
+    live = run_until(script, lambda live: live.status.reconnects >= 3, retry_s=(0.01, 5))
+    waits = [float(wait) for wait in re.findall(r"reconnecting in ([\d.]+) s", caplog.text)]
+    assert 0.15 < waits[0] < waits[1] < waits[2]
+    assert "max_connections" in live.status.problem()
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"), [(status("error", "not authorized"), "not authorized"), (None, "no reply")]
+)
+def test_a_run_with_no_subscription_granted_is_fatal(reply, cause):
+    async def script(socket, _):
+        await authenticate(socket)
+        await socket.recv()
+        if reply:
+            await send(socket, reply)
+
+    with pytest.raises(WarptapeError, match=rf"no subscription was granted \(T.AAA\): {cause}"):
+        run_until(script, never, handshake_s=1)
+
+
+def test_a_half_open_connection_is_replaced_and_the_gap_is_reported():
+    async def script(socket, number):
+        await welcome(socket)
+        await send(socket, trade(number))
+        if number == 1:
+            socket.transport.pause_reading()
+
+    live = run_until(script, has_trades(2), idle_s=0.4)
+    assert "neither data nor pongs" in live.status.last_fault
+    assert live.events(TRADE, GAP)["kind"].tolist()[:4] == [TRADE, GAP, GAP, TRADE]
+
+
+def test_data_without_pongs_is_proof_of_life():
+    async def script(socket, _):
+        await welcome(socket)
+        socket.transport.pause_reading()
+        for number in range(60):
+            await send(socket, trade(number))
+            await asyncio.sleep(0.025)
+
+    assert run_until(script, has_trades(60), idle_s=0.4).status.reconnects == 0
+
+
+def test_pongs_without_data_keep_the_connection_and_the_clock_going():
+    async def script(socket, _):
+        await welcome(socket)
+        await send(socket, trade(0))
+
+    def is_late_enough(live):
+        return live.events(CLOCK)["ts"].max(initial=0) > (T0_MS + 1500) * 10**6
+
+    live = run_until(script, is_late_enough, idle_s=0.4)
+    clocks, (first,) = live.events(CLOCK), live.events(TRADE)
+    assert live.status.reconnects == 0
+    assert (clocks["ts"] - first["ts"] == clocks["received_ts"] - first["received_ts"]).all()
+
+
+def test_a_stalled_player_loses_nothing_and_leaves_little_in_memory():
+    journal = Journal(None, tail_bytes=20_000, segment_bytes=4096)
+
+    async def script(socket, _):
+        await welcome(socket)
+        for number in range(2000):
+            await send(socket, *(trade(0, i=str(7 * number + n), s=7 * number + n + 1) for n in range(7)))
+            await asyncio.sleep(0)
+
+    def has_read_all(live):
+        assert sum(len(entry.frames) for _, _, entry in journal._tail if hasattr(entry, "frames")) < 500
+        return live.status.frames == 2000
+
+    live = run_until(script, has_read_all, journal=journal)
+    assert live.events(TRADE)["values"][:, 1].tolist() == list(range(1, 14_001))
+
+
+def test_a_frame_of_twenty_megabytes_in_fragments_is_read():
+    whole = frame(trade(1, padding="x" * 20_000_000), trade(2))
+
+    async def script(socket, _):
+        await welcome(socket)
+        await socket.send([whole[:100], whole[100:]], text=True)
+
+    assert run_until(script, has_trades(2)).status.reconnects == 0
+
+
+def test_a_frame_over_the_limit_is_named_and_the_stream_goes_on(monkeypatch):
+    monkeypatch.setattr(link, "FRAME_BYTES_MAX", 1000)
+
+    async def script(socket, number):
+        await welcome(socket)
+        await send(socket, trade(number, padding="x" * (2000 if number == 1 else 0)))
+
+    assert "exceeds limit of 1000 bytes" in run_until(script, has_trades(1)).status.last_fault
+
+
+def test_subscriptions_change_on_the_open_connection_and_on_the_next():
+    heard = []
+
+    async def script(socket, number):
+        heard.append(await welcome(socket))
+        if number == 1:
+            heard.extend([json.loads(await socket.recv()), json.loads(await socket.recv())])
+            await socket.close()
+
+    async def main():
+        async with scripted_feed(script) as url, LiveRun(url, subscribe=("T.AAA", "Q.AAA")) as live:
+            await live.until(lambda: live.status.connected)
+            live.recorder.subscribe(["T.AAA", "T.BRK.B"])
+            await live.until(lambda: live.status.subscriptions == ("T.AAA", "T.BRK.B"))
+
+    uvloop.run(main())
+    assert heard[1:] == [
+        {"action": "unsubscribe", "params": "Q.AAA"},
+        {"action": "subscribe", "params": "T.BRK.B"},
+        ["T.AAA", "T.BRK.B"],
+    ]
+
+
+@pytest.mark.parametrize(("behind_s", "delay_s", "lag_s"), [(15, None, 15), (900, 900, 0), (900, None, 900)])
+def test_lag_is_measured_beyond_the_delay_that_the_feed_should_have(behind_s, delay_s, lag_s):
+    problems = []
+
+    async def script(socket, _):
+        await welcome(socket)
+        await send(socket, trade(0, t=round(1000 * (time.time() - behind_s))))
+
+    def has_lag(live):
+        problems.append(live.status.problem())
+        return live.status.lag_s is not None
+
+    live = run_until(script, has_lag, delay_s=delay_s)
+    assert live.status.lag_s == pytest.approx(lag_s, abs=3)
+    assert (problems[-1] or "").startswith("the feed lags by") == (lag_s > 0)
+
+
+def test_an_address_that_is_not_a_websocket_is_fatal_and_shows_no_password():
+    async def main():
+        async with LiveRun("http://user:password@127.0.0.1:1/stocks?apiKey=abc") as live:
+            await live.task
+
+    with pytest.raises(WarptapeError, match=r"^http://127.0.0.1:1/stocks: this is not a ws://"):
+        uvloop.run(main())
