@@ -1,0 +1,275 @@
+"""Coinbase's websocket frames, of the Exchange feed or of Advanced Trade, to EVENT records."""
+
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from warptape.connectors.coinbase.fields import (
+    SIDES,
+    Frame,
+    Malformed,
+    list_in,
+    price_of,
+    product_of,
+    size_of,
+    time_of,
+)
+from warptape.connectors.symbols import trade_identity
+from warptape.kernels.records import (
+    ALL_INSTRUMENTS,
+    ENDS_MESSAGE,
+    EVENT,
+    GAP,
+    LEVEL,
+    NO_TIME,
+    QUOTE,
+    REGULAR_TRADE,
+    ROUND_THE_CLOCK,
+    STARTS_SNAPSHOT,
+    TRADE,
+    WILD_TIME,
+    Records,
+)
+from warptape.stream.instruments import NO_SLOT, Instruments
+from warptape.stream.rejects import Rejects
+
+VENUE = "coinbase"
+RECENT_TRADES_MAX = 256
+"""How many of a product's trade ids are kept, to know a trade when a second channel reports it."""
+
+_NO_MARKET_DATA = ("subscriptions", "heartbeat", "heartbeats", "status", "error", "candles")
+_TICKER_CHANNELS = ("ticker", "ticker_batch")
+_ANY_TIME = re.compile(rb'"time": ?"([\w:.+-]+)"')
+_LOOK_AHEAD_FRAMES = 1000
+_EARLIEST_TS = 1
+
+
+class CoinbaseDecoder:
+    """Decodes books, trades and tickers. One thread at a time may use it.
+
+    A malformed trade, ticker or level is counted by reason and its neighbours survive. A frame that
+    is not JSON or is over 32 MiB is counted once and yields nothing. Control frames and candles are
+    passed over. A ticker gives a quote only until its product's first book message.
+    """
+
+    def __init__(self, instruments: Instruments, rejects: Rejects) -> None:
+        self.where = ""
+        """What the log calls this source, such as a file's name. The line's number is added."""
+        self._instruments, self._rejects = instruments, rejects
+        self._frames: deque[tuple[bytes, int]] = deque()
+        self._decoded: deque[Records] = deque()
+        self._line, self._received_ts = 0, NO_TIME
+        self.restore({})
+        Frame(b'{"bids":[]}')  # compile now, not on the first frame
+
+    def feed(self, frames: Sequence[bytes], received_ts: Sequence[int]) -> None:
+        self._frames.extend(zip(frames, received_ts, strict=True))
+
+    def feed_lines(self, block: bytes) -> None:
+        """Queue whole lines, one frame each, with no arrival times."""
+        if block:
+            self._frames.extend((line, NO_TIME) for line in block.removesuffix(b"\n").split(b"\n"))
+
+    def read_into(self, events: Records) -> int:
+        written = 0
+        while written < len(events) and (self._decoded or self._frames):
+            if not self._decoded:
+                text, self._received_ts = self._frames.popleft()
+                self._line += 1
+                if text and not text.isspace():
+                    self._attempt(self._decode, text)
+                continue
+            records = self._decoded.popleft()
+            count = min(len(records), len(events) - written)
+            events[written : written + count] = records[:count]
+            written += count
+            if count < len(records):
+                self._decoded.appendleft(records[count:])
+        return written
+
+    def snapshot(self) -> dict[str, Any]:
+        """What later frames depend on, ready for JSON. Call it when `read_into` has given 0."""
+        return {
+            "sequence": self._sequence,
+            "last_ts": self._last_ts,
+            "books": sorted(self._books),
+            "tickers": sorted(self._tickers),
+            "new_tickers": sorted(self._new_tickers),
+            "recent_trades": {product: list(ids) for product, ids in self._recent_trades.items()},
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._sequence: int | None = state.get("sequence")
+        self._last_ts: int = state.get("last_ts", NO_TIME)
+        self._books = set(state.get("books", ()))
+        self._tickers, self._new_tickers = set(state.get("tickers", ())), set(state.get("new_tickers", ()))
+        self._recent_trades: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=RECENT_TRADES_MAX))
+        for product, ids in state.get("recent_trades", {}).items():
+            self._recent_trades[product].extend(ids)
+
+    def _decode(self, text: bytes) -> None:
+        frame = Frame(text)
+        if not isinstance(frame.message, dict):
+            raise Malformed("unknown_event")
+        (self._decode_advanced if "channel" in frame.message else self._decode_exchange)(frame)
+
+    def _decode_exchange(self, frame: Frame) -> None:
+        message, kind = frame.message, frame.message.get("type")
+        if kind == "l2update":
+            self._book(message, time_of(message.get("time")), [self._levels(frame, message, "changes")], 0)
+        elif kind == "snapshot":
+            bids, asks = self._levels(frame, message, "bids"), self._levels(frame, message, "asks")
+            bids["side"], asks["side"] = 1, -1
+            ts, doubt = (
+                (time_of(message["time"]), 0) if "time" in message else (self._borrowed_ts(), WILD_TIME)
+            )
+            self._book(message, ts, [bids, asks], STARTS_SNAPSHOT, doubt)
+        elif kind == "match":
+            self._trade(message, "size", is_makers_side=True)
+        elif kind == "ticker":
+            self._exchange_ticker(message)
+        elif kind == "subscriptions":
+            self._note_tickers(message)
+        elif kind not in (*_NO_MARKET_DATA, "last_match"):
+            raise Malformed("unknown_event")
+
+    def _exchange_ticker(self, ticker: dict[str, Any]) -> None:
+        """A ticker repeats the last trade, which is an old one when the subscription is new."""
+        product, ts = product_of(ticker), time_of(ticker.get("time"))
+        if product in self._new_tickers:
+            self._new_tickers.remove(product)
+        elif "last_size" in ticker:
+            self._attempt(self._trade, ticker, "last_size", is_makers_side=False)
+        self._quote(ticker, ts, "size")
+
+    def _note_tickers(self, subscriptions: dict[str, Any]) -> None:
+        tickers = {
+            str(product)
+            for channel in list_in(subscriptions, "channels")
+            if isinstance(channel, dict) and channel.get("name") in _TICKER_CHANNELS
+            for product in list_in(channel, "product_ids")
+        }
+        self._new_tickers = (tickers & self._new_tickers) | (tickers - self._tickers)
+        self._tickers = tickers
+
+    def _borrowed_ts(self) -> int:
+        """For what has no time of its own: the feed's last, else its arrival, else a file's next."""
+        if ts := self._last_ts or self._received_ts:
+            return ts
+        for text, _ in islice(self._frames, _LOOK_AHEAD_FRAMES):
+            if b'"l2update"' in text and (found := _ANY_TIME.search(text)):
+                with suppress(Malformed):
+                    return time_of(found[1].decode())
+        return _EARLIEST_TS
+
+    def _decode_advanced(self, frame: Frame) -> None:
+        message, channel = frame.message, frame.message["channel"]
+        self._check_sequence(message)
+        if channel in _NO_MARKET_DATA:
+            return
+        if channel not in ("l2_data", "market_trades", *_TICKER_CHANNELS):
+            raise Malformed("unknown_event")
+        ts = time_of(message.get("timestamp"))
+        for event in list_in(message, "events"):
+            self._attempt(self._advanced_event, frame, event, ts)
+
+    def _advanced_event(self, frame: Frame, event: Any, ts: int) -> None:
+        if not isinstance(event, dict):
+            raise Malformed("unknown_event")
+        channel, is_snapshot = frame.message["channel"], event.get("type") == "snapshot"
+        if channel == "l2_data":
+            self._book(event, ts, [self._levels(frame, event, "updates")], STARTS_SNAPSHOT * is_snapshot)
+        elif channel != "market_trades":
+            for ticker in list_in(event, "tickers"):
+                self._attempt(self._quote, ticker, ts, "quantity")
+        elif not is_snapshot:  # which holds trades from before the subscription
+            for trade in reversed(list_in(event, "trades")):
+                self._attempt(self._trade, trade, "size", is_makers_side=True)
+
+    def _check_sequence(self, message: dict[str, Any]) -> None:
+        """Frames are numbered across channels, from 0 on each connection."""
+        if not isinstance(sequence := message.get("sequence_num"), int):
+            return
+        if self._sequence is not None and sequence > self._sequence + 1:
+            self._emit(GAP, ALL_INSTRUMENTS, self._borrowed_ts(), (), WILD_TIME)
+        self._sequence = sequence
+
+    def _trade(self, trade: Any, size_key: str, is_makers_side: bool) -> None:
+        product, ts = product_of(trade), time_of(trade.get("time"))
+        values = price_of(trade.get("price")), size_of(trade.get(size_key))
+        slot, trade_id = self._slot(product), str(trade.get("trade_id") or "")
+        if trade_id:
+            if trade_id in self._recent_trades[product]:
+                return
+            self._recent_trades[product].append(trade_id)
+        self._last_ts = ts
+        side = SIDES.get(str(trade.get("side")).lower(), 0) * (-1 if is_makers_side else 1)
+        self._emit(TRADE, slot, ts, values, REGULAR_TRADE, side, trade_identity(0, 0, trade_id))
+
+    def _quote(self, ticker: Any, ts: int, size_suffix: str) -> None:
+        product = product_of(ticker)
+        if product in self._books or not ("best_bid" in ticker or "best_ask" in ticker):
+            return
+        values: list[float] = []
+        for side in ("best_bid", "best_ask"):
+            price, size = ticker.get(side), ticker.get(f"{side}_{size_suffix}")
+            is_empty = price in (None, "", "0")
+            values.append(math.nan if is_empty else price_of(price))
+            values.append(math.nan if is_empty or size in (None, "") else size_of(size))
+        self._emit(QUOTE, self._slot(product), ts, values)
+
+    def _levels(self, frame: Frame, holder: dict[str, Any], key: str) -> Records:
+        levels, bad_count = frame.levels(holder, key)
+        self._reject("bad_level", bad_count)
+        return levels
+
+    def _book(self, event: Any, ts: int, parts: list[Records], first_flags: int, flags: int = 0) -> None:
+        product = product_of(event)
+        slot, parts = self._slot(product), [part for part in parts if len(part)]
+        self._books.add(product)
+        self._last_ts = self._last_ts if flags & WILD_TIME else ts
+        if not parts:
+            if first_flags:
+                self._emit(LEVEL, slot, ts, (), flags | first_flags | ENDS_MESSAGE)
+            return
+        for part in parts:
+            part["ts"], part["received_ts"], part["instrument"] = ts, self._received_ts, slot
+            part["kind"], part["flags"] = LEVEL, flags | ROUND_THE_CLOCK
+        parts[0]["flags"][0] |= first_flags
+        parts[-1]["flags"][-1] |= ENDS_MESSAGE
+        self._decoded.extend(parts)
+
+    def _emit(
+        self,
+        kind: int,
+        slot: int,
+        ts: int,
+        values: Sequence[float],
+        flags: int = 0,
+        side: int = 0,
+        detail: int = 0,
+    ) -> None:
+        padded = [*values, *[math.nan] * 5][:5]
+        record = (ts, self._received_ts, slot, kind, side, flags | ROUND_THE_CLOCK, detail, padded)
+        self._decoded.append(np.array([record], EVENT))
+
+    def _slot(self, product: str) -> int:
+        if (slot := self._instruments.slot(product, VENUE)) == NO_SLOT:
+            raise Malformed("too_many_instruments")
+        return slot
+
+    def _attempt(self, step: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        try:
+            step(*arguments, **options)
+        except Malformed as fault:
+            self._reject(str(fault), 1)
+
+    def _reject(self, reason: str, count: int) -> None:
+        if count:
+            self._rejects.add(reason, count, f"{self.where} line {self._line}".lstrip())

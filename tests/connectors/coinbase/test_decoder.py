@@ -1,0 +1,210 @@
+import json
+from collections import Counter, defaultdict
+from random import Random
+
+import numpy as np
+import pytest
+
+from support.decoding import Event, damage, drain
+from warptape.connectors.coinbase import fields
+from warptape.connectors.coinbase.decoder import CoinbaseDecoder
+from warptape.kernels.records import (
+    ENDS_MESSAGE,
+    GAP,
+    LEVEL,
+    QUOTE,
+    ROUND_THE_CLOCK,
+    STARTS_SNAPSHOT,
+    TRADE,
+    WILD_TIME,
+)
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+
+TIME, NS = "2026-03-10T14:00:00.123456789Z", 1773151200123456789
+SNAPSHOT = {
+    "type": "snapshot",
+    "product_id": "A-B",
+    "bids": [["9", "1"], ["8", "2"]],
+    "asks": [["10.5", "3"]],
+}
+UPDATE = {"type": "l2update", "product_id": "A-B", "changes": [["sell", "10.5", "0"]], "time": TIME}
+SALE = {"product_id": "A-B", "trade_id": 7, "price": "9", "time": TIME}
+MATCH = SALE | {"type": "match", "size": "0.5", "side": "buy"}
+TICKER = SALE | {"type": "ticker", "last_size": "0.5", "side": "sell", "best_bid": "9", "best_ask": "10"}
+
+
+def advanced(channel, sequence, **event):
+    return {"channel": channel, "timestamp": TIME, "sequence_num": sequence, "events": [event]}
+
+
+def advanced_book(sequence, kind, *levels):
+    updates = [{"side": s, "event_time": TIME, "price_level": p, "new_quantity": q} for s, p, q in levels]
+    return advanced("l2_data", sequence, type=kind, product_id="A-B", updates=updates)
+
+
+class Feed:
+    def __init__(self):
+        self.instruments, self.rejects = Instruments(), Rejects()
+        self.decoder = CoinbaseDecoder(self.instruments, self.rejects)
+
+    def __call__(self, *frames, room=1000, received_ts=0):
+        frames = [frame if isinstance(frame, bytes) else json.dumps(frame).encode() for frame in frames]
+        self.decoder.feed(frames, [received_ts] * len(frames))
+        return drain(self.decoder, self.instruments, room)
+
+
+@pytest.fixture
+def feed():
+    return Feed()
+
+
+def kinds(events):
+    return [event.kind for event in events]
+
+
+def test_a_book_message_is_marked_at_its_ends(feed):
+    def level(side, price, size, flags):
+        return Event(LEVEL, "A-B", "coinbase", NS, (price, size), flags | ROUND_THE_CLOCK, side, 0, 5)
+
+    expected = [
+        level(1, 9, 1, STARTS_SNAPSHOT),
+        level(1, 8, 2, 0),
+        level(-1, 10.5, 3, ENDS_MESSAGE),
+        level(-1, 10.5, 0, ENDS_MESSAGE),
+    ]
+    assert feed(SNAPSHOT | {"time": TIME}, UPDATE, received_ts=5, room=1) == expected
+    snapshot = advanced_book(0, "snapshot", ("bid", "9", "1"), ("bid", "8", "2"), ("offer", "10.5", "3"))
+    assert feed(snapshot, advanced_book(1, "update", ("offer", "10.5", "0")), received_ts=5) == expected
+
+
+def test_an_empty_snapshot_empties_the_book(feed):
+    (event,) = feed(advanced_book(0, "snapshot"), advanced_book(1, "update"))
+    assert (event.side, event.flags) == (0, STARTS_SNAPSHOT | ENDS_MESSAGE | ROUND_THE_CLOCK)
+
+
+def test_a_snapshot_without_a_time_borrows_one_that_cannot_move_the_clock():
+    for events, ts in [
+        (Feed()(UPDATE, SNAPSHOT, received_ts=5)[1:], NS),
+        (Feed()(SNAPSHOT, UPDATE, received_ts=5)[:3], 5),
+        (Feed()(SNAPSHOT, UPDATE)[:3], NS),
+    ]:
+        assert {(event.ts, event.flags & WILD_TIME) for event in events} == {(ts, WILD_TIME)}
+
+
+@pytest.mark.parametrize("frames", [(MATCH, TICKER), (TICKER, MATCH)])
+def test_a_trade_that_two_channels_report_counts_once_on_the_takers_side(feed, frames):
+    assert [(e.values, e.side) for e in feed(*frames) if e.kind == TRADE] == [((9, 0.5), -1)]
+
+
+def test_a_ticker_that_overtakes_earlier_matches_does_not_hide_them(feed):
+    events = feed(TICKER, MATCH | {"trade_id": 6, "price": "8"}, MATCH)
+    assert [event.values[0] for event in events if event.kind == TRADE] == [9, 8]
+
+
+def test_trades_from_before_the_subscription_are_not_new(feed):
+    subscribed = {"type": "subscriptions", "channels": [{"name": "ticker", "product_ids": ["A-B"]}]}
+    old_trades = advanced("market_trades", 0, type="snapshot", trades=[MATCH])
+    assert kinds(feed(subscribed, TICKER, MATCH | {"type": "last_match"}, old_trades)) == [QUOTE]
+    assert kinds(feed(subscribed, TICKER | {"trade_id": 8})) == [TRADE, QUOTE]
+
+
+def test_the_trades_of_a_frame_come_out_oldest_first(feed):
+    trades = [MATCH | {"trade_id": str(n), "price": str(n), "side": "SELL"} for n in (3, 2, 1)]
+    events = feed(advanced("market_trades", 0, type="update", trades=trades))
+    assert [(event.values[0], event.side) for event in events] == [(1, 1), (2, 1), (3, 1)]
+
+
+def test_a_ticker_quotes_only_a_product_without_a_book(feed):
+    ticker = {"product_id": "A-B", "best_bid": "9", "best_bid_quantity": "2", "best_ask": "10"}
+    frame = advanced("ticker", 0, type="update", tickers=[ticker])
+    assert [(event.kind, event.values) for event in feed(frame)] == [(QUOTE, (9, 2, 10, None))]
+    assert QUOTE not in kinds(feed(SNAPSHOT, frame))
+
+
+def test_a_skipped_number_is_a_gap_and_a_new_connection_is_not(feed):
+    level = ("bid", "9", "1")
+    frames = [advanced_book(4, "update", level), advanced("heartbeats", 5), advanced_book(7, "update", level)]
+    assert kinds(feed(*frames, advanced("subscriptions", 0), advanced("candles", 1))) == [LEVEL, GAP, LEVEL]
+
+
+def test_a_restored_decoder_goes_on_where_the_other_stopped(feed):
+    feed(MATCH, advanced_book(3, "snapshot"))
+    restored = Feed()
+    restored.decoder.restore(json.loads(json.dumps(feed.decoder.snapshot())))
+    assert kinds(restored(TICKER, advanced("heartbeats", 5))) == [GAP]
+
+
+def test_bad_input_is_counted_and_its_neighbours_survive(feed):
+    changes = [["buy", "9", "1"], ["up", "9", "1"], ["buy", "nan", "1"], ["buy", "9", "-1"], ["sell", 10, 2]]
+    frames = [
+        UPDATE | {"changes": changes},
+        MATCH | {"price": "x"},
+        MATCH | {"time": "now"},
+        b'{"type',
+        [],
+        MATCH,
+    ]
+    events = feed(*frames)
+    assert [event.values for event in events] == [(9, 1), (10, 2), (9, 0.5)]
+    assert events[1].flags & ENDS_MESSAGE
+    counts = {"bad_level": 3, "bad_price": 1, "bad_time": 1, "invalid_json": 1, "unknown_event": 1}
+    assert feed.rejects.counts() == counts
+
+
+def test_damaged_frames_give_the_same_with_and_without_the_kernel(monkeypatch):
+    random = Random(4)
+    book = advanced_book(1, "update", ("bid", "65083.66", "1e-3"), ("offer", "0.123456789012", "0"))
+    trades = advanced("market_trades", 2, type="update", trades=[MATCH])
+    texts = [
+        json.dumps(frame, separators=separators).encode()
+        for frame in (SNAPSHOT, UPDATE, book, book, TICKER, trades)
+        for separators in [(",", ":"), (", ", ": ")]
+    ]
+    frames = [damage(random.choice(texts), random) for _ in range(15_000)]
+    compiled, plain = Feed(), Feed()
+    events = compiled(*frames)
+    monkeypatch.setattr(fields.Frame, "_without_levels", lambda _, text: text)
+    assert len(events) > 2000 and events == plain(*frames)
+    assert compiled.rejects.counts() == plain.rejects.counts()
+
+
+def tickers_in(message):
+    if message.get("channel") == "ticker":
+        return [ticker for event in message["events"] for ticker in event["tickers"]]
+    return [message] if message.get("type") == "ticker" else []
+
+
+@pytest.mark.parametrize(
+    ("name", "levels", "trades", "agreeing"), [("advanced", 72_369, 59, 95), ("exchange", None, 39, 42)]
+)
+def test_real_books_agree_with_the_venues_tickers(real_inputs, feed, name, levels, trades, agreeing):
+    books, counts, sides = defaultdict(lambda: {1: {}, -1: {}}), Counter(), []
+
+    def top(product):
+        return max(books[product][1]), min(books[product][-1])
+
+    for line in (real_inputs / f"coinbase_{name}.jsonl").read_bytes().splitlines():
+        for event in feed(line):
+            counts[event.kind] += 1
+            if event.kind == LEVEL:
+                price, size = event.values
+                books[event.symbol][event.side][price] = size
+                if not size:
+                    del books[event.symbol][event.side][price]
+            elif event.kind == TRADE and event.symbol in books:
+                sides.append(event.side == np.sign(event.values[0] - np.mean(top(event.symbol))))
+        for ticker in tickers_in(json.loads(line)):
+            if ticker["product_id"] in books:
+                counts["agreeing"] += top(ticker["product_id"]) == (
+                    float(ticker["best_bid"]),
+                    float(ticker["best_ask"]),
+                )
+    assert (counts[TRADE], counts["agreeing"], counts[GAP], feed.rejects.counts()) == (
+        trades,
+        agreeing,
+        0,
+        {},
+    )
+    assert levels is None or counts[LEVEL] == levels
+    assert np.mean(sides) > 0.8, "buyers trade at the ask"
