@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections import deque
+from contextlib import closing
 from pathlib import Path
 
 from warptape.connectors.live.entries import Entry, Frames, decode, encode, holds_frames
@@ -144,8 +145,21 @@ class Journal:
         os.fsync(self._lock_file.fileno())
 
     def _find_end(self) -> None:
-        for start in reversed(self._starts):
-            segment, end, bodies = SegmentReader(self.folder, start), start, deque[bytes](maxlen=8)
+        starts = self._starts
+        # A power cut may keep a new file and lose the end of the one before, which it cannot follow.
+        if self.may_have_lost_entries and len(starts) > 1 and self._scan(starts[-2])[0] < starts[-1]:
+            stranded = segment_path(self.folder, starts.pop())
+            stranded.rename(stranded.with_suffix(".stranded"))
+        for start in reversed(starts):
+            end, self.earlier_frames = self._scan(start)
+            self.end = max(self.end, end)
+            if self.earlier_frames:
+                return
+
+    def _scan(self, start: int) -> tuple[int, list[Frames]]:
+        """Where a file's good entries end, and its last few frames."""
+        end, bodies = start, deque[bytes](maxlen=8)
+        with closing(SegmentReader(self.folder, start)) as segment:
             try:
                 while (body := segment.read()) is not None:
                     end += len(body)
@@ -155,12 +169,7 @@ class Journal:
                 if start == self._starts[-1]:
                     log.warning("%s; the journal goes on from there", error)
                     self.may_have_lost_entries = True
-            finally:
-                segment.close()
-            self.end = max(self.end, end)
-            self.earlier_frames = [entry for entry in map(decode, bodies) if type(entry) is Frames]
-            if self.earlier_frames:
-                return
+        return end, [entry for entry in map(decode, bodies) if type(entry) is Frames]
 
     def _current_writer(self) -> SegmentWriter:
         writer = self._writer

@@ -4,6 +4,7 @@ The blocks of a file continue one zstd stream, so that even a single small frame
 A position counts the uncompressed bytes of all earlier entries, and a file is named by its first.
 """
 
+import re
 import struct
 from pathlib import Path
 from zlib import crc32
@@ -90,7 +91,7 @@ class SegmentReader:
         line = self._file.read(len(_VERSION_LINE))
         if line == _VERSION_LINE:
             self._offset = len(line)
-        elif line.startswith(_MAGIC) and not _VERSION_LINE.startswith(line):
+        elif re.fullmatch(_MAGIC + rb"(\d\n|\d\d)", line):
             raise WarptapeError(f"{self.path}: this journal is from a newer version of warptape")
         else:
             self._check_is_last()

@@ -1,0 +1,239 @@
+import errno
+import os
+import random
+import subprocess
+import sys
+import time
+
+import pytest
+
+from support.scripted import frame, trade
+from warptape.connectors.live import entries
+from warptape.connectors.live.entries import Frames, Tick
+from warptape.connectors.live.feed import FeedStatus
+from warptape.connectors.live.journal import Journal
+from warptape.connectors.live.reader import JournalReader, is_state_folder
+from warptape.connectors.live.scribe import Scribe
+from warptape.kernels.errors import WarptapeError
+from warptape.stream.rejects import Rejects
+
+ONE_OF_EACH = [
+    entries.Started(1, True),
+    entries.Configuration(2, b"\n\0\xff"),
+    entries.Subscribed(3, ["T.BRK.B"]),
+    entries.Hold(4),
+    Frames("polygon", [5, 2**62], [b"not\njson\xff", b""]),
+    entries.WarmUp(6, b"[]"),
+    entries.Backfill(7, b"[]"),
+    entries.Release(8, True, ["AAA"]),
+    entries.Split(9, ["AAA"]),
+    entries.Gap(10, "a\nreason"),
+    entries.ModelSwap(11, "score", b"onnx"),
+    Tick(12),
+]
+
+
+def write(folder, written, **options):
+    """Append to the folder's journal, and return the position after each entry."""
+    journal, ends = Journal(folder, **options), []
+    for entry in written:
+        journal.append(entry)
+        ends.append(journal.end)
+    journal.close()
+    return ends
+
+
+def read(folder, position=None):
+    reader = JournalReader(folder, position)
+    try:
+        return list(iter(reader.read, None))
+    finally:
+        reader.close()
+
+
+def ticks(count, start=0):
+    return [Tick(number) for number in range(start, start + count)]
+
+
+def files(folder):
+    return sorted(folder.glob("journal/*.journal"))
+
+
+def test_every_kind_of_entry_comes_back_as_it_was_written(tmp_path):
+    assert {type(entry) for entry in ONE_OF_EACH} == set(entries.Entry.__args__)
+    assert not is_state_folder(tmp_path)
+    write(tmp_path, ONE_OF_EACH)
+    assert is_state_folder(tmp_path)
+    assert [(type(entry), entry) for entry in read(tmp_path)] == [(type(e), e) for e in ONE_OF_EACH]
+
+
+def test_reading_starts_at_any_stored_position_across_files_and_runs(tmp_path):
+    ends = write(tmp_path, ticks(30), segment_bytes=200) + write(tmp_path, ticks(30, 30), segment_bytes=200)
+    assert len(files(tmp_path)) > 5
+    for count, position in enumerate(ends, 1):
+        assert read(tmp_path, position) == ticks(60 - count, count)
+    with pytest.raises(WarptapeError, match="no entry at position"):
+        read(tmp_path, ends[3] + 1)
+
+
+def test_small_frames_written_one_by_one_are_compressed(tmp_path):
+    frames = [frame(*(trade(7 * number + n) for n in range(7))) for number in range(1000)]
+    write(tmp_path, [Frames("polygon", [1], [one]) for one in frames])
+    assert files(tmp_path)[0].stat().st_size < sum(map(len, frames)) / 3
+    assert [one for entry in read(tmp_path) for one in entry.frames] == frames
+
+
+@pytest.mark.parametrize("filler", [b"", bytes(4096)], ids=["cut", "zeros"])
+def test_a_tail_torn_at_any_byte_loses_only_itself_and_the_next_run_goes_on(tmp_path, filler):
+    write(tmp_path / "whole", ticks(3))
+    (path,) = files(tmp_path / "whole")
+    whole, counts = path.read_bytes(), []
+    for length in range(len(whole)):
+        folder = tmp_path / str(length)
+        (folder / "journal").mkdir(parents=True)
+        (folder / "journal" / path.name).write_bytes(whole[:length] + filler)
+        kept = read(folder)
+        counts.append(len(kept))
+        write(folder, [Tick(99)])
+        assert read(folder) == [*ticks(len(kept)), Tick(99)]
+    assert counts == sorted(counts)
+    assert counts[-1] >= 2
+
+
+def test_a_changed_byte_in_the_middle_is_an_error_that_names_the_file(tmp_path):
+    write(tmp_path, ticks(5))
+    (path,) = files(tmp_path)
+    whole = path.read_bytes()
+    for offset in range(len(whole) // 2):
+        path.write_bytes(whole[:offset] + bytes([whole[offset] ^ 0x40]) + whole[offset + 1 :])
+        with pytest.raises(WarptapeError, match=path.name):
+            read(tmp_path)
+
+
+def test_a_writer_goes_on_from_damage_and_asks_for_a_new_epoch(tmp_path):
+    write(tmp_path, ticks(20))
+    (path,) = files(tmp_path)
+    damaged = bytearray(path.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    path.write_bytes(damaged)
+    journal = Journal(tmp_path)
+    journal.append(Tick(99))
+    journal.close()
+    assert journal.may_have_lost_entries
+    assert read(tmp_path)[-1] == Tick(99)
+    assert path.read_bytes() == damaged
+
+
+def test_a_missing_file_in_the_middle_is_an_error(tmp_path):
+    write(tmp_path, ticks(40), segment_bytes=200)
+    files(tmp_path)[2].unlink()
+    with pytest.raises(WarptapeError, match="entries are missing"):
+        read(tmp_path)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    write(tmp_path, ticks(1))
+    (path,) = files(tmp_path)
+    path.write_bytes(path.read_bytes().replace(b"journal 1\n", b"journal 2\n"))
+    for attempt in (read, Journal):
+        with pytest.raises(WarptapeError, match="newer version"):
+            attempt(tmp_path)
+
+
+def test_a_folder_is_read_while_it_is_written_but_has_one_writer(tmp_path):
+    journal = Journal(tmp_path, segment_bytes=100)
+    journal.append(Tick(0))
+    reader = JournalReader(tmp_path)
+    for number in range(30):
+        assert (reader.read(), reader.read()) == (Tick(number), None)
+        journal.append(Tick(number + 1))
+    with pytest.raises(WarptapeError, match="in use by another"):
+        Journal(tmp_path)
+    reader.close()
+    journal.close()
+
+
+def test_a_killed_process_loses_nothing_but_a_host_that_went_down_may_have(tmp_path):
+    program = (
+        "import os, sys, pathlib\n"
+        "from warptape.connectors.live import entries, journal\n"
+        "journal.Journal(pathlib.Path(sys.argv[1])).append(entries.Tick(0))\n"
+        "os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -9
+    assert read(tmp_path) == [Tick(0)]
+
+    def may_have_lost_entries():
+        journal = Journal(tmp_path)
+        journal.close()
+        return journal.may_have_lost_entries
+
+    assert not may_have_lost_entries()
+    (tmp_path / "journal/lock").write_text("an earlier boot")
+    assert may_have_lost_entries()
+    assert not may_have_lost_entries()
+
+
+def test_after_a_power_cut_the_journal_goes_on_from_the_first_hole(tmp_path):
+    write(tmp_path, ticks(3))
+    write(tmp_path, ticks(3, 3))
+    files(tmp_path)[0].write_bytes(files(tmp_path)[0].read_bytes()[:-1])
+    (tmp_path / "journal/lock").write_text("an earlier boot")
+    write(tmp_path, [Tick(99)])
+    assert read(tmp_path) == [Tick(0), Tick(1), Tick(99)]
+
+
+def test_retention_deletes_whole_files_and_only_behind_the_given_position(tmp_path):
+    ends = write(tmp_path, ticks(100), segment_bytes=200)
+    journal = Journal(tmp_path)
+    assert journal.retention_start(bytes_max=10**9, age_max_s=3600) == 0
+    os.utime(files(tmp_path)[0], (0, time.time() - 7200))
+    assert journal.retention_start(10**9, 3600) == int(files(tmp_path)[1].stem)
+    assert journal.retention_start(0, 3600) == int(files(tmp_path)[-1].stem)
+    journal.delete_before(ends[49])
+    journal.close()
+    assert 0 < journal.start <= ends[49]
+    assert read(tmp_path, ends[49]) == ticks(50, 50)
+    with pytest.raises(WarptapeError, match="no longer reaches back"):
+        read(tmp_path, 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_follower_gets_every_frame_once_however_far_it_falls_behind(seed):
+    chance, journal = random.Random(seed), Journal(None, segment_bytes=300, tail_bytes=400)
+    follower, written, seen = journal.follow(), 0, []
+    for _ in range(200):
+        for _ in range(chance.choice([0, 1, 3, 30])):
+            journal.append(Frames("polygon", [written], [b"x"]) if written % 4 else Tick(written))
+            written += 1
+        for _ in range(chance.choice([0, 1, 2, 1000])):
+            if entry := follower.read():
+                seen += entry.received_ts if isinstance(entry, Frames) else [entry.ts]
+    seen += [ts for e in iter(follower.read, None) for ts in (e.received_ts if isinstance(e, Frames) else e)]
+    assert seen == list(range(written))
+    assert follower.position == journal.end
+    assert len(list(journal.folder.glob("*.journal"))) <= 2
+    follower.close()
+    journal.close()
+    assert not journal.folder.exists()
+
+
+def test_a_full_disk_drops_and_counts_frames_but_keeps_decisions_and_leaves_a_gap(tmp_path, monkeypatch):
+    monkeypatch.setattr("warptape.connectors.live.scribe.RETRY_SECONDS", 0)
+    journal, status, rejects, recoveries = Journal(tmp_path), FeedStatus(10), Rejects(), []
+    scribe = Scribe(journal, status, rejects, lambda: recoveries.append(1))
+    scribe.write(Tick(0))
+
+    def write_a_little(self, body):
+        self.file.write(b"\x10\0\0")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as full:
+        full.setattr("warptape.connectors.live.segments.SegmentWriter.append", write_a_little)
+        for entry in (Frames("polygon", [1, 1], [b"a", b"b"]), Tick(1), entries.ModelSwap(2, "m", b"")):
+            scribe.write(entry)
+    assert "No space left" in status.problem()
+    scribe.write(Tick(3))
+    journal.close()
+    assert [type(entry) for entry in read(tmp_path)] == [Tick, entries.Gap, entries.ModelSwap, Tick]
+    assert (rejects.counts(), status.journal_fault, recoveries) == ({"frame_not_journalled": 2}, None, [1])
