@@ -1,1 +1,26 @@
-"""Market ticks to features and model scores: the same numbers live, in replay and in research."""
+"""Market ticks to features and model scores: the same numbers live, in replay and in research.
+
+>>> rows = warptape.replay("trades.csv", features={"trend": "ema(price, 20)"}, on="trade")
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from warptape.api import FeatureStream, replay
+    from warptape.kernels.errors import WarptapeError
+
+__all__ = ["FeatureStream", "WarptapeError", "replay"]
+
+# Loaded on first use, so that the command line starts without Numba and Arrow.
+_MODULES = {"FeatureStream": "api", "WarptapeError": "kernels.errors", "replay": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

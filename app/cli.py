@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
+from warptape.commands.replay import replay
 from warptape.commands.simulate import simulate
 from warptape.kernels.errors import WarptapeError
 from warptape.logs import start_logging
 
 log = logging.getLogger(__name__)
 
-COMMANDS: list = [simulate]
+COMMANDS = [replay, simulate]
 
 cli = typer.Typer(
     add_completion=False,

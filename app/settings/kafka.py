@@ -1,23 +1,29 @@
-"""`[kafka]`: the broker, and how to reach it."""
-
-from typing import TYPE_CHECKING
+"""`[kafka]`: the cluster, and how to log in. `KafkaSettings` holds the defaults and the checks."""
 
 from pydantic import SecretStr
 
-from warptape.settings.values import Section
-
-if TYPE_CHECKING:
-    from warptape.connectors.kafka import KafkaSettings
+from warptape.connectors.kafka import KafkaSettings
+from warptape.settings.values import FilePath, Section
 
 
 class KafkaSection(Section):
     address: str | None = None
+    tls: bool | None = None
+    ca_file: FilePath | None = None
+    certificate_file: FilePath | None = None
+    key_file: FilePath | None = None
+    sasl_mechanism: str | None = None
+    username: str | None = None
     password: SecretStr | None = None
+    partitions: int | None = None
+    message_bytes_max: int | None = None
+    outbox_bytes_max: int | None = None
+    connect_timeout_s: float | None = None
+    request_timeout_s: float | None = None
 
-    def connection(self) -> "KafkaSettings":
-        from warptape.connectors.kafka import KafkaSettings
-
+    def connection(self) -> KafkaSettings:
+        """Only for a section that has an address."""
         values = self.model_dump(exclude_none=True)
-        if self.password:
+        if self.password is not None:
             values["password"] = self.password.get_secret_value()
         return KafkaSettings(**values)

@@ -47,7 +47,7 @@ _PRIVATE_WORDS = ("password", "key", "url", "address")
 @dataclass
 class _Layer:
     tree: Tree
-    source: Path | typing.Literal["variables", "flags"]
+    source: Path | typing.Literal["variables", "flags", "arguments"]
 
     def spell(self, keys: Keys) -> str:
         """A key as the user wrote it in this layer."""
@@ -57,18 +57,26 @@ class _Layer:
             short = f"{_PREFIX}{_FLAG_NAMES.get(keys, '')}".upper()
             return short if short in os.environ else _PREFIX + "__".join(map(str, keys)).upper()
         name = _FLAG_NAMES.get(keys) or _dotted(keys)
-        return name if "." in name else f"--{name.replace('_', '-')}"
+        return name if "." in name or self.source == "arguments" else f"--{name.replace('_', '-')}"
 
 
-def load_settings(config: str | Path | None = None, *, fallback: str = "stocks", **flags: Any) -> Settings:
+def load_settings(
+    config: str | os.PathLike[str] | None = None,
+    *,
+    fallback: str = "stocks",
+    as_arguments: bool = False,
+    **flags: Any,
+) -> Settings:
     """Merge a configuration file, `WARPTAPE_*` variables and flags, of which None means not given.
 
     A flag is named as on the command line, or is any top-level key or section. The shipped
-    configuration `fallback` lies under the others when they name no features.
+    configuration `fallback` lies under the others when they name no features. Errors spell flags
+    `as_arguments` for a caller in Python.
     """
     config = config or os.environ.get(f"{_PREFIX}CONFIG")
     files = [_read_file(config)] if config else []
-    overrides = [_read_variables(), _read_flags(flags)]
+    given = _spread_short_keys({name: value for name, value in flags.items() if value is not None})
+    overrides = [_read_variables(), _Layer(given, "arguments" if as_arguments else "flags")]
     if flags.get("features") is not None:
         for layer in (*files, overrides[0]):
             layer.tree = _without(layer.tree, "features", "outputs")
@@ -90,7 +98,7 @@ def load_settings(config: str | Path | None = None, *, fallback: str = "stocks",
     return settings
 
 
-def _read_file(config: str | Path) -> _Layer:
+def _read_file(config: str | os.PathLike[str]) -> _Layer:
     shipped = {path.stem: path for path in sorted(_SHIPPED_FOLDER.glob("*.toml"))}
     path = Path(config).expanduser()
     if not path.is_file():
@@ -149,11 +157,6 @@ def _read_variables() -> _Layer:
         return _Layer(source(), "variables")
     except SettingsError as error:
         raise WarptapeError(f"a {_PREFIX} variable for a table must hold JSON: {error}") from None
-
-
-def _read_flags(flags: Tree) -> _Layer:
-    given = {name: value for name, value in flags.items() if value is not None}
-    return _Layer(_spread_short_keys(given), "flags")
 
 
 def _spread_short_keys(tree: Tree) -> Tree:
@@ -224,8 +227,8 @@ def _suggestion(keys: Keys) -> str:
     for key in keys[:-1]:
         is_section = isinstance(section, type) and issubclass(section, BaseModel)
         section = section.model_fields[key].annotation if is_section else typing.get_args(section)[1]
-    known = list(section.model_fields)
-    if keys[-1] in Settings.model_fields:
+    known = [*section.model_fields, *(_FLAG_KEYS if section is Settings else ())]
+    if section is not Settings and keys[-1] in (*Settings.model_fields, *_FLAG_KEYS):
         return " there; move it to the top of the file, above the first [table]"
     if close := difflib.get_close_matches(str(keys[-1]), known, n=1):
         return f"; did you mean {close[0]}?"

@@ -1,0 +1,20 @@
+"""From settings to a source of recorded events."""
+
+from typing import Any
+
+from warptape.connectors.files import FileReplay, open_files
+from warptape.settings import Settings
+from warptape.stream.engine import Engine
+
+
+def open_inputs(paths: Any, settings: Settings, engine: Engine) -> FileReplay:
+    """Files, folders or tables, merged in time order."""
+    return open_files(
+        paths,
+        engine.instruments,
+        engine.rejects,
+        symbol=settings.symbol,
+        timezone=settings.timezone,
+        columns=settings.columns,
+        bar_ns=min(output.bar for output in settings.all_outputs().values()),
+    )

@@ -1,0 +1,61 @@
+"""Progress on stderr: a bar on a terminal, and an occasional line elsewhere."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from warptape.monitor import Monitor
+from warptape.settings.outputs import STDOUT
+
+log = logging.getLogger(__name__)
+
+_BAR_EVERY_S, _LINE_EVERY_S = 0.25, 10
+
+
+@contextmanager
+def showing_progress(monitor: Monitor, share_done: Callable[[], float | None]) -> Iterator[None]:
+    """Use it on the event loop. `share_done` gives 0 to 1, or None for a run without an end."""
+    with ExitStack() as stack:
+        has_bar = _has_room_for_bar(monitor)
+        show = stack.enter_context(_bar()) if has_bar else _log_line
+
+        async def keep_showing() -> None:
+            while True:
+                await asyncio.sleep(_BAR_EVERY_S if has_bar else _LINE_EVERY_S)
+                if monitor.pipeline:
+                    status = monitor.pipeline.status()
+                    show(share_done(), f"{status.events:,} events, {status.rows:,} rows")
+
+        stack.callback(asyncio.create_task(keep_showing()).cancel)
+        yield
+
+
+def _has_room_for_bar(monitor: Monitor) -> bool:
+    prints_rows = any(output.out == STDOUT for output in monitor.settings.all_outputs().values())
+    is_for_people = sys.stderr.isatty() and monitor.settings.log_format == "text"
+    return is_for_people and log.isEnabledFor(logging.INFO) and not prints_rows
+
+
+def _log_line(share: float | None, counts: str) -> None:
+    if share is not None:
+        log.info("%.0f %%: %s", 100 * share, counts)
+
+
+@contextmanager
+def _bar() -> Iterator[Callable[[float | None, str], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(
+        console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def show(share: float | None, counts: str) -> None:
+            bar.update(
+                task, description=counts, completed=share, total=None if share is None else 1, refresh=True
+            )
+
+        yield show

@@ -1,0 +1,149 @@
+"""A replay from start to summary: a recording, through the pipeline, to the outputs."""
+
+import asyncio
+import logging
+import secrets
+import signal
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Protocol
+
+import uvloop
+
+from warptape.engines import open_engine
+from warptape.inputs import open_inputs
+from warptape.kernels.errors import WarptapeError
+from warptape.monitor import Monitor, Snapshot, conclude, serving
+from warptape.outputs import check_destinations, open_sinks
+from warptape.progress import showing_progress
+from warptape.settings import Settings
+from warptape.settings.outputs import NO_FILE
+from warptape.settings.root import HTTP_OFF
+from warptape.stream.engine import Engine
+from warptape.stream.pace import Pace
+from warptape.stream.pipeline import Pipeline, tune_interpreter
+
+log = logging.getLogger(__name__)
+
+_CLOSE_TIMEOUT_S = 3600
+_INTERRUPTED_CLOSE_TIMEOUT_S = 10
+_NEEDS = {
+    "event": "trades, quotes, bars or book messages",
+    "trade": "trades",
+    "quote": "quotes or book messages",
+    "book": "book messages",
+    "bar": "a bar to close",
+}
+
+
+class Recording(Protocol):
+    """What is replayed, with the engine that it is played into."""
+
+    engine: Engine
+    epoch_name: str
+
+    def progress(self) -> float:
+        """From 0 to 1."""
+
+    async def pour(self, pipeline: Pipeline, pace: Pace | None) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _Files:
+    def __init__(self, paths: Sequence[Path], settings: Settings) -> None:
+        self.engine = open_engine(settings)
+        self.epoch_name = secrets.token_hex(8)
+        try:
+            self._source = open_inputs(paths, settings, self.engine)
+        except BaseException:
+            self.engine.close()
+            raise
+
+    def progress(self) -> float:
+        return self._source.progress
+
+    async def pour(self, pipeline: Pipeline, pace: Pace | None) -> None:
+        try:
+            await pipeline.pour(self._source, pace=pace, in_thread=True)
+        finally:
+            self._source.close()  # ends a read that an interruption has left running
+
+    def close(self) -> None:
+        self._source.close()
+        self.engine.close()
+
+
+def replay_paths(paths: Sequence[Path], settings: Settings, speed: float | None) -> int:
+    """Replay at a multiple of the recorded pace, or at full speed, and return the exit status."""
+    for path in paths:
+        if not path.exists():
+            raise WarptapeError(f"{path}: no such file or folder")
+    check_destinations(settings, paths)
+    if settings.http is None and speed is None:
+        settings = settings.model_copy(update={"http": HTTP_OFF})  # it would end before anyone could look
+    monitor = Monitor(settings)
+    with closing(_Files(paths, settings)) as recording:
+        stopped_by = uvloop.run(_play(recording, monitor, Pace(speed) if speed else None))
+    snapshot = conclude(monitor)
+    if stopped_by:
+        log.warning("stopped by %s before the end of the input", stopped_by.name)
+        return 128 + stopped_by
+    if snapshot.pipeline.rows_unacknowledged:
+        raise WarptapeError(f"{snapshot.pipeline.rows_unacknowledged:,} rows could not be written")
+    _give_hints(snapshot, settings)
+    return 0
+
+
+async def _play(recording: Recording, monitor: Monitor, pace: Pace | None) -> signal.Signals | None:
+    engine = recording.engine
+    sinks = open_sinks(monitor.settings, engine.schemas, recording.epoch_name)
+    if monitor.settings.http != HTTP_OFF:
+        sinks = monitor.tap(engine.schemas, sinks)
+    pipeline = Pipeline(engine, sinks)
+    async with serving(monitor):
+        await pipeline.start()
+        tune_interpreter()
+        monitor.watch(pipeline)
+        timeout_s = _INTERRUPTED_CLOSE_TIMEOUT_S
+        try:
+            with showing_progress(monitor, recording.progress):
+                stopped_by = await _until_signal(asyncio.create_task(_pour_all(recording, pipeline, pace)))
+            timeout_s = timeout_s if stopped_by else _CLOSE_TIMEOUT_S
+        finally:
+            monitor.phase = "stopping"
+            await pipeline.close(timeout_s)
+    return stopped_by
+
+
+async def _pour_all(recording: Recording, pipeline: Pipeline, pace: Pace | None) -> None:
+    await recording.pour(pipeline, pace)
+    await pipeline.acknowledged()
+
+
+async def _until_signal(work: asyncio.Task[None]) -> signal.Signals | None:
+    caught: list[signal.Signals] = []
+
+    def stop(number: signal.Signals) -> None:
+        caught.append(number)
+        work.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    await asyncio.wait([work])
+    return caught[0] if work.cancelled() and caught else work.result()
+
+
+def _give_hints(snapshot: Snapshot, settings: Settings) -> None:
+    outputs = settings.all_outputs()
+    for name, rows in snapshot.pipeline.rows_by_output.items():
+        if not rows and name in outputs:
+            trigger = outputs[name].on
+            log.warning(
+                "the output %r has no rows: with --on %s, a row needs %s. Try another --on",
+                *(name, trigger, _NEEDS[trigger]),
+            )
+    is_kept = settings.kafka.address or any(output.out != NO_FILE for output in outputs.values())
+    if not is_kept and "out" not in settings.model_fields_set:
+        log.info("the rows were not kept: add --out FILE, or --out - to print them")

@@ -1,0 +1,62 @@
+groups:
+  - name: warptape
+    rules:
+      - alert: WarptapeDown
+        expr: up{job="warptape"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The service does not answer.
+      - alert: WarptapeFeedDown
+        expr: warptape_feed_connected == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: The feed is not streaming. /readyz gives the reason.
+      - alert: WarptapeRowsUnacknowledged
+        expr: warptape_oldest_unacknowledged_seconds > 15
+        labels: {severity: critical}
+        annotations:
+          summary: Kafka or an output file is not taking rows.
+      - alert: WarptapeJournalFailing
+        expr: warptape_journal_failing == 1
+        labels: {severity: critical}
+        annotations:
+          summary: State cannot be saved. Check the disk.
+      - alert: WarptapeNotReady
+        expr: warptape_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Rows have been late or incomplete for five minutes. /readyz gives the reason.
+      - alert: WarptapeFeedLagging
+        expr: warptape_feed_lag_seconds > 5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Events arrive late. Check the network, and this host's clock.
+      - alert: WarptapeFallingBehind
+        expr: warptape_journal_backlog_seconds > 10
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Frames arrive faster than rows leave. The latency by stage shows where.
+      - alert: WarptapeReconnecting
+        expr: increase(warptape_feed_reconnects_total[10m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: The feed keeps dropping. Another process may be using the same key.
+      - alert: WarptapeRejectingInput
+        expr: >-
+          sum without (reason) (rate(warptape_rejected_total[5m]))
+          > 0.01 * rate(warptape_events_total[5m])
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1 % of events are rejected. /status gives the reasons.
+      - alert: WarptapeGpuMemoryLow
+        expr: warptape_gpu_memory_used_bytes / warptape_gpu_memory_size_bytes > 0.95
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The GPU's memory is nearly full.
