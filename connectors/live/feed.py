@@ -1,5 +1,6 @@
 """What a live feed is asked to do, and how it is doing."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import urlsplit
@@ -89,6 +90,7 @@ class FeedStatus:
     gaps_filled: int = 0
     frames: int = 0
     received_bytes: int = 0
+    last_frame_ts: int = field(default_factory=time.time_ns)
     last_fault: str | None = None
     lag_s: float | None = None
     """How late events arrive, beyond the feed's delay; None while there are none."""

@@ -1,6 +1,7 @@
 """Reading a journal from its files, even while another process writes them."""
 
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -77,12 +78,12 @@ class GroupingReader:
         self._take = take
         self._ahead: tuple[Entry, int] | None = None
 
-    def read(self) -> Entry | None:
-        """The next entry, or None if there is none yet."""
+    def read(self, stop: int | None = None) -> Entry | None:
+        """The next entry, or None if there is none yet. Frames are not joined across the position `stop`."""
         taken, self._ahead = self._ahead or self._take(), None
         if taken is None:
             return None
-        limit = self.position + GROUP_BYTES_MAX
+        limit = min(self.position + GROUP_BYTES_MAX, stop or math.inf)
         entry, self.position = taken
         while type(entry) is Frames and self.position < limit and (taken := self._take()):
             more, end = taken

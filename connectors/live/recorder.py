@@ -90,6 +90,7 @@ class Recorder:
     def on_frames(self, frames: list[bytes], received_ts: int) -> None:
         size_bytes = sum(map(len, frames))
         self.status.frames += len(frames)
+        self.status.last_frame_ts = received_ts
         self.status.received_bytes += size_bytes
         self._sampler.add(frames[-1], received_ts)
         if self._mender:

@@ -13,8 +13,11 @@ from warptape.stream.edges import Sink
 from warptape.stream.rows import Rows
 
 
-def open_file_sink(target: str, schema: RowSchema) -> Sink:
-    """A sink for a `.parquet`, `.csv` or `.jsonl` path, `-` (JSON lines on standard output) or `none`."""
+def open_file_sink(target: str, schema: RowSchema, *, append: bool = False) -> Sink:
+    """A sink for a `.parquet`, `.csv` or `.jsonl` path, `-` (JSON lines on standard output) or `none`.
+
+    Only CSV and JSON lines can be appended to.
+    """
     if target == "none":
         return NullSink()
     suffix = ".jsonl" if target == STANDARD_OUTPUT else Path(target).suffix.lower()
@@ -23,7 +26,7 @@ def open_file_sink(target: str, schema: RowSchema) -> Sink:
             f"cannot tell how to write {target!r}: give a path that ends in {', '.join(WRITERS)}, "
             "or - for standard output, or none"
         )
-    return FileSink(Destination(target), WRITERS[suffix], schema)
+    return FileSink(Destination(target, append), WRITERS[suffix], schema)
 
 
 class NullSink:

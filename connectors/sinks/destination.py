@@ -16,13 +16,18 @@ STANDARD_OUTPUT = "-"
 class Destination(io.RawIOBase):
     """An unbuffered file that is not created, or emptied, until the first write."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, append: bool = False) -> None:
+        self._append = append
         self._path = None if target == STANDARD_OUTPUT else Path(target).expanduser()
         self._file: BinaryIO | None = None
         self.name = target if self._path else "standard output"
 
     def exists(self) -> bool:
         return self._path is not None and self._path.is_file()
+
+    def continues(self) -> bool:
+        """Whether the next write follows something that the file already holds."""
+        return self._append and self._path is not None and self.exists() and self._path.stat().st_size > 0
 
     def check(self) -> None:
         """Raise the OSError that the first write would, without touching the file."""
@@ -60,6 +65,6 @@ class Destination(io.RawIOBase):
 
     def _open(self) -> BinaryIO:
         if self._path:
-            return self._path.open("wb", buffering=0)
+            return self._path.open("ab" if self._append else "wb", buffering=0)
         # Below Python's buffer, which at exit would wait on a stalled pipe or complain of a closed one.
         return getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)

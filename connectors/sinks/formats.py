@@ -53,6 +53,7 @@ class CsvWriter:
         self._encode(self._no_rows)
 
     def write(self, rows: Rows) -> None:
+        self._needs_header = self._needs_header and not self._destination.continues()
         self._destination.write(self._encode(rows))
         self._needs_header = False
 
