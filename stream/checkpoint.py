@@ -29,26 +29,29 @@ def write_checkpoint(path: Path, description: Mapping[str, Any], arrays: Arrays)
     """Return once the file is on the disk. The arrays are not copied, and the GIL is mostly free."""
     unfinished = path.with_name("unfinished")
     try:
-        with unfinished.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                contents = {"version": VERSION, "arrays": list(arrays), "description": description}
-                archive.writestr(_DESCRIPTION, json.dumps(contents))
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        _write_array(member, np.asarray(array, order="C"))
-            file.flush()
-            os.fsync(file.fileno())
+        with zipfile.ZipFile(unfinished, "w") as archive:
+            contents = {"version": VERSION, "arrays": list(arrays), "description": description}
+            archive.writestr(_DESCRIPTION, json.dumps(contents))
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    _write_array(member, np.asarray(array, order="C"))
+        put_on_disk(unfinished)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    put_on_disk(path.parent)
+
+
+def put_on_disk(path: Path) -> None:
+    """Wait until a file's contents, or a folder's names, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(descriptor)
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
-def read_checkpoint(path: Path, *, with_arrays: bool = True) -> tuple[dict[str, Any], Arrays]:
+def read_checkpoint(path: Path) -> tuple[dict[str, Any], Arrays]:
     """The description and the arrays, checked against their checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -58,8 +61,7 @@ def read_checkpoint(path: Path, *, with_arrays: bool = True) -> tuple[dict[str, 
                     f"{path} has format version {contents['version']}, and this warptape reads up to "
                     f"{VERSION}: upgrade it, or use a new state folder"
                 )
-            names = contents["arrays"] if with_arrays else ()
-            return contents["description"], {name: _read_array(archive, name) for name in names}
+            return contents["description"], {name: _read_array(archive, name) for name in contents["arrays"]}
     except (WarptapeError, PermissionError, MemoryError):
         raise
     except Exception as error:  # damage can make the zip and array readers raise almost anything

@@ -15,7 +15,7 @@ from warptape.stream.publisher import Delivery, Publisher
 from warptape.stream.ring import Ring
 
 if TYPE_CHECKING:
-    from warptape.stream.engine import Engine
+    from warptape.stream.engine import Batch, Engine
 
 _UNSENT_BATCHES_MAX = 1024
 
@@ -64,6 +64,7 @@ class Compute(threading.Thread):
         self.batch_count = 0
         self.row_counts = [0] * len(sinks)
         self.rows_handed_over = 0
+        self.is_muted = False
         self._engine, self._events, self._latency, self._clock = engine, events, latency, clock
         self._on_error = on_error
         self._is_stopping = False
@@ -102,28 +103,30 @@ class Compute(threading.Thread):
         return following
 
     def _run_engine(self, start: int, stop: int) -> None:
-        ring = self._events
         self._batch_start_ns = self._clock()
-        for batch in self._engine.process(ring.records[start:stop], self._claim):
+        for batch in self._engine.process(self._events.records[start:stop], self._claim):
             ready_ns = self._clock()
             if self._is_stopping:
                 raise _Stopped
-            to_send = 0
-            for output, rows in enumerate(batch.rows):
-                self.row_counts[output] += len(rows)
-                to_send += len(rows) if self.publisher.sinks[output] else 0
-            done = slice(start, start + batch.records)
-            times = ring.read_ns[done], ring.decoded_ns[done], self._batch_start_ns, ready_ns
-            arrivals = self._latency.computed(ring.records[done], *times, not to_send)
-            self.event_count += batch.events
+            if not self.is_muted:
+                self._publish(batch, slice(start, start + batch.records), ready_ns)
             self.batch_count += 1
-            if to_send:
-                position = self.results.commit(self._claimed_bytes)
-                self.rows_handed_over += to_send
-                self.publisher.hand_over(
-                    Delivery(tuple(batch.rows), to_send, self._claimed_bytes, position, ready_ns, arrivals)
-                )
-            start, self._batch_start_ns = done.stop, ready_ns
+            start, self._batch_start_ns = start + batch.records, ready_ns
+
+    def _publish(self, batch: "Batch", done: slice, ready_ns: int) -> None:
+        ring, to_send = self._events, 0
+        for output, rows in enumerate(batch.rows):
+            self.row_counts[output] += len(rows)
+            to_send += len(rows) if self.publisher.sinks[output] else 0
+        times = ring.read_ns[done], ring.decoded_ns[done], self._batch_start_ns, ready_ns
+        arrivals = self._latency.computed(ring.records[done], *times, not to_send)
+        self.event_count += batch.events
+        if to_send:
+            position = self.results.commit(self._claimed_bytes)
+            self.rows_handed_over += to_send
+            self.publisher.hand_over(
+                Delivery(tuple(batch.rows), to_send, self._claimed_bytes, position, ready_ns, arrivals)
+            )
 
     def _claim(self, size_bytes: int) -> NDArray[np.uint8]:
         """Wait for room in the result ring. The wait counts as queueing, not as compute."""

@@ -110,6 +110,10 @@ class Latency:
         """Event loop: count a batch whose rows the sinks have acknowledged."""
         _record_acknowledged(self._of_loop, arrivals, rows, ready_ns, now_ns)
 
+    def add(self, other: "Latency") -> None:
+        """Event loop: count another pipeline's events too."""
+        self._of_loop += other._of_compute + other._of_loop
+
     def histograms(self) -> dict[str, Histogram]:
         """A copy of each stage's counts so far. Any thread may ask."""
         return dict(zip(STAGES, map(Histogram, self._of_compute + self._of_loop), strict=True))

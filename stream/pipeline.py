@@ -104,6 +104,7 @@ class Pipeline:
         self._promises: set[asyncio.Future[Any]] = set()
         self._error: BaseException | None = None
         self._is_closing = False
+        self._earlier = Status(0, 0, {}, 0, 0, 0, 0)
 
     async def start(self) -> None:
         """Open the sinks and start the thread. If a sink will not open, the others are closed again."""
@@ -180,6 +181,10 @@ class Pipeline:
         promise.add_done_callback(lambda _: self._peeking.release())
         return await asyncio.shield(promise)
 
+    def mute(self, is_muted: bool) -> None:
+        """Events poured while muted move the engine's state, but give no rows and are not counted."""
+        self._compute.inbox.put(partial(setattr, self._compute, "is_muted", is_muted))
+
     def flush(self) -> asyncio.Future[None]:
         """Completes when the rows of all events poured so far have been given to the sinks."""
         return self._barrier(needs_acknowledgement=False)
@@ -192,13 +197,20 @@ class Pipeline:
         """Raises the error that stops the pipeline, when there is one."""
         return self._promise()
 
+    def count_on_from(self, earlier: "Pipeline") -> None:
+        """Add a closed pipeline's totals to this one's, as when a journal's features change."""
+        self._earlier = earlier.status()
+        self.latency.add(earlier.latency)
+
     def status(self) -> Status:
         compute, oldest_ns = self._compute, self._publisher.oldest_ready_ns
-        names = [schema.name for schema in self.engine.schemas]
+        rows = dict(self._earlier.rows_by_output)
+        for schema, count in zip(self.engine.schemas, compute.row_counts, strict=True):
+            rows[schema.name] = rows.get(schema.name, 0) + count
         return Status(
-            events=compute.event_count,
-            batches=compute.batch_count,
-            rows_by_output=dict(zip(names, compute.row_counts, strict=True)),
+            events=self._earlier.events + compute.event_count,
+            batches=self._earlier.batches + compute.batch_count,
+            rows_by_output=rows,
             rows_unacknowledged=compute.rows_handed_over - self._publisher.rows_acknowledged,
             oldest_unacknowledged_s=0.0 if oldest_ns is None else (self._clock() - oldest_ns) / SECOND_NS,
             event_ring_fill=self._events.fill,
