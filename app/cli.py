@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 from warptape.commands.replay import replay
+from warptape.commands.run import run
 from warptape.commands.simulate import simulate
 from warptape.kernels.errors import WarptapeError
 from warptape.logs import start_logging
 
 log = logging.getLogger(__name__)
 
-COMMANDS = [replay, simulate]
+COMMANDS = [run, replay, simulate]
 
 cli = typer.Typer(
     add_completion=False,

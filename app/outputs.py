@@ -1,6 +1,6 @@
 """From settings to sinks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from warptape.connectors.sinks import open_file_sink
@@ -11,14 +11,19 @@ from warptape.settings.outputs import NO_FILE, STDOUT
 from warptape.stream.edges import Sink
 
 
-def open_sinks(settings: Settings, schemas: Sequence[RowSchema], epoch: str) -> dict[str, list[Sink]]:
+def open_sinks(
+    settings: Settings,
+    schemas: Sequence[RowSchema],
+    epoch: str,
+    open_file: Callable[[str, RowSchema], Sink] = open_file_sink,
+) -> dict[str, list[Sink]]:
     """Each output's file and Kafka topic, by output name, for a `Pipeline` to start."""
     outputs = settings.all_outputs()
     sinks: dict[str, list[Sink]] = {schema.name: [] for schema in schemas}
     for schema in schemas:
         output = outputs[schema.name]
         if output.out != NO_FILE:
-            sinks[schema.name].append(open_file_sink(output.out, schema))
+            sinks[schema.name].append(open_file(output.out, schema))
         if settings.kafka.address:
             from warptape.connectors.kafka import KafkaSink
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import signal
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Protocol
@@ -17,6 +17,8 @@ from warptape.kernels.errors import WarptapeError
 from warptape.monitor import Monitor, Snapshot, conclude, serving
 from warptape.outputs import check_destinations, open_sinks
 from warptape.progress import showing_progress
+from warptape.service.files import ReplayFiles
+from warptape.service.replay import open_legs, state_folder_in
 from warptape.settings import Settings
 from warptape.settings.outputs import NO_FILE
 from warptape.settings.root import HTTP_OFF
@@ -42,6 +44,7 @@ class Recording(Protocol):
 
     engine: Engine
     epoch_name: str
+    settings: Settings
 
     def progress(self) -> float:
         """From 0 to 1."""
@@ -53,7 +56,7 @@ class Recording(Protocol):
 
 class _Files:
     def __init__(self, paths: Sequence[Path], settings: Settings) -> None:
-        self.engine = open_engine(settings)
+        self.engine, self.settings = open_engine(settings), settings
         self.epoch_name = secrets.token_hex(8)
         try:
             self._source = open_inputs(paths, settings, self.engine)
@@ -84,8 +87,8 @@ def replay_paths(paths: Sequence[Path], settings: Settings, speed: float | None)
     if settings.http is None and speed is None:
         settings = settings.model_copy(update={"http": HTTP_OFF})  # it would end before anyone could look
     monitor = Monitor(settings)
-    with closing(_Files(paths, settings)) as recording:
-        stopped_by = uvloop.run(_play(recording, monitor, Pace(speed) if speed else None))
+    with closing(_open_recordings(paths, settings)) as recordings:
+        stopped_by = uvloop.run(_play_all(recordings, monitor, Pace(speed) if speed else None))
     snapshot = conclude(monitor)
     if stopped_by:
         log.warning("stopped by %s before the end of the input", stopped_by.name)
@@ -96,9 +99,30 @@ def replay_paths(paths: Sequence[Path], settings: Settings, speed: float | None)
     return 0
 
 
-async def _play(recording: Recording, monitor: Monitor, pace: Pace | None) -> signal.Signals | None:
+def _open_recordings(paths: Sequence[Path], settings: Settings) -> Generator[Recording, None, None]:
+    """Files are one recording. A state folder is one for each feature set that it has had."""
+    if folder := state_folder_in(paths):
+        yield from open_legs(folder, settings)
+    else:
+        with closing(_Files(paths, settings)) as files:
+            yield files
+
+
+async def _play_all(
+    recordings: Iterable[Recording], monitor: Monitor, pace: Pace | None
+) -> signal.Signals | None:
+    files = ReplayFiles()
+    for recording in recordings:
+        if stopped_by := await _play(recording, files, monitor, pace):
+            return stopped_by
+    return None
+
+
+async def _play(
+    recording: Recording, files: ReplayFiles, monitor: Monitor, pace: Pace | None
+) -> signal.Signals | None:
     engine = recording.engine
-    sinks = open_sinks(monitor.settings, engine.schemas, recording.epoch_name)
+    sinks = open_sinks(recording.settings, engine.schemas, recording.epoch_name, files.open_sink)
     if monitor.settings.http != HTTP_OFF:
         sinks = monitor.tap(engine.schemas, sinks)
     pipeline = Pipeline(engine, sinks)

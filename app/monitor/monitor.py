@@ -32,8 +32,10 @@ class Monitor:
 
     def watch(self, pipeline: Pipeline, feed_status: Callable[[], FeedStatus] | None = None) -> None:
         """Call once the pipeline has started. Set `phase` to "stopping" when it begins to drain."""
+        if self.pipeline:
+            pipeline.count_on_from(self.pipeline)
         self.pipeline, self._feed_status = pipeline, feed_status
-        self.phase, self._start_s = "running", time.monotonic()
+        self.phase, self._start_s = "running", self._start_s or time.monotonic()
 
     def snapshot(self) -> Snapshot:
         if self.pipeline is None:

@@ -4,7 +4,11 @@ import os
 
 from pydantic import Field, SecretStr
 
-from warptape.settings.values import Names, Section
+from warptape.connectors.live.feed import Dialect, FeedSettings
+from warptape.kernels.records import SECOND_NS
+from warptape.settings.values import DurationNs, Names, PositiveDurationNs, Section
+
+_DURATIONS = {"delay", "idle", "handshake", "backfill", "warm_up"}
 
 
 def _key_from_environment() -> SecretStr | None:
@@ -16,3 +20,22 @@ class FeedSection(Section):
     url: str = "wss://socket.polygon.io/stocks"
     subscribe: Names = ()
     api_key: SecretStr | None = Field(default_factory=_key_from_environment)
+    dialect: Dialect | None = None
+    rest_url: str | None = None
+    delay: DurationNs | None = None
+    idle: PositiveDurationNs | None = None
+    handshake: PositiveDurationNs | None = None
+    backfill: DurationNs | None = None
+    warm_up: PositiveDurationNs | None = None
+    warm_up_bars: int = Field(default=FeedSettings.warm_up_bars, ge=0, le=50_000)
+    warm_up_symbols: Names = ()
+
+    def connection(self, bar_ns: int) -> FeedSettings:
+        """`FeedSettings` holds the defaults, and what each key means. Warm-up bars have the given length."""
+        durations = self.model_dump(include=_DURATIONS, exclude_none=True)
+        return FeedSettings(
+            **self.model_dump(exclude={"api_key", *_DURATIONS}),
+            **{f"{name}_s": length_ns / SECOND_NS for name, length_ns in durations.items()},
+            api_key=self.api_key.get_secret_value() if self.api_key else None,
+            warm_up_bar_ns=bar_ns,
+        )

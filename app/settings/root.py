@@ -1,5 +1,6 @@
 """The whole configuration."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -64,11 +65,16 @@ class Settings(OutputSection):
     log_level: LogLevel = "info"
 
     _fallback: str | None = PrivateAttr(None)
+    _load: Callable[[], "Settings"] | None = PrivateAttr(None)
 
     @property
     def fallback(self) -> str | None:
         """The shipped configuration that gave the features, if the user named none."""
         return self._fallback
+
+    def reread(self) -> "Settings":
+        """A command's settings as its file now gives them, under the same flags and variables."""
+        return self._load() if self._load else self
 
     def all_outputs(self) -> dict[str, OutputSection]:
         """Every output by name, the main one first, with what it takes from the top filled in."""

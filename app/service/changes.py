@@ -1,0 +1,71 @@
+"""What may change while the service runs: subscriptions and model weights. Both go through the journal."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+from typing import Any
+
+from warptape.connectors.live.entries import ModelSwap
+from warptape.connectors.live.recorder import Recorder
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import FeatureSet, ModelSpec
+from warptape.service.epochs import Epoch, with_weights
+from warptape.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_MODEL_FILES = {"models": {"__all__": {"file"}}}
+_CAN_CHANGE: dict[str, Any] = {"feed": {"subscribe"}, "outputs": {"__all__": _MODEL_FILES}, **_MODEL_FILES}
+
+
+class Changes:
+    def __init__(self, settings: Settings, epoch: Epoch, recorder: Recorder) -> None:
+        self._settings, self._recorder = settings, recorder
+        self._features = with_weights(epoch.features, epoch.swapped)
+        self._subscribed = settings.feed.subscribe
+
+    async def reread(self) -> None:
+        """Apply what the configuration now says. If any of it is wrong, say why and change nothing."""
+        try:
+            settings, swaps = await asyncio.to_thread(self._read)
+            if is_resubscribed := settings.feed.subscribe != self._subscribed:
+                self._recorder.subscribe(settings.feed.subscribe)
+        except WarptapeError as error:
+            log.error("the configuration was read again, and nothing has changed: %s", error)
+            return
+        for name, onnx in swaps.items():
+            self._recorder.record(ModelSwap(time.time_ns(), name, onnx))
+        self._subscribed, self._features = settings.feed.subscribe, with_weights(self._features, swaps)
+        changed = ["the subscriptions"] * is_resubscribed + [f"the model {name!r}" for name in swaps]
+        log.info("the configuration was read again; changed: %s", ", ".join(changed) or "nothing")
+        now, before = (each.model_dump(exclude=_CAN_CHANGE) for each in (settings, self._settings))
+        if fixed := [key for key in now if now[key] != before[key]]:
+            log.warning("the change to %s needs a restart", ", ".join(fixed))
+
+    def _read(self) -> tuple[Settings, dict[str, bytes]]:
+        settings = self._settings.reread()
+        wanted = _models(settings.feature_set())
+        swaps = {}
+        for name, model in _models(self._features).items():
+            new = wanted.get(name, model)
+            if new.onnx != model.onnx and replace(new, onnx=model.onnx) == model:
+                if (count := _count_scores(new)) != _count_scores(model):
+                    raise WarptapeError(f"the new model {name!r} gives {count} scores, unlike the old one")
+                swaps[name] = new.onnx
+        return settings, swaps
+
+
+def _models(features: FeatureSet) -> dict[str, ModelSpec]:
+    return {model.name: model for output in features.outputs for model in output.models}
+
+
+def _count_scores(model: ModelSpec) -> int:
+    """Import the model, so that a bad file never reaches the journal."""
+    from warptape.kernels.lstm.importer.model import import_model
+
+    window = None if model.mode == "carried" else model.window
+    try:
+        return import_model(model.onnx, len(model.inputs), window).network.outputs
+    except WarptapeError as error:
+        raise WarptapeError(f"model {model.name!r}: {error}") from None

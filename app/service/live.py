@@ -1,0 +1,190 @@
+"""A live run, from its first compile to its last checkpoint."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, closing, suppress
+from typing import Any
+
+from warptape.connectors.live.entries import Tick
+from warptape.connectors.live.journal import Journal
+from warptape.connectors.live.recorder import Recorder
+from warptape.kernels.records import SECOND_NS
+from warptape.monitor import FeedStatus, Monitor
+from warptape.outputs import open_sinks
+from warptape.service.changes import Changes
+from warptape.service.checkpoints import Checkpoint
+from warptape.service.files import OutputFiles
+from warptape.service.keeper import Keeper
+from warptape.service.playback import time_of
+from warptape.service.recovery import Recovery
+from warptape.settings import Settings
+from warptape.stream.instruments import Instruments
+from warptape.stream.pipeline import Pipeline, tune_interpreter
+from warptape.stream.rejects import Rejects
+
+log = logging.getLogger(__name__)
+
+# Shares of the time allowed for draining, by which each step must be over.
+_BACKLOG_SHARE, _LAST_ENTRY_SHARE, _SINKS_SHARE = 0.6, 0.7, 0.95
+
+
+class LiveRun:
+    """socket -> recorder -> journal -> playback -> pipeline -> sinks, all wired on one event loop."""
+
+    def __init__(self, settings: Settings, monitor: Monitor) -> None:
+        self._settings, self._monitor = settings, monitor
+        self._files = OutputFiles(settings)
+        self._keeper: Keeper | None = None
+        self._between_entries = asyncio.Lock()
+        self._has_news = False
+        self._playing_ts: int | None = None
+
+    async def run(self, stop: asyncio.Event, reread: asyncio.Event) -> None:
+        """Run until told to stop, or raise what stopped it."""
+        async with AsyncExitStack() as stack:
+            await self._open(stack)
+            if stop.is_set():
+                return
+            tune_interpreter()
+            self._monitor.watch(self._pipeline, self._feed_status)
+            recording = _start(self._recorder.run(), stack)
+            playing = _start(self._play(), stack)
+            helpers = [_start(self._apply_changes(reread), stack)]
+            if self._keeper:
+                helpers.append(_start(self._keep(self._keeper), stack))
+            ends = [recording, playing, *helpers, _start(stop.wait(), stack), self._pipeline.failure()]
+            done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            self._monitor.phase = "stopping"
+            for task in (recording, *helpers):
+                await _cancel(task)
+            await self._drain(playing)
+            for ended in done:
+                ended.result()
+
+    async def _open(self, stack: AsyncExitStack) -> None:
+        """Everything that can fail or compile, before the socket opens."""
+        settings = self._settings
+        instruments, rejects = Instruments(settings.limits.instruments), Rejects()
+        self._journal = journal = stack.enter_context(closing(Journal(settings.state.folder)))
+        if settings.state.folder:
+            self._keeper = Keeper(settings.state, journal, self._files)
+            await self._keeper.apply_limits()
+        recovery = Recovery(settings, journal)
+        bar_ns = math.gcd(*(output.bar for output in settings.all_outputs().values()))
+        self._recorder = Recorder(settings.feed.connection(bar_ns), journal, instruments, rejects)
+        # In a thread, so that health checks are answered meanwhile.
+        self._playback, epoch = await asyncio.to_thread(
+            recovery.open, instruments, rejects, self._recorder.vendor
+        )
+        engine = stack.enter_context(closing(self._playback.engine))
+        sinks = open_sinks(settings, engine.schemas, epoch.name, self._files.open_sink)
+        self._pipeline = Pipeline(engine, self._monitor.tap(engine.schemas, sinks))
+        await self._pipeline.start()
+        stack.push_async_callback(self._pipeline.close, settings.state.drain_max / SECOND_NS)
+        self._files.prepare(epoch.files, recovery.files_written_last)
+        self._live_from = journal.end
+        recovery.record(epoch.model_copy(update={"files": tuple(map(str, self._files.paths))}))
+        log.info("epoch %s", epoch.name)
+        self._changes = Changes(settings, epoch, self._recorder)
+        self._follower = stack.enter_context(closing(journal.follow(self._playback.position)))
+
+    async def _play(self) -> None:
+        playback, follower = self._playback, self._follower
+        while True:
+            await follower.wait()
+            async with self._between_entries:
+                was_rebuilding = playback.is_rebuilding
+                entry = follower.read(playback.next_stop)
+                assert entry
+                self._playing_ts = time_of(entry)
+                self._has_news |= type(entry) is not Tick
+                is_live = playback.position >= self._live_from
+                await playback.play(entry, follower.position, self._pipeline, live=is_live)
+                if was_rebuilding and not playback.is_rebuilding and self._keeper:
+                    await self._keeper.save(await playback.capture(self._pipeline))
+            if playback.position < self._journal.end:
+                await asyncio.sleep(0)  # the socket is read during a long catch-up too
+            else:
+                self._playing_ts = None
+
+    async def _keep(self, keeper: Keeper) -> None:
+        while True:
+            await asyncio.sleep(keeper.interval_s(self._playback.pause_s))
+            if (self._has_news or keeper.fault) and not self._playback.is_rebuilding:
+                await keeper.save(await self._capture())
+            await keeper.apply_limits()
+
+    async def _capture(self) -> Checkpoint:
+        async with self._between_entries:
+            self._has_news, capture = False, self._playback.capture(self._pipeline)
+        return await capture
+
+    async def _apply_changes(self, reread: asyncio.Event) -> None:
+        while await reread.wait():
+            reread.clear()
+            await self._changes.reread()
+
+    async def _drain(self, playing: asyncio.Task[None]) -> None:
+        """Play what is left and close the sinks. Checkpoint only if they have acknowledged all of it."""
+        now_s = asyncio.get_running_loop().time
+        start_s, allowed_s = now_s(), self._settings.state.drain_max / SECOND_NS
+        backlog_end_s = start_s + allowed_s * _BACKLOG_SHARE
+        while self._playback.position < self._journal.end and now_s() < backlog_end_s and not playing.done():
+            await asyncio.sleep(0.01)
+        capture: asyncio.Task[Checkpoint] | None = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(start_s + allowed_s * _LAST_ENTRY_SHARE):
+                await self._between_entries.acquire()
+            if self._keeper and not (playing.done() or self._playback.is_rebuilding):
+                capture = self._playback.capture(self._pipeline)
+        await _cancel(playing)
+        if self._keeper:
+            await self._keeper.wait_until_idle()
+        try:
+            rows_unsent = await self._pipeline.close(start_s + allowed_s * _SINKS_SHARE - now_s())
+        finally:
+            outcomes = await asyncio.gather(*filter(None, [capture]), return_exceptions=True)
+        if self._keeper and outcomes and isinstance(outcomes[0], Checkpoint):
+            await self._keeper.save(outcomes[0], is_last=True)
+        self._report_unsent(rows_unsent)
+        if not playing.cancelled():
+            playing.result()
+
+    def _report_unsent(self, rows: int) -> None:
+        backlog_bytes = self._journal.end - self._playback.position
+        if rows or backlog_bytes:
+            log.warning(
+                "stopped with %s rows unsent and %s bytes of the feed not yet computed; %s",
+                f"{rows:,}",
+                f"{backlog_bytes:,}",
+                "the next start sends them" if self._keeper else "with no --state folder, they are lost",
+            )
+
+    def _feed_status(self) -> FeedStatus:
+        feed, now_ns = self._recorder.status, time.time_ns()
+        backlog_bytes = self._journal.end - self._playback.position
+        return FeedStatus(
+            fault=None if feed.connected else feed.last_fault or "connecting",
+            lag_s=feed.lag_s,
+            silent_s=(now_ns - feed.last_frame_ts) / SECOND_NS,
+            frames=feed.frames,
+            reconnects=feed.reconnects,
+            gaps=feed.gaps,
+            backlog_bytes=backlog_bytes,
+            backlog_s=(now_ns - (self._playing_ts or now_ns)) / SECOND_NS,
+            journal_fault=feed.journal_fault or (self._keeper.fault if self._keeper else None),
+        )
+
+
+def _start(work: Coroutine[Any, Any, Any], stack: AsyncExitStack) -> asyncio.Task[Any]:
+    task = asyncio.create_task(work)
+    stack.push_async_callback(_cancel, task)
+    return task
+
+
+async def _cancel(task: asyncio.Task[Any]) -> None:
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)

@@ -1,0 +1,26 @@
+"""The service as a process: its signals and its HTTP server."""
+
+import asyncio
+import signal
+
+from warptape.monitor import Monitor, serving
+from warptape.outputs import check_destinations
+from warptape.service.live import LiveRun
+
+_SECOND_INTERRUPT_AFTER_S = 1  # a terminal and a launcher may each pass on the same Ctrl-C
+
+
+async def serve(monitor: Monitor, stop: asyncio.Event | None = None) -> None:
+    """Run the service with the monitor's settings until `stop` is set, or SIGTERM or SIGINT comes."""
+    check_destinations(monitor.settings)
+    loop, stopping, reread = asyncio.get_running_loop(), stop or asyncio.Event(), asyncio.Event()
+
+    def interrupt() -> None:
+        stopping.set()
+        loop.call_later(_SECOND_INTERRUPT_AFTER_S, signal.signal, signal.SIGINT, signal.SIG_DFL)
+
+    loop.add_signal_handler(signal.SIGINT, interrupt)
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)
+    loop.add_signal_handler(signal.SIGHUP, reread.set)
+    async with serving(monitor):
+        await LiveRun(monitor.settings, monitor).run(stopping, reread)

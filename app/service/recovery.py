@@ -1,0 +1,119 @@
+"""Where a run begins: at a checkpoint, with a rebuild from the journal, or with nothing."""
+
+import logging
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+from warptape.connectors.live.entries import Configuration
+from warptape.connectors.live.journal import Journal
+from warptape.connectors.live.reader import JournalReader
+from warptape.engines import open_engine
+from warptape.kernels.records import SECOND_NS
+from warptape.service.checkpoints import Checkpoint, Checkpoints
+from warptape.service.epochs import Epoch, weights_of, with_weights
+from warptape.service.playback import Playback, time_at
+from warptape.settings import Settings
+from warptape.stream.engine import Engine
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+
+log = logging.getLogger(__name__)
+
+
+class Recovery:
+    """Reads what earlier runs left, and decides how this one goes on."""
+
+    def __init__(self, settings: Settings, journal: Journal) -> None:
+        self._settings, self._journal = settings, journal
+        self._checkpoint: Checkpoint | None = None
+        self._last: Epoch | None = None
+        self.files_written_last: tuple[str, ...] = ()
+        if folder := settings.state.folder:
+            self._read(folder)
+
+    def _read(self, folder: Path) -> None:
+        journal, checkpoints = self._journal, Checkpoints(folder)
+        ahead = [at for at in checkpoints.places() if at.position > journal.end or at.begun_at >= journal.end]
+        usable = [at for at in checkpoints.places() if at not in ahead and at.position >= journal.start]
+        self._checkpoint = checkpoints.first_readable(reversed(usable), delete_damaged=True)
+        if journal.end > journal.start:
+            self._last = _last_epoch(folder, self._checkpoint)
+        self.files_written_last = self._last.files if self._last else ()
+        if self._last and (journal.may_have_lost_entries or ahead):
+            # At once: if this start fails, the next could no longer tell that anything was lost.
+            log.warning("the host stopped uncleanly or the journal has lost its end, so a new epoch begins")
+            self._last = self._last.renamed()
+            self.record(self._last)
+        checkpoints.delete(ahead)
+
+    def record(self, epoch: Epoch) -> None:
+        """Journal the epoch. It must be on the disk before a row bears its name."""
+        self._journal.append(epoch.entry(time.time_ns()))
+        self._journal.sync()
+
+    def open(self, instruments: Instruments, rejects: Rejects, vendor: str) -> tuple[Playback, Epoch]:
+        """Compile everything. Give the playback at its starting point, and the epoch for new rows."""
+        features, last = self._settings.feature_set(), self._last
+        engine = None
+        if last and last.weights == weights_of(features) and last.instruments_max == instruments.limit:
+            as_begun = with_weights(features, weights_of(last.features))
+            engine = open_engine(self._settings, as_begun, instruments, rejects)
+            if engine.fingerprint == last.fingerprint and (playback := self._resume(engine, last, vendor)):
+                return playback, last
+            if last.swapped:
+                engine.close()
+                engine = None
+        engine = engine or open_engine(self._settings, features, instruments, rejects)
+        epoch = Epoch(
+            features=features,
+            fingerprint=engine.fingerprint,
+            instruments_max=instruments.limit,
+            begun_at=self._journal.end,
+            state_from=(state_from := self._rebuild_start()),
+            rows_from=self._first_unacknowledged(),
+        )
+        if last:
+            log.warning("the features have changed, so a new epoch begins")
+        if state_from < epoch.rows_from:
+            log.info("rebuilding state from the journal, which reaches back to %s", self._time_at(state_from))
+        return Playback(engine, epoch, state_from, vendor), epoch
+
+    def _resume(self, engine: Engine, last: Epoch, vendor: str) -> Playback | None:
+        checkpoint = self._checkpoint
+        has_checkpoint = checkpoint is not None and checkpoint.epoch.begun_at == last.begun_at
+        if not has_checkpoint and last.state_from < self._journal.start:
+            return None
+        playback = Playback(engine, last.model_copy(update={"swapped": {}}), last.state_from, vendor)
+        if checkpoint and has_checkpoint:
+            playback.restore(checkpoint)
+        log.info(
+            "going on from %s, with %.1f MB of the journal to play again",
+            "the checkpoint" if has_checkpoint else self._time_at(last.state_from),
+            (self._journal.end - playback.position) / 1e6,
+        )
+        return playback
+
+    def _first_unacknowledged(self) -> int:
+        """What the last run may not have published is published with the new features."""
+        known = [self._journal.start, self._last.rows_from if self._last else 0]
+        return max(*known, self._checkpoint.position if self._checkpoint else 0)
+
+    def _rebuild_start(self) -> int:
+        recent = self._journal.retention_start(sys.maxsize, self._settings.state.rebuild_max / SECOND_NS)
+        return min(recent, self._first_unacknowledged())
+
+    def _time_at(self, position: int) -> str:
+        return time_at(self._journal.folder.parent, position)
+
+
+def _last_epoch(folder: Path, checkpoint: Checkpoint | None) -> Epoch | None:
+    epoch = checkpoint.epoch if checkpoint else None
+    with closing(JournalReader(folder, checkpoint.position if checkpoint else None)) as reader:
+        while entry := reader.read():
+            if epoch:
+                epoch = epoch.after(entry, reader.position)
+            elif isinstance(entry, Configuration):
+                epoch = Epoch.parse(entry.payload)
+    return epoch
