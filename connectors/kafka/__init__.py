@@ -7,11 +7,12 @@ from warptape.connectors.kafka.settings import KafkaSettings
 
 if TYPE_CHECKING:
     from warptape.connectors.kafka.cluster import check_cluster
+    from warptape.connectors.kafka.consumer import Consumer
     from warptape.connectors.kafka.sink import KafkaSink
 
-__all__ = ["KafkaSettings", "KafkaSink", "check_cluster"]
+__all__ = ["Consumer", "KafkaSettings", "KafkaSink", "check_cluster"]
 
-_MODULES = {"KafkaSink": "sink", "check_cluster": "cluster"}
+_MODULES = {"Consumer": "consumer", "KafkaSink": "sink", "check_cluster": "cluster"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,6 @@
 """First contact with a cluster: whether it can be reached, why not, and its topics."""
 
 import asyncio
-import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator, Sequence
@@ -16,11 +15,11 @@ from aiokafka.protocol.admin import CreateTopicsRequest
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
 
-# aiokafka logs each of its ten retries a second. Faults are reported here instead, once.
-if (_library_log := logging.getLogger("aiokafka")).level == logging.NOTSET:
-    _library_log.setLevel(logging.CRITICAL)
-
 _REPLICAS_MAX = 3
+
+
+class MissingTopicError(WarptapeError):
+    pass
 
 
 class TopicRoute(NamedTuple):
@@ -44,7 +43,7 @@ async def find_topic(settings: KafkaSettings, topic: str, *, create: bool) -> To
             return TopicRoute(server, len(partitions))
         if not create:
             others = ", ".join(sorted(cluster.topics())[:10]) or "none"
-            raise WarptapeError(f"Kafka at {settings.address} has no topic {topic!r} (it has: {others})")
+            raise MissingTopicError(f"Kafka at {settings.address} has no topic {topic!r} (it has: {others})")
         replicas = min(_REPLICAS_MAX, len(cluster.brokers()))
         timeout_ms = round(settings.connect_timeout_s * 1000)
         request = CreateTopicsRequest([(topic, settings.partitions, replicas, [], [])], timeout_ms, False)

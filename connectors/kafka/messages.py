@@ -1,4 +1,4 @@
-"""Rows as Kafka messages: their values, keys, partitions and headers."""
+"""Rows as Kafka messages: their values, keys and partitions."""
 
 from collections.abc import Iterator
 from dataclasses import replace

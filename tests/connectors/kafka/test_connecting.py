@@ -93,7 +93,7 @@ def test_each_wrong_setting_has_its_own_message(secured, in_its_folder, caplog, 
     with pytest.raises(WarptapeError, match=message) as raised:
         publish(secured.addresses[listener], "unused", make_rows(1), **settings | {"connect_timeout_s": 10})
     assert "horse" not in str(raised.value)
-    assert not caplog.records
+    assert "horse" not in caplog.text
 
 
 def test_a_closed_port_is_explained():

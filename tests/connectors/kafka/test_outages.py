@@ -69,7 +69,9 @@ def test_rows_survive_an_outage_in_order_and_closing_in_another_counts_the_rest(
         await until(lambda: len(asyncio.all_tasks()) == 1)
 
     asyncio.run(run())
-    assert {record.name for record in caplog.records} == {"warptape.connectors.kafka.producer"}
+    ours = [record.message for record in caplog.records if not record.name.startswith("aiokafka")]
+    assert sum("connection was refused" in message for message in ours) == 1
+    assert all("Kafka at" in message for message in ours)
 
 
 def test_a_frozen_broker_repeats_nothing_when_it_thaws_and_does_not_hold_up_closing(own_broker, topic):

@@ -1,0 +1,112 @@
+"""Messages from every partition of a topic, with no consumer group."""
+
+import asyncio
+import logging
+import time
+from typing import Literal
+
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
+
+from warptape.connectors.kafka.cluster import MissingTopicError, check_cluster, explained, find_topic
+from warptape.connectors.kafka.settings import KafkaSettings
+from warptape.kernels.errors import WarptapeError
+
+log = logging.getLogger(__name__)
+
+Start = Literal["beginning", "new"] | int
+
+_MESSAGES_MAX = 10_000
+_POLL_S = 0.5
+
+
+class Fetcher:
+    """Without `follow`, it ends where the topic ended when it was opened."""
+
+    def __init__(self, settings: KafkaSettings, topic: str, start: Start, follow: bool) -> None:
+        self._settings = settings
+        self._topic = topic
+        self._start = start
+        self._follow = follow
+        self._consumer: AIOKafkaConsumer | None = None
+        self._ends: dict[TopicPartition, int] = {}  # of the partitions that are not finished
+        self._fault = ""
+
+    async def open(self) -> None:
+        """A follower may be opened before its topic exists, and then misses nothing."""
+        try:
+            server, count = await find_topic(self._settings, self._topic, create=False)
+        except MissingTopicError as error:
+            if not self._follow:
+                raise
+            self._start = "beginning"
+            self._warn(f"{error}; waiting for it")
+            return
+        self._consumer = consumer = AIOKafkaConsumer(
+            bootstrap_servers=server, auto_offset_reset="earliest", **self._settings.client_options()
+        )
+        partitions = [TopicPartition(self._topic, number) for number in range(count)]
+        async with explained(self._settings):
+            await consumer.start()
+            await consumer._client._wait_on_metadata(self._topic)
+            firsts = await consumer.beginning_offsets(partitions)
+            self._ends = await consumer.end_offsets(partitions)
+        consumer.assign(partitions)
+        for partition, end in self._ends.items():
+            back = {"beginning": end, "new": 0}.get(str(self._start), self._start)
+            consumer.seek(partition, max(firsts[partition], end - int(back)))
+
+    async def fetch(self) -> list[ConsumerRecord]:
+        """Wait for some messages, which are in order within each partition; none means the end."""
+        while self._consumer is None:
+            await asyncio.sleep(_POLL_S)
+            await self.open()
+        checked_s = time.monotonic()
+        while self._follow or await self._has_more():
+            if messages := await self._poll():
+                self._fault = ""
+                return messages
+            if time.monotonic() - checked_s > self._settings.request_timeout_s:
+                await self._check_silence()
+                checked_s = time.monotonic()
+        return []
+
+    async def close(self) -> None:
+        if self._consumer:
+            # If a fetch is being retried, `stop` ends early, as if it had been cancelled.
+            await asyncio.wait([asyncio.create_task(self._consumer.stop())])
+            await self._consumer._client.close()
+
+    async def _poll(self) -> list[ConsumerRecord]:
+        assert self._consumer
+        try:
+            found = await self._consumer.getmany(timeout_ms=int(_POLL_S * 1000), max_records=_MESSAGES_MAX)
+        except errors.KafkaError as error:
+            raise WarptapeError(f"cannot read Kafka's topic {self._topic!r}: {error}") from error
+        return [
+            message
+            for partition, messages in found.items()
+            for message in messages
+            if self._follow or message.offset < self._ends[partition]
+        ]
+
+    async def _has_more(self) -> bool:
+        assert self._consumer
+        for partition, end in list(self._ends.items()):
+            if await self._consumer.position(partition) >= end:
+                self._consumer.pause(partition)
+                del self._ends[partition]
+        return bool(self._ends)
+
+    async def _check_silence(self) -> None:
+        """aiokafka retries in silence, so a lost broker looks like a quiet market."""
+        try:
+            await check_cluster(self._settings)
+        except WarptapeError as error:
+            if not self._follow:
+                raise
+            self._warn(f"{error} (still trying)")
+
+    def _warn(self, fault: str) -> None:
+        if fault != self._fault:
+            log.warning("%s", fault)
+        self._fault = fault
