@@ -8,12 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from warptape.api import FeatureStream, replay
+    from warptape.connectors.kafka import Consumer
     from warptape.kernels.errors import WarptapeError
 
-__all__ = ["FeatureStream", "WarptapeError", "replay"]
+__all__ = ["Consumer", "FeatureStream", "WarptapeError", "replay"]
 
 # Loaded on first use, so that the command line starts without Numba and Arrow.
-_MODULES = {"FeatureStream": "api", "WarptapeError": "kernels.errors", "replay": "api"}
+_MODULES = {
+    "Consumer": "connectors.kafka",
+    "FeatureStream": "api",
+    "WarptapeError": "kernels.errors",
+    "replay": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,12 +9,13 @@ import typer
 from warptape.commands.replay import replay
 from warptape.commands.run import run
 from warptape.commands.simulate import simulate
+from warptape.commands.tail import tail
 from warptape.kernels.errors import WarptapeError
 from warptape.logs import start_logging
 
 log = logging.getLogger(__name__)
 
-COMMANDS = [run, replay, simulate]
+COMMANDS = [run, replay, simulate, tail]
 
 cli = typer.Typer(
     add_completion=False,

@@ -7,7 +7,7 @@ import pytest
 
 from support.publishing import PATIENT, by_instrument, publish
 from support.rows import as_dicts, batches_of, make_rows, make_schema
-from warptape.connectors.kafka import Consumer
+from warptape import Consumer
 from warptape.connectors.kafka.decoding import Repeats
 from warptape.connectors.kafka.headers import Headers
 from warptape.kernels.errors import WarptapeError
