@@ -62,6 +62,8 @@ class ParquetTable(Table):
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
         self.column_names = self._schema.names
+        if (stated := (self._schema.metadata or {}).get(b"warptape.bar_ns", b"")).isdigit():
+            self.bar_ns = int(stated)  # `fetch` says, as a few sparse bars do not show their length
 
     def chunks(self, names: list[str]) -> Chunks:
         import pyarrow.parquet as pq
