@@ -4,6 +4,7 @@ import logging
 import re
 from abc import abstractmethod
 from collections import defaultdict
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
@@ -47,20 +48,23 @@ class _CoinbaseConversation(Conversation):
         except ValueError:
             return None
 
-    def _is_control(self, frame: bytes) -> bool:
-        """Act on the frame if it is an acknowledgement or an error."""
+    def receive(self, frames: list[bytes]) -> list[bytes]:
+        """Acknowledgements are passed on with the data: the decoder reads their numbers and channels."""
+        return [frame for frame in frames if self._is_kept(frame)]
+
+    def _is_kept(self, frame: bytes) -> bool:
         if not _CONTROL.search(frame, 0, _CONTROL_BYTES):
-            return False
-        try:
+            if not self.is_streaming and b'"product_id"' in frame and b'"heartbeat' not in frame:
+                self._note_streaming()  # snapshots come before their acknowledgement
+            return True
+        with suppress(ValueError, LookupError, TypeError, AttributeError):  # the decoder counts these
             message = orjson.loads(frame)
             if message.get("type") == "error":
                 self._on_error(" ".join(str(message[key]) for key in ("message", "reason") if key in message))
-            else:
-                held = self._acknowledged(message)
-                topics = (f"{_OUR_NAMES.get(name)}.{product}" for name in held for product in held[name])
-                self._grant([topic for topic in topics if topic in self.pending])
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return False  # the decoder counts it
+                return False
+            held = self._acknowledged(message)
+            topics = (f"{_OUR_NAMES.get(name)}.{product}" for name in held for product in held[name])
+            self._grant([topic for topic in topics if topic in self.pending])
         return True
 
     def _on_error(self, message: str) -> None:
@@ -101,9 +105,6 @@ class ExchangeConversation(_CoinbaseConversation):
     # Plain `level2` needs an account. `level2_batch` gives the same messages, every 50 ms.
     _THEIR_NAMES: ClassVar = {"level2": "level2_batch", "trades": "matches", "ticker": "ticker"}
 
-    def receive(self, frames: list[bytes]) -> list[bytes]:
-        return [frame for frame in frames if not self._is_control(frame)]
-
     def _request(self, action: str, topics: list[str]) -> None:
         if not topics:
             return
@@ -133,18 +134,16 @@ class AdvancedTradeConversation(_CoinbaseConversation):
         self._send({"type": "subscribe", "channel": "heartbeats"})  # or a quiet connection is closed
 
     def receive(self, frames: list[bytes]) -> list[bytes]:
-        """Acknowledgements are numbered with the data, so they are passed on too."""
         has_skipped = False
         for frame in frames:
             if numbered := _SEQUENCE.search(frame):
                 sequence = int(numbered[1])
                 has_skipped |= self._next_sequence is not None and sequence > self._next_sequence
                 self._next_sequence = max(sequence + 1, self._next_sequence or 0)
-            self._is_control(frame)
         if has_skipped:
             self.has_skipped = True
             self.refresh_books()
-        return frames
+        return super().receive(frames)
 
     def _request(self, action: str, topics: list[str]) -> None:
         for channel, products in self._products(topics).items():

@@ -179,7 +179,7 @@ class Link:
         conversation = self._conversation
         try:
             frames = conversation.receive(messages)
-            if not self._status.connected and (frames or conversation.is_streaming):
+            if not self._status.connected and conversation.is_streaming:
                 self._status.connected = self.has_streamed = True
                 log.info("streaming from %s", self._settings.address)
                 self._listener.on_streaming()

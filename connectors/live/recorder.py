@@ -98,9 +98,9 @@ class Recorder:
         self._write(entries.Frames(self.vendor, [received_ts] * len(frames), frames))
 
     def on_skipped(self) -> None:
+        """The decoder sees the same numbers, and marks the gap in its exact place."""
         log.warning("the feed skipped a sequence number; asking for new books")
         self.status.gaps += 1
-        self._write(entries.Gap(time.time_ns(), "a sequence number was skipped"))
 
     def on_lost(self, reason: str) -> None:
         def leave_gap() -> None:

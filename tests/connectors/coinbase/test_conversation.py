@@ -1,0 +1,108 @@
+import json
+
+import pytest
+import uvloop
+
+from support.scripted import LiveRun, scripted_feed
+from warptape.connectors.coinbase.conversation import AdvancedTradeConversation, ExchangeConversation
+from warptape.connectors.files import open_files
+from warptape.connectors.files.reading import blocks_of
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import GAP, LEVEL, TRADE
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+
+
+def opened(kind, *topics):
+    conversation = kind(topics)
+    conversation.open()
+    return conversation
+
+
+def sent(conversation):
+    messages, conversation.outbox = conversation.outbox, []
+    return list(map(json.loads, messages))
+
+
+def receive(conversation, *messages):
+    return conversation.receive([json.dumps(message).encode() for message in messages])
+
+
+def test_the_exchange_feed_is_asked_for_its_public_channels_and_heartbeats():
+    conversation = opened(ExchangeConversation, "level2.BTC-USD", "trades.BTC-USD", "matches.ETH-USD")
+    (request,) = sent(conversation)
+    assert {channel["name"]: channel["product_ids"] for channel in request["channels"]} == {
+        "level2_batch": ["BTC-USD"],
+        "matches": ["BTC-USD", "ETH-USD"],
+        "heartbeat": ["BTC-USD", "ETH-USD"],
+    }
+    held = [{"name": "level2_50", "product_ids": ["BTC-USD"]}, *request["channels"][1:]]
+    receive(conversation, {"type": "subscriptions", "channels": held})
+    assert (len(conversation.granted), conversation.is_waiting) == (3, False)
+
+
+def test_an_unknown_product_is_fatal_with_the_exchanges_reason():
+    conversation = opened(ExchangeConversation, "ticker.NO-PE")
+    error = {"type": "error", "message": "Failed to subscribe", "reason": "NO-PE is not a valid product"}
+    assert receive(conversation, error) == []
+    assert conversation.fault.remedy == "stop"
+    assert "NO-PE is not a valid product" in conversation.fault.reason
+
+
+def test_heartbeats_alone_are_not_a_granted_subscription():
+    conversation = opened(AdvancedTradeConversation, "ticker.NO-PE")
+    receive(conversation, {"channel": "heartbeats", "sequence_num": 0, "events": []})
+    conversation.time_out()
+    assert conversation.fault.remedy == "stop"
+
+
+def test_a_skipped_sequence_number_brings_new_books_once():
+    conversation = opened(AdvancedTradeConversation, "level2.BTC-USD", "ticker.BTC-USD")
+    assert [message["channel"] for message in sent(conversation)] == ["level2", "ticker", "heartbeats"]
+    receive(conversation, *({"channel": "heartbeats", "sequence_num": number} for number in (0, 1, 1, 2)))
+    assert not sent(conversation)
+    receive(conversation, *({"channel": "heartbeats", "sequence_num": number} for number in (4, 7, 8)))
+    assert conversation.has_skipped
+    assert sent(conversation) == [
+        {"type": action, "channel": "level2", "product_ids": ["BTC-USD"]}
+        for action in ("unsubscribe", "subscribe")
+    ]
+
+
+@pytest.mark.parametrize("topic", ["T.BTC-USD", "level2.*", "level2"])
+def test_topics_that_coinbase_does_not_have_are_refused(topic):
+    with pytest.raises(WarptapeError, match=r"as in level2\.BTC-USD"):
+        ExchangeConversation([topic])
+
+
+@pytest.mark.parametrize(
+    ("name", "dialect", "topic"),
+    [("exchange", "coinbase", "level2.BAND-GBP"), ("advanced", "coinbase-advanced", "level2.BTC-USD")],
+)
+def test_a_real_capture_gives_the_same_trades_and_levels_live_as_from_its_file(
+    real_inputs, name, dialect, topic
+):
+    path = real_inputs / f"coinbase_{name}.jsonl"
+    frames = path.read_bytes().splitlines()
+
+    async def script(socket, _):
+        await socket.recv()
+        for one in frames:
+            await socket.send(one, text=True)
+
+    async def main():
+        async with scripted_feed(script) as url, LiveRun(url, dialect=dialect, subscribe=(topic,)) as live:
+            await live.until(lambda: live.status.frames == len(frames))
+            assert live.status.subscriptions == (topic,)
+            assert live.status.problem() is None
+        return live
+
+    def meaning(events):
+        return [(e["kind"], e["instrument"], *e["values"][:2]) for e in events if e["kind"] in (TRADE, LEVEL)]
+
+    live, source = uvloop.run(main()), open_files(path, Instruments(), Rejects())
+    expected = [event for block in blocks_of(source) for event in meaning(block)]
+    source.close()
+    assert len(expected) > 10_000
+    assert meaning(live.events()) == expected
+    assert (len(live.events(GAP)), live.rejects.counts()) == (0, {})
