@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from warptape.commands.fetch import fetch
 from warptape.commands.replay import replay
 from warptape.commands.run import run
 from warptape.commands.simulate import simulate
@@ -15,7 +16,7 @@ from warptape.logs import start_logging
 
 log = logging.getLogger(__name__)
 
-COMMANDS = [run, replay, simulate, tail]
+COMMANDS = [run, replay, simulate, tail, fetch]
 
 cli = typer.Typer(
     add_completion=False,

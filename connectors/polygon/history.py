@@ -25,7 +25,7 @@ PAST_BAR = np.dtype([("start_ms", "i8"), *((name, "f8") for name in "ohlcv")])
 
 _MS_NS = 1_000_000
 _DAY_NS = 86_400 * SECOND_NS
-_NEW_YORK = ZoneInfo("America/New_York")
+NEW_YORK = ZoneInfo("America/New_York")
 _NOT_NEW_TRADES = (10, 11, 12)  # records of cancellations, errors and corrections
 _TRADE_KEYS = {"p": "price", "s": "size", "ds": "decimal_size", "c": "conditions", "i": "id", "x": "exchange"}
 _TRADE_KEYS |= {"trfi": "trf_id"}
@@ -61,7 +61,7 @@ def has_history(market: str) -> bool:
 
 
 def trading_day(ts: int) -> date:
-    return datetime.fromtimestamp(ts // SECOND_NS, _NEW_YORK).date()
+    return datetime.fromtimestamp(ts // SECOND_NS, NEW_YORK).date()
 
 
 class History:
@@ -113,6 +113,7 @@ class History:
         base_bars = bar_s if bar_s % 60 else bar_s // 60  # the vendor's limit counts these
         limit = min(PAGE_ROWS_MAX, (count + 1) * base_bars)
         start_ns = end_ns - reach_ns(bar_s, count)
+        start_ns -= start_ns % (bar_s * SECOND_NS)  # the vendor counts longer bars off from here
         target = bars_target(
             self._ticker(symbol), bar_s, start_ns, end_ns, adjusted=not splits, sort="desc", limit=limit
         )
@@ -178,7 +179,7 @@ def _past_bars(symbol: str, rows: list[dict[str, Any]]) -> NDArray[Any]:
 
 
 def _scale(bars: NDArray[Any], split: StockSplit) -> None:
-    is_before = bars["start_ms"] < datetime.combine(split.day, time(), _NEW_YORK).timestamp() * 1000
+    is_before = bars["start_ms"] < datetime.combine(split.day, time(), NEW_YORK).timestamp() * 1000
     for name in "ohlc":
         bars[name][is_before] /= split.ratio
     bars["v"][is_before] *= split.ratio

@@ -7,6 +7,7 @@ So requests go through its pool and headers, and paging and waiting are done her
 import logging
 import threading
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -22,6 +23,10 @@ CONNECTIONS = 8
 RATE_WAIT_MAX_S = 60.0
 RATE_WAITS_MAX = 20
 FAILURES_MAX = 4
+UNREACHABLE = 0
+"""The status of a request that found no server."""
+
+_BAR_UNITS = ((86_400, "day"), (3600, "hour"), (60, "minute"), (1, "second"))
 
 Page = dict[str, Any]
 
@@ -29,15 +34,23 @@ Page = dict[str, Any]
 class RestError(WarptapeError):
     """A request failed, and trying again did not help."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, wait_s: float = 0) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.wait_s = status, wait_s
 
 
 class PolygonRest:
     """Blocking requests, from any number of threads."""
 
-    def __init__(self, url: str, api_key: str, *, timeout_s: float = 10.0, retry_s: float = 0.5) -> None:
+    def __init__(
+        self,
+        url: str,
+        api_key: str,
+        *,
+        timeout_s: float = 10.0,
+        retry_s: float = 0.5,
+        connections: int = CONNECTIONS,
+    ) -> None:
         from polygon import RESTClient
 
         if urlsplit(url).scheme not in ("http", "https"):
@@ -45,8 +58,9 @@ class PolygonRest:
         if not (api_key.isascii() and api_key.isprintable()):
             raise WarptapeError("the key holds characters that no key has")
         self._client = RESTClient(api_key, timeout_s, timeout_s, base=url.rstrip("/"))
-        self._client.client.connection_pool_kw["maxsize"] = CONNECTIONS
+        self._client.client.connection_pool_kw["maxsize"] = connections
         self._retry_s = retry_s
+        self._say_once = cache(log.info)
 
     def pages(self, target: str, stop: threading.Event) -> Iterator[Page]:
         """Each page of a reply, with a list as its `results`. Setting `stop` ends waits with RestError."""
@@ -63,36 +77,36 @@ class PolygonRest:
         path, failures, rate_waits = urlsplit(target).path, 0, 0
         while not stop.is_set():
             try:
-                reply = self._request(target)
-                if reply.status == 200:
-                    return _page(reply.data)
-            except (urllib3.exceptions.HTTPError, ValueError) as error:
-                problem, status = self._without_key(str(error)), None
-            else:
-                problem, status = (
-                    f"HTTP {reply.status}: {self._without_key(_complaint(reply.data))}",
-                    reply.status,
-                )
-            if status == 429 and rate_waits < RATE_WAITS_MAX:
-                asked = reply.headers.get("Retry-After", "")
-                wait_s = (
-                    max(self._retry_s, int(asked)) if asked.isdecimal() else self._retry_s * 2**rate_waits
-                )
-                rate_waits += 1
-                log.debug("%s: over the rate limit; waiting %.1f s", path, wait_s)
-            elif (status is None or status >= 500) and failures < FAILURES_MAX:
-                wait_s = self._retry_s * 2**failures
-                failures += 1
-            else:
-                raise RestError(f"{path}: {problem}", status)
+                return self._request(target)
+            except RestError as error:
+                if error.status == 429 and rate_waits < RATE_WAITS_MAX:
+                    wait_s = max(error.wait_s, self._retry_s * (1 if error.wait_s else 2**rate_waits))
+                    rate_waits += 1
+                    self._say_once("the plan's rate limit has been reached; waiting for it")
+                elif not 300 <= (error.status or 0) < 500 and failures < FAILURES_MAX:
+                    wait_s = self._retry_s * 2**failures
+                    failures += 1
+                else:
+                    raise RestError(f"{path}: {self._without_key(str(error))}", error.status) from None
             stop.wait(min(wait_s, RATE_WAIT_MAX_S))
         raise RestError(f"{path}: there was no time left")
 
-    def _request(self, target: str) -> urllib3.BaseHTTPResponse:
+    def _request(self, target: str) -> Page:
         client = self._client
-        return client.client.request(
-            "GET", client.BASE + target, timeout=client.timeout, retries=False, redirect=False
-        )
+        try:
+            reply = client.client.request(
+                "GET", client.BASE + target, timeout=client.timeout, retries=False, redirect=False
+            )
+        except urllib3.exceptions.ConnectTimeoutError as error:  # which covers refusals and unknown names
+            cause = error.__cause__ or "timed out"
+            raise RestError(f"cannot reach {urlsplit(client.BASE).hostname}: {cause}", UNREACHABLE) from None
+        except urllib3.exceptions.HTTPError as error:
+            raise RestError(str(error)) from None
+        if reply.status != 200:
+            asked = reply.headers.get("Retry-After", "")
+            wait_s = float(asked) if asked.isdecimal() else 0
+            raise RestError(f"HTTP {reply.status}: {_complaint(reply.data)}", reply.status, wait_s)
+        return _page(reply.data)
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._client.API_KEY, "[key]")[:300]
@@ -122,9 +136,6 @@ def splits_target(first_day: str, last_day: str) -> str:
     return _target("/v3/reference/splits", days | {"limit": 1000})
 
 
-_BAR_UNITS = ((86_400, "day"), (3600, "hour"), (60, "minute"), (1, "second"))
-
-
 def _target(path: str, query: Mapping[str, Any]) -> str:
     spelled = {
         name: str(value).lower() if isinstance(value, bool) else value for name, value in query.items()
@@ -137,12 +148,15 @@ def _quoted(ticker: str) -> str:
 
 
 def _page(data: bytes) -> Page:
-    page = orjson.loads(data)
+    try:
+        page = orjson.loads(data)
+    except ValueError:
+        raise RestError("the reply is not valid JSON") from None
     if not isinstance(page, dict) or page.get("status") in ("ERROR", "NOT_AUTHORIZED"):
-        raise ValueError(f"the reply is not a page of results: {_complaint(data)}")
+        raise RestError(f"the reply is not a page of results: {_complaint(data)}")
     page["results"] = page.get("results") or []
     if not isinstance(page["results"], list) or not all(type(row) is dict for row in page["results"]):
-        raise ValueError("the reply's results are not a list of objects")
+        raise RestError("the reply's results are not a list of objects")
     return page
 
 
