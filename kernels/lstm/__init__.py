@@ -1,0 +1,1 @@
+"""LSTM inference: `scorer.open_scorer` is the way in."""

@@ -1,0 +1,279 @@
+"""Makes runs on one core, a tile of them at a time."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.lstm.backend import BatchBackend, Pass
+from warptape.kernels.lstm.network import GATES, Activation, Network, round_up
+from warptape.kernels.lstm.runs import NOWHERE
+from warptape.kernels.lstm.simd import PANEL, TILE_ROWS, add_product, step_cells, to_panels
+
+_ROWS = 12 * TILE_ROWS
+"""Rows of each matrix product: many runs by one step, or one run by many steps."""
+_PASS_STEPS = 512
+_INPUT_MAX = np.float32(3e38)
+
+
+class _Weights(NamedTuple):
+    centre: NDArray
+    scale: NDArray
+    first: NDArray  # the first layer's input weights
+    upper: NDArray  # the other layers' input weights, one after another
+    recurrent: NDArray
+    bias: NDArray
+
+
+class _Scratch(NamedTuple):
+    operands: NDArray  # a layer's inputs, then its outputs, by step and run
+    sources: NDArray  # which row of `projected` each step of each run takes
+    projected: NDArray  # bias + operands @ input weights
+    gates: NDArray
+    outputs: NDArray  # [layers, runs, units]
+    cells: NDArray
+    tops: NDArray  # the top layer's output for each scored arrival
+
+
+class CpuBackend(BatchBackend):
+    def __init__(self, network: Network, mode: int, window: int) -> None:
+        units = round_up(network.units, PANEL)
+        super().__init__(network, mode, window, arrays=np, units=units, pass_steps=_PASS_STEPS)
+        layers = network.padded_layers(network.inputs, units)
+        width = GATES * units
+        # With one layer there is nothing to join, so `upper` holds an unused matrix.
+        upper = [layer.input_weights for layer in layers[1:]] or [layers[0].recurrent_weights]
+        self._weights = _Weights(
+            network.centre,
+            network.scale,
+            to_panels(layers[0].input_weights.reshape(-1, width)),
+            _stacked_panels(upper),
+            _stacked_panels([layer.recurrent_weights for layer in layers]),
+            np.stack([layer.bias.ravel() for layer in layers]),
+        )
+        self._scratch = _Scratch(
+            np.zeros((_ROWS, max(network.inputs, units)), np.float32),
+            np.zeros(_ROWS, np.int64),
+            np.zeros((_ROWS, width), np.float32),
+            np.zeros((_ROWS, width), np.float32),
+            np.zeros((len(layers), _ROWS, units), np.float32),
+            np.zeros((len(layers), _ROWS, units), np.float32),
+            np.zeros((_PASS_STEPS, units), np.float32),
+        )
+        stages, head_weights = network.packed_head()
+        self._head = stages, head_weights, np.zeros(stages[-1]["target"] + network.outputs)
+
+    def _execute(self, work: Pass, scores: NDArray[np.float32]) -> None:
+        history, scratch = self._history, self._scratch
+        for runs in (work.runs[: work.early_runs], work.runs[work.early_runs :]):
+            if len(runs):
+                _make_runs(runs, work.values, history, self._window, self._states, self._weights, scratch)
+        _finish(work.arrivals, work.values, history, scratch.tops, *self._head, scores)
+
+
+def _stacked_panels(matrices: list[NDArray]) -> NDArray:
+    units = len(matrices[0])
+    panels = to_panels(np.hstack([matrix.reshape(units, -1) for matrix in matrices]))
+    return panels.reshape(len(matrices), -1, units, PANEL)
+
+
+@kernel
+def _make_runs(
+    runs: NDArray,
+    values: NDArray,
+    history: NDArray,
+    window: int,
+    states: NDArray,
+    weights: _Weights,
+    scratch: _Scratch,
+) -> None:
+    for first in range(0, len(runs), _ROWS):
+        tile = runs[first : first + _ROWS]
+        _load(tile, states, scratch.outputs, scratch.cells)
+        start = np.int64(0)
+        while start < tile[0].steps:
+            stop = min(start + _ROWS // _unfinished(tile, start), tile[0].steps)
+            rows = _gather(tile, start, stop, values, history, window, weights, scratch)
+            for layer in range(len(weights.bias)):
+                rows = _run_layer(tile, start, stop, layer, rows, weights, scratch)
+            start = stop
+        _store(tile, states, scratch.outputs, scratch.cells)
+
+
+@subroutine
+def _unfinished(tile: NDArray, step: int) -> int:
+    """Runs come longest first, so those that take this step are the first few."""
+    count = len(tile)
+    while tile[count - 1].steps <= step:
+        count -= 1
+    return count
+
+
+@subroutine
+def _copy(target: NDArray, target_row: int, source: NDArray, source_row: int) -> None:
+    for column in range(min(target.shape[1], source.shape[1])):
+        target[target_row, column] = source[source_row, column]
+
+
+@subroutine
+def _load(tile: NDArray, states: NDArray, outputs: NDArray, cells: NDArray) -> None:
+    for index in range(len(tile)):
+        state = tile[index].load
+        for layer in range(len(outputs)):
+            for unit in range(outputs.shape[2]):
+                outputs[layer, index, unit] = 0 if state == NOWHERE else states[state, layer, 0, unit]
+                cells[layer, index, unit] = 0 if state == NOWHERE else states[state, layer, 1, unit]
+
+
+@subroutine
+def _store(tile: NDArray, states: NDArray, outputs: NDArray, cells: NDArray) -> None:
+    for index in range(len(tile)):
+        state = tile[index].store
+        for layer in range(0 if state == NOWHERE else len(outputs)):
+            for unit in range(outputs.shape[2]):
+                states[state, layer, 0, unit] = outputs[layer, index, unit]
+                states[state, layer, 1, unit] = cells[layer, index, unit]
+
+
+@subroutine
+def _gather(
+    tile: NDArray,
+    start: int,
+    stop: int,
+    values: NDArray,
+    history: NDArray,
+    window: int,
+    weights: _Weights,
+    scratch: _Scratch,
+) -> int:
+    """Scale the inputs of these steps into `operands`. Neighbours on the same arrival share a row."""
+    operands, sources, centre, scale = scratch.operands, scratch.sources, weights.centre, weights.scale
+    rows, taken, previous = 0, 0, NOWHERE
+    for step in range(start, stop):
+        for index in range(_unfinished(tile, step)):
+            run = tile[index]
+            arrival = NOWHERE if step < run.remembered else run.arrival + step - run.remembered
+            if arrival == NOWHERE or arrival != previous:
+                if arrival == NOWHERE:
+                    _copy(operands, rows, history, run.instrument * window + (run.position + step) % window)
+                else:
+                    _copy(operands, rows, values, arrival)
+                for column in range(len(centre)):
+                    scaled = (operands[rows, column] - centre[column]) * scale[column]
+                    operands[rows, column] = max(min(scaled, _INPUT_MAX), -_INPUT_MAX)
+                rows += 1
+            sources[taken] = rows - 1
+            taken += 1
+            previous = arrival
+    return rows
+
+
+@subroutine
+def _run_layer(
+    tile: NDArray, start: int, stop: int, layer: int, rows: int, weights: _Weights, scratch: _Scratch
+) -> np.int64:
+    """Replace `rows` operands by the layer's outputs, and return how many those are."""
+    operands, sources, projected, gates, _, _, tops = scratch
+    outputs, cells, recurrent = scratch.outputs[layer], scratch.cells[layer], weights.recurrent[layer]
+    for row in range(rows):
+        _copy(projected, row, weights.bias, layer)
+    add_product(projected, operands, weights.upper[layer - 1] if layer else weights.first, rows)
+    taken = np.int64(0)
+    for step in range(start, stop):
+        count = _unfinished(tile, step)
+        for index in range(count):
+            _copy(gates, index, projected, taken + index if layer else sources[taken + index])
+        add_product(gates, outputs, recurrent, count)
+        step_cells(gates, cells, outputs, count)
+        for index in range(count):
+            run = tile[index]
+            if layer + 1 < len(weights.bias):
+                _copy(operands, taken + index, outputs, index)
+            elif step >= run.scored_from:
+                _copy(tops, run.arrival + step - run.remembered, outputs, index)
+        taken += count
+    return taken
+
+
+@kernel
+def _finish(
+    arrivals: NDArray,
+    values: NDArray,
+    history: NDArray,
+    tops: NDArray,
+    stages: NDArray,
+    weights: NDArray,
+    vector: NDArray,
+    scores: NDArray,
+) -> None:
+    """Remember each arrival, and take those that are due through the head."""
+    for index in range(len(arrivals)):
+        arrival = arrivals[index]
+        if arrival.history_row != NOWHERE:
+            _copy(history, np.int64(arrival.history_row), values, index)
+        if not arrival.scored:
+            continue
+        for unit in range(stages[0].target):
+            vector[unit] = tops[index, unit]
+        for stage in stages:
+            _run_stage(stage, weights, vector)
+        for column in range(scores.shape[1]):
+            score = np.float32(vector[len(vector) - scores.shape[1] + column])
+            if abs(score) < np.inf:
+                scores[arrival.step, column] = score
+
+
+@subroutine
+def _run_stage(stage: np.record, weights: NDArray, vector: NDArray) -> None:
+    sums = vector[stage.target : stage.target + stage.outputs]
+    for column in range(stage.outputs):
+        total = np.float64(weights[stage.weights + stage.outputs * stage.inputs + column])
+        for index in range(stage.inputs):
+            total += weights[stage.weights + column * stage.inputs + index] * vector[stage.source + index]
+        sums[column] = _activate(total, stage.activation, stage.alpha, stage.beta)
+    if stage.activation == Activation.PRODUCT:
+        for column in range(len(sums) // 2):
+            sums[column] *= sums[len(sums) // 2 + column]
+    elif stage.activation >= Activation.SOFTMAX:
+        _activate_together(sums, stage.activation, stage.alpha)
+
+
+@subroutine
+def _activate(x: float, activation: int, alpha: float, beta: float) -> float:
+    if activation == Activation.CLIP:
+        return min(max(x, alpha), beta)
+    if activation == Activation.LEAKY_RELU:
+        return x if x > 0 else alpha * x
+    if activation == Activation.ELU:
+        return x if x > 0 else alpha * math.expm1(x)
+    if activation == Activation.TANH:
+        return math.tanh(x)
+    if activation == Activation.SIGMOID:
+        return 1 / (1 + math.exp(-x))
+    if activation == Activation.SOFTPLUS:
+        return max(x, 0.0) + math.log1p(math.exp(-abs(x)))
+    if activation == Activation.ERF:
+        return math.erf(x)
+    if activation == Activation.EXP:
+        return math.exp(x)
+    if activation == Activation.POSITIVE:
+        return 1.0 if x > 0 else 0.0
+    return x
+
+
+@subroutine
+def _activate_together(sums: NDArray, activation: int, epsilon: float) -> None:
+    normalise = activation == Activation.NORMALISE
+    centre, spread = 0.0 if normalise else -np.inf, 0.0
+    for x in sums:
+        centre = centre + x / len(sums) if normalise else max(centre, x)
+    for x in sums:
+        spread += (x - centre) * (x - centre) / len(sums) if normalise else math.exp(x - centre)
+    for column in range(len(sums)):
+        x = sums[column] - centre
+        if normalise:
+            sums[column] = x / math.sqrt(spread + epsilon)
+        else:
+            sums[column] = math.exp(x) / spread if activation == Activation.SOFTMAX else x - math.log(spread)

@@ -1,0 +1,66 @@
+"""LSTM models with random weights, and ONNX Runtime's scores for them."""
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+
+def onnx_bytes(nodes, weights, shape, outputs=("score",), opset=20):
+    """A graph of these nodes on the input `window`."""
+    graph = helper.make_graph(
+        nodes,
+        "model",
+        [helper.make_tensor_value_info("window", TensorProto.FLOAT, shape)],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+        [numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()],
+    )
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", opset)])
+    return model.SerializeToString()
+
+
+def lstm_parts(inputs, units, outputs=1, seed=0, **attributes):
+    """Nodes and weights from `window` [time, batch, inputs] to `score`, with a layer per entry of `units`."""
+    random = np.random.default_rng(seed)
+
+    def draw(*shape):
+        return random.uniform(-1.5, 1.5, shape).astype(np.float32) / np.float32(shape[-1] ** 0.5)
+
+    nodes, weights, below = [], {"zero": [0], "one": [1]}, "window"
+    for layer, width in enumerate(units):
+        own = {f"w{layer}": draw(1, 4 * width, inputs), f"r{layer}": draw(1, 4 * width, width)}
+        own[f"b{layer}"] = draw(1, 8 * width)
+        made = [f"every{layer}", f"last{layer}"]
+        nodes.append(helper.make_node("LSTM", [below, *own], made, hidden_size=width, **attributes))
+        below, inputs = f"sequence{layer}", width
+        nodes.append(helper.make_node("Squeeze", [made[0], "one"], [below]))
+        weights |= own
+    nodes[-1] = helper.make_node("Squeeze", [made[1], "zero"], ["top"])
+    nodes.append(helper.make_node("Gemm", ["top", "head", "head_bias"], ["score"], transB=1))
+    return nodes, weights | {"head": draw(outputs, inputs), "head_bias": draw(outputs)}
+
+
+def lstm_model(inputs, units=(8,), outputs=1, seed=0):
+    return onnx_bytes(*lstm_parts(inputs, units, outputs, seed), ["time", "batch", inputs])
+
+
+def runtime_session(onnx):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(onnx, options)
+
+
+def runtime_scores(onnx, instruments, inputs, window=None):
+    """What ONNX Runtime gives `lstm_model` for each step's window; with no window, for all steps so far."""
+    session, seen = runtime_session(onnx), {}
+    width = session.run(None, {"window": np.zeros((1, 1, inputs.shape[1]), np.float32)})[0].size
+    scores = np.full((len(inputs), width), np.nan, np.float32)
+    with np.errstate(over="ignore"):
+        inputs = inputs.astype(np.float32)
+    for step, (instrument, row) in enumerate(zip(instruments, inputs, strict=True)):
+        if np.isfinite(row).all():
+            rows = seen.setdefault(instrument, [])
+            rows.append(row)
+            if len(rows) >= (window or 1):
+                scores[step] = session.run(None, {"window": np.array(rows[-(window or 0) :])[:, None]})[0]
+    return scores
