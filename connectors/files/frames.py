@@ -11,7 +11,7 @@ import orjson
 from warptape.connectors.files.reading import Reading, UnusableFile
 from warptape.connectors.files.text import TextFile, whole_lines
 from warptape.kernels.jit import kernel
-from warptape.kernels.records import SECOND_NS, TIME_MAX_NS, Records
+from warptape.kernels.records import NO_TIME, SECOND_NS, TIME_MAX_NS, Records
 from warptape.stream.rejects import Rejects
 
 _POLYGON = re.compile(rb'"ev\\?"\s*:')
@@ -21,11 +21,15 @@ _COINBASE = re.compile(
 _STAMPED = re.compile(rb"^(\d{10}(?:\.\d+)?): (?=[\[{])", re.MULTILINE)
 _ENVELOPE = re.compile(rb'\s*\{\s*"t"\s*:\s*"(header|http|connect|send|recv)"')
 
-Unwrap = Callable[[bytes], tuple[bytes, int] | None]
-"""Gives a line's frame and arrival time, or None for a line of the recorder's own."""
+Unwrap = Callable[[bytes], tuple[bytes, int]]
+"""Gives a line's frame and arrival time."""
+
+_NO_FRAME = (b"", NO_TIME)  # for the recorder's own lines, so that the decoder's line numbers stay true
 
 
 def holds_frames(head: bytes) -> bool:
+    if b"{" not in head:
+        return False
     starts_as_json = re.search(rb"^\s*[\[{]", head, re.MULTILINE) or _STAMPED.search(head)
     return bool(
         _ENVELOPE.match(head) or (starts_as_json and (_POLYGON.search(head) or _COINBASE.search(head)))
@@ -33,12 +37,11 @@ def holds_frames(head: bytes) -> bool:
 
 
 def polygon_lines(file: TextFile, rejects: Rejects) -> Iterator[bytes] | None:
-    """Blocks of lines, each a frame or an array's item, if the file holds Polygon's frames and no wrapping."""
+    """Blocks of lines, each a frame or an array's item, if the file holds Polygon's frames, unwrapped."""
     head = file.head()
     if not (holds_frames(head) and _POLYGON.search(head)) or _ENVELOPE.match(head) or _STAMPED.search(head):
         return None
-    is_array = _is_array(head) or re.match(rb"\s*\[\s*\[", head)
-    return whole_lines(_items_as_lines(file, rejects) if is_array else file.chunks(), file.path)
+    return whole_lines(_items_as_lines(file, rejects) if _is_array(head) else file.chunks(), file.path)
 
 
 class FrameReader:
@@ -74,32 +77,29 @@ class FrameReader:
         """Give the decoder one more block at each step."""
         path, rejects = self._file.path, self._reading.rejects
         self._decoder = _open_decoder(self._is_polygon, self._reading)
-        self._decoder.where = f"{path} (a line is an item of its array)" if self._is_array else str(path)
+        self._decoder.where = f"{path}, written one item to a line," if self._is_array else str(path)
         chunks = _items_as_lines(self._file, rejects) if self._is_array else self._file.chunks()
         first_line = 1
         for block in whole_lines(chunks, path):
+            self._reading.stop_if_closed()
             if self._unwrap:
-                lines = block.splitlines()
-                yield from self._feed_wrapped(self._unwrap, lines, first_line)
-                first_line += len(lines)
+                lines = enumerate(block.splitlines(), first_line)
+                frames = [self._unwrapped(self._unwrap, line, number) for number, line in lines]
+                self._decoder.feed(*zip(*frames, strict=True))
+                first_line += len(frames)
             else:
                 self._decoder.feed_lines(block)
-                yield True
+            yield True
         self._decoder = None
         if not self._has_events:
             raise UnusableFile(f"{path}: its frames hold no usable trade, quote, bar or book")
 
-    def _feed_wrapped(self, unwrap: Unwrap, lines: list[bytes], first_line: int) -> Iterator[bool]:
-        frames = []
-        for number, line in enumerate(lines, first_line):
-            try:
-                if line.strip() and (frame := unwrap(line)):
-                    frames.append(frame)
-            except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
-                self._reading.rejects.add("bad_frame", where=f"{self._file.path}, line {number}")
-        if frames:
-            self._decoder.feed(*zip(*frames, strict=True))
-            yield True
+    def _unwrapped(self, unwrap: Unwrap, line: bytes, number: int) -> tuple[bytes, int]:
+        try:
+            return unwrap(line) if line.strip() else _NO_FRAME
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+            self._reading.rejects.add("malformed_line", where=f"{self._file.path} line {number}")
+            return _NO_FRAME
 
 
 def _open_decoder(is_polygon: bool, reading: Reading) -> Any:
@@ -112,18 +112,22 @@ def _open_decoder(is_polygon: bool, reading: Reading) -> Any:
     return CoinbaseDecoder(reading.instruments, reading.rejects)
 
 
-def _from_stamp(line: bytes) -> tuple[bytes, int] | None:
+def _from_stamp(line: bytes) -> tuple[bytes, int]:
     """`SECONDS: FRAME`, among lines that start with the address of a connection or request."""
     if line.startswith((b"ws", b"http")):
-        return None
+        return _NO_FRAME
     seconds, frame = line.split(b": ", 1)
     return frame, _arrival_ns(seconds.decode())
 
 
-def _from_envelope(line: bytes) -> tuple[bytes, int] | None:
+def _from_envelope(line: bytes) -> tuple[bytes, int]:
     """`{"t": "recv", "ts": SECONDS, "data": FRAME_AS_TEXT}`, among other kinds of `t`."""
     envelope = orjson.loads(line)
-    return (envelope["data"].encode(), _arrival_ns(str(envelope["ts"]))) if envelope["t"] == "recv" else None
+    return (
+        (envelope["data"].encode(), _arrival_ns(str(envelope["ts"])))
+        if envelope["t"] == "recv"
+        else _NO_FRAME
+    )
 
 
 def _arrival_ns(seconds: str) -> int:
@@ -134,6 +138,8 @@ def _arrival_ns(seconds: str) -> int:
 
 def _is_array(head: bytes) -> bool:
     """Whether the file is JSON that ignores line ends, rather than a frame a line with some damaged."""
+    if re.match(rb"\s*\[\s*\[", head):
+        return True
     lines = head.strip().split(b"\n", 20)[:20]
     whole = [_is_json(line) for line in lines]
     return lines[0].startswith(b"[") and not whole[0] and 2 * sum(whole) < len(whole)

@@ -1,7 +1,8 @@
 """What the readers of all formats share."""
 
+import threading
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +22,10 @@ class UnusableFile(WarptapeError):
     """A file that holds nothing to replay. One that was merely found in a folder is passed over."""
 
 
+class Closed(Exception):
+    """Another thread has closed the replay."""
+
+
 @dataclass(frozen=True)
 class Reading:
     """The user's choices for one replay, and where its readers put names and rejects."""
@@ -31,6 +36,12 @@ class Reading:
     timezone: str | None
     columns: Mapping[str, str]
     bar_ns: int | None
+    closed: threading.Event = field(default_factory=threading.Event)
+
+    def stop_if_closed(self) -> None:
+        """Long steps, such as a sort, call this often."""
+        if self.closed.is_set():
+            raise Closed
 
 
 class ClosingSource(Source, Protocol):

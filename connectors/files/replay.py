@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from warptape.connectors.files.formats import open_reader
 from warptape.connectors.files.merging import merge
-from warptape.connectors.files.reading import Reader, Reading, UnusableFile
+from warptape.connectors.files.reading import Closed, Reader, Reading, UnusableFile
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.jit import kernel
@@ -74,6 +75,7 @@ class FileReplay:
         self._source = merge(files)
         self._has_events = self._has_ended = False
         self._last_ts = NO_TIME
+        self._lock = threading.Lock()
 
     @property
     def progress(self) -> float:
@@ -84,8 +86,22 @@ class FileReplay:
         return read_bytes / max(sum(file.size_bytes for file in self._files), 1)
 
     def read_into(self, events: Records) -> int:
-        if self._has_ended:
-            return 0
+        with self._lock:
+            try:
+                return 0 if self._has_ended else self._read_into(events)
+            except Closed:
+                return 0
+
+    def close(self) -> None:
+        """Any thread may call. A read that is under way, even in a long sort, soon returns 0."""
+        self._reading.closed.set()
+        with self._lock:
+            self._source.close()
+            for file in self._files:
+                file.close()
+
+    def _read_into(self, events: Records) -> int:
+        self._reading.stop_if_closed()
         while count := self._source.read_into(events):
             if kept := self._keep_wanted(events[:count]):
                 self._has_events, self._last_ts = True, int(events["ts"][kept - 1])
@@ -94,11 +110,6 @@ class FileReplay:
         events[0] = (self._last_ts, NO_TIME, ALL_INSTRUMENTS, END, 0, 0, 0, np.nan)
         self._has_ended = True
         return 1
-
-    def close(self) -> None:
-        self._source.close()
-        for file in self._files:
-            file.close()
 
     def _keep_wanted(self, events: Records) -> int:
         done = kept = 0

@@ -29,17 +29,17 @@ class TextFile:
         self.progress = 0.0
         return head
 
-    def chunks(self) -> Generator[bytes, None, None]:
+    def chunks(self, chunk_bytes: int = CHUNK_BYTES) -> Generator[bytes, None, None]:
         with self.path.open("rb") as file:
             size_bytes, magic = self.path.stat().st_size, file.peek(4)
             compression = next((name for mark, name in _COMPRESSIONS.items() if magic.startswith(mark)), None)
             stream = pa.CompressedInputStream(file, compression) if compression else file
             try:
-                chunk = stream.read(CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
+                chunk = stream.read(chunk_bytes).removeprefix(codecs.BOM_UTF8)
                 while chunk:
                     self.progress = min(file.tell() / size_bytes, 1.0)
                     yield chunk
-                    chunk = stream.read(CHUNK_BYTES)
+                    chunk = stream.read(chunk_bytes)
             except OSError as error:
                 fault = f"the {compression} archive is truncated or damaged" if compression else "unreadable"
                 raise WarptapeError(f"{self.path}: {fault} ({error})") from None

@@ -12,9 +12,8 @@ FAR_AHEAD_NS = 60 * SECOND_NS
 class WildTimes:
     """Passes a reader's events on in place, looking one event ahead."""
 
-    def __init__(self, reader: Reader, far_ahead_ns: int = FAR_AHEAD_NS) -> None:
+    def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._far_ahead_ns = far_ahead_ns
         self._next = np.empty(1, EVENT)
         self._has_next = False
         self._previous_ts = NO_TIME
@@ -30,7 +29,7 @@ class WildTimes:
             count += self._reader.read_into(events[count:])
         self._has_next = bool(count and self._reader.read_into(self._next))
         next_ts = int(self._next["ts"][0]) if self._has_next else TIME_MAX_NS
-        self._previous_ts = _mark(events[:count], self._previous_ts, next_ts, self._far_ahead_ns)
+        self._previous_ts = _mark(events[:count], self._previous_ts, next_ts)
         return count
 
     def close(self) -> None:
@@ -38,12 +37,12 @@ class WildTimes:
 
 
 @kernel
-def _mark(events: Records, previous_ts: int, next_ts: int, far_ahead_ns: int) -> int:
+def _mark(events: Records, previous_ts: int, next_ts: int) -> int:
     for at in range(len(events)):
         event = events[at]
         following_ts = events[at + 1]["ts"] if at + 1 < len(events) else next_ts
         lead_ns = min(event["ts"] - previous_ts, event["ts"] - following_ts)
-        if lead_ns > far_ahead_ns and event["received_ts"] == NO_TIME:
+        if lead_ns > FAR_AHEAD_NS and event["received_ts"] == NO_TIME:
             event["flags"] |= WILD_TIME
         else:
             previous_ts = event["ts"]

@@ -40,12 +40,14 @@ def to_numpy(column: pa.Array, null: float = 0) -> Records:
     return np.where(to_mask(column.is_valid()), values, null) if column.null_count else values
 
 
-def to_mask(column: pa.Array) -> Records:
-    return (
-        to_numpy(column.cast(pa.uint8())).view(bool)
-        if not column.null_count
-        else to_numpy(column.cast(pa.uint8())) != 0
+def from_numpy(integers: Records) -> pa.Array:
+    return pa.Array.from_buffers(
+        pa.int64(), len(integers), [None, pa.py_buffer(np.ascontiguousarray(integers))]
     )
+
+
+def to_mask(column: pa.Array) -> Records:
+    return to_numpy(column.cast(pa.uint8())) != 0
 
 
 def matches(text: pa.Array, pattern: str) -> Records:
@@ -55,6 +57,12 @@ def matches(text: pa.Array, pattern: str) -> Records:
 def is_text(column: pa.Array) -> bool:
     kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
+
+
+def is_filled(column: pa.Array) -> Records:
+    if is_text(column):
+        return ~matches(tidy(column), _EMPTY)
+    return to_mask(pc.invert(pc.is_null(column, nan_is_null=True)))
 
 
 def to_text(column: pa.Array) -> pa.Array:
@@ -69,11 +77,13 @@ def tidy(column: pa.Array) -> pa.Array:
 
 
 def labels(column: pa.Array) -> tuple[list[str], Records]:
-    """A column's distinct values as trimmed text, and each row's index among them."""
+    """A column's distinct values as trimmed text, and each row's index. Nulls are empty text."""
     if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
         column = to_text(column)
     encoded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
-    distinct = [(text or "").strip() for text in to_text(encoded.dictionary).to_pylist()]
+    distinct = pc.utf8_trim_whitespace(to_text(encoded.dictionary)).to_pylist()
+    if encoded.dictionary.null_count:
+        distinct = [text or "" for text in distinct]
     return [*distinct, ""], to_numpy(encoded.indices.cast(pa.int64()), null=len(distinct))
 
 
@@ -112,11 +122,13 @@ def _written_numbers(text: pa.Array, decimal_mark: str | None) -> Records:
 
 
 def find_decimal_mark(columns: Iterable[pa.Array]) -> str | None:
-    """The mark that most of these cells can only be using, if any."""
-    votes = {".": 0, ",": 0}
-    for text in map(to_text, filter(is_text, columns)):
-        text = pc.utf8_trim_whitespace(text)
-        for mark, other in (".,", ",."):
+    """The mark that a fair share of these cells can only be using, if any."""
+    votes, marked = {".": 0, ",": 0}, 0
+    for column in filter(is_text, columns):
+        text = pc.utf8_trim_whitespace(to_text(column))
+        marked += matches(text, "[.,]").sum()
+        for mark, other in (".", ","), (",", "."):
             has_mark = matches(text, rf"^[-+$\d{other}{_SPACES}]*[{mark}]\d+([eE][-+]?\d+)?$")
-            votes[mark] += int((has_mark & ~matches(text, _GROUPED[other])).sum())
-    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+            votes[mark] += (has_mark & ~matches(text, _GROUPED[other])).sum()
+    likeliest = max(votes, key=votes.__getitem__)
+    return likeliest if 10 * votes[likeliest] > marked else None

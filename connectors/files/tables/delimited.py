@@ -12,16 +12,22 @@ import pyarrow.csv
 from warptape.connectors.files.reading import UnusableFile
 from warptape.connectors.files.tables.cells import matches, to_numpy
 from warptape.connectors.files.tables.layout import find_columns
+from warptape.connectors.files.tables.plain_csv import REAL, SKIP, TEXT, WHOLE, read_plain
 from warptape.connectors.files.tables.table import Chunk, Chunks, Table
 from warptape.connectors.files.text import TextFile, count_lines, whole_lines
 
 HEADER_LINE_MAX = 50
 _HEADER_BYTES_MAX = 1 << 16
+_CHUNK_BYTES = 4 << 20
+_PLAIN_BYTES_MIN = 1 << 20  # less is not worth loading a kernel for
 _SEPARATORS = ",;\t|"
 
 
 class CsvTable(Table):
-    """Every cell is read as text, so that a ticker `NA` survives and one bad cell spoils only its row."""
+    """Each block goes to the quickest of three parsers that accepts it.
+
+    No type is guessed, so a ticker `NA` survives and one bad cell spoils only its row.
+    """
 
     row_word = "line"
 
@@ -29,8 +35,11 @@ class CsvTable(Table):
         self.name, self.file_name, self._file = str(file.path), file.path.name, file
         lines = head[:_HEADER_BYTES_MAX].splitlines(keepends=True)[:HEADER_LINE_MAX]
         # The header is the first line with the most known names.
+        choices = [
+            (at, mark) for at, line in enumerate(lines) for mark in _SEPARATORS if mark.encode() in line
+        ]
         index, self._separator = max(
-            ((index, separator) for index in range(len(lines)) for separator in _SEPARATORS),
+            [(0, ","), *choices],
             key=lambda choice: len(find_columns(_cells(lines[choice[0]], choice[1]), mapping)),
         )
         if b"\0" in lines[index]:
@@ -40,25 +49,37 @@ class CsvTable(Table):
 
     def chunks(self, names: list[str]) -> Chunks:
         line, skip_bytes = self._first_line, self._header_bytes
-        for block in whole_lines(self._file.chunks(), self._file.path):
+        for block in whole_lines(self._file.chunks(_CHUNK_BYTES), self._file.path):
             block, skip_bytes = block[skip_bytes:], 0
             self.progress = self._file.progress
-            if block.strip(b"\n"):
-                chunk, line_count = self._plain(block, names, line) or self._untidy(block, names, line)
+            line_count = count_lines(block)
+            if rows := self._plain(block, names, line_count) or self._tidy(block, names, line_count):
+                yield Chunk(rows, np.arange(line, line + line_count))
+            elif block:
+                chunk, line_count = self._untidy(block, names, line)
                 yield chunk
-            else:
-                line_count = len(block)
             line += line_count
 
-    def _plain(self, block: bytes, names: list[str], line: int) -> tuple[Chunk, int] | None:
+    def _plain(self, block: bytes, names: list[str], line_count: int) -> pa.RecordBatch | None:
+        if not (names[0] in self.whole_columns and block.endswith(b"\n") and len(block) >= _PLAIN_BYTES_MIN):
+            return None
+        kinds = dict.fromkeys(self.whole_columns, WHOLE) | dict.fromkeys(self.real_columns, REAL)
+        in_order = [kinds.get(name, TEXT) if name in names else SKIP for name in self.column_names]
+        if columns := read_plain(block, line_count, self._separator, in_order):
+            return pa.RecordBatch.from_arrays(
+                [columns[self.column_names.index(name)] for name in names], names
+            )
+        return None
+
+    def _tidy(self, block: bytes, names: list[str], line_count: int) -> pa.RecordBatch | None:
         """The block, if each of its lines is a row with a time."""
+        if b'"' in block and f'{self._separator} "'.encode() in block:
+            return None
         try:
             rows = self._parse(block, names)
         except pa.ArrowInvalid:
             return None
-        if len(rows) != count_lines(block) or not to_numpy(pc.binary_length(rows[0])).all():
-            return None
-        return Chunk(rows, range(line, line + len(rows))), len(rows)
+        return rows if len(rows) == line_count and to_numpy(pc.binary_length(rows[0])).all() else None
 
     def _untidy(self, block: bytes, names: list[str], line: int) -> tuple[Chunk, int]:
         """Check each line's shape first, so that a stray quote cannot swallow the lines after it."""

@@ -6,43 +6,46 @@ from collections.abc import Mapping, Sequence
 from warptape.connectors.files.reading import UnusableFile
 from warptape.kernels.errors import WarptapeError
 
-# For each of our names, the other names that it goes by, best first.
+# For each of our names, the columns that it may be, best first.
 ALIASES = {
-    "time": "bar_start window_start sip_timestamp ts timestamp ts_event datetime date_time event_time "
+    "time": "bar_start window_start sip_timestamp ts timestamp ts_event datetime event_time "
     "participant_timestamp open_time t time start",
-    "date": "day",
-    "received_time": "received_ts local_timestamp received_timestamp ts_recv",
-    "symbol": "ticker sym pair product_id instrument",
-    "venue": "",
-    "exchange": "x",
-    "price": "trade_price p last value px",
-    "size": "decimal_size trade_size amount quantity qty s volume",
-    "side": "",
-    "conditions": "c",
-    "correction": "",
-    "id": "trade_id i",
-    "facility": "trf_id trfi",
-    "bid": "bid_price best_bid bid_px bp",
-    "bid_size": "bid_amount bid_qty bid_quantity bid_volume bid_sz bs",
-    "ask": "ask_price best_ask ask_px offer ap",
-    "ask_size": "ask_amount ask_qty ask_quantity ask_volume ask_sz as",
-    "open": "o",
-    "high": "h",
-    "low": "l",
-    "close": "c",
-    "volume": "vol v",
-    "is_snapshot": "snapshot",
+    "date": "date day",
+    "received_time": "received_time received_ts local_timestamp received_timestamp ts_recv r",
+    "symbol": "symbol ticker sym pair product_id instrument",
+    "venue": "venue",
+    "exchange": "exchange x",
+    "price": "price trade_price p px last value",
+    "size": "decimal_size size trade_size amount quantity qty s volume",
+    "side": "side",
+    "conditions": "conditions c",
+    "correction": "correction",
+    "id": "trade_id id i",
+    "facility": "facility trf_id trfi",
+    "is_snapshot": "is_snapshot snapshot",
+    "bid": "bid bid_price best_bid bid_px bp",
+    "bid_size": "bid_size bid_amount bid_qty bid_quantity bid_volume bid_sz bs",
+    "ask": "ask ask_price best_ask ask_px offer ap",
+    "ask_size": "ask_size ask_amount ask_qty ask_quantity ask_volume ask_sz as",
+    "open": "open o",
+    "high": "high h",
+    "low": "low l",
+    "close": "close c",
+    "volume": "volume vol v",
 }
 
 BAR_PRICES = ("open", "high", "low", "close")
 QUOTE_VALUES = ("bid", "bid_size", "ask", "ask_size")
+TRADE_VALUES = ("price", "size", "side", "conditions", "correction", "id", "facility", "is_snapshot")
+NUMBERS = ("price", "size", "volume", *BAR_PRICES, *QUOTE_VALUES)
+TIMES = ("time", "date", "received_time")
 
-_COMMON = ("time", "date", "received_time", "symbol", "venue", "exchange")
+_COMMON = (*TIMES, "symbol", "venue", "exchange")
 _NEEDED = {"bars": BAR_PRICES, "quotes": ("bid", "ask"), "trades": ("price", "size")}
 _USED = {
     "bars": (*BAR_PRICES, "volume"),
     "quotes": QUOTE_VALUES,
-    "trades": ("price", "size", "side", "conditions", "correction", "id", "facility", "is_snapshot"),
+    "trades": TRADE_VALUES,
 }
 # In Polygon's short keys, a capital changes the meaning.
 _CASED = {"T": {"T": "symbol"}, "P": {"p": "bid", "s": "bid_size", "P": "ask", "S": "ask_size"}}
@@ -53,10 +56,7 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-_CANDIDATES = {ours: list(map(plain_name, [*others.split()])) for ours, others in ALIASES.items()}
-for _ours, _names in _CANDIDATES.items():
-    if _ours not in _names:
-        _names.insert(_ours == "size", plain_name(_ours))  # `decimal_size` is the exact one
+_CANDIDATES = {ours: list(map(plain_name, names.split())) for ours, names in ALIASES.items()}
 
 
 def find_columns(names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, str]:
@@ -96,6 +96,10 @@ def choose_columns(where: str, names: Sequence[str], mapping: Mapping[str, str])
     if repeated := [name for name in chosen.values() if names.count(name) > 1]:
         raise WarptapeError(f"{where}: two columns are named {repeated[0]!r}")
     return chosen
+
+
+def is_tardis(chosen: Mapping[str, str]) -> bool:
+    return "exchange" in chosen and plain_name(chosen.get("received_time", "")) == "localtimestamp"
 
 
 def _what_is_missing(names: Sequence[str], found: Mapping[str, str]) -> str:

@@ -5,10 +5,10 @@ import re
 from functools import lru_cache
 
 import numpy as np
-import pyarrow as pa
 
 from warptape.connectors.files.reading import Reading
-from warptape.connectors.files.tables.cells import labels
+from warptape.connectors.files.tables.cells import from_numpy, labels, to_numpy
+from warptape.connectors.files.tables.rows import Columns
 from warptape.connectors.files.tables.table import Table
 from warptape.connectors.symbols import canonical_symbol, is_futures_spread, is_option, is_pair
 from warptape.kernels.errors import WarptapeError
@@ -28,8 +28,6 @@ _PAIR = re.compile(r"[A-Z0-9]{2,}([-/])[A-Z]{3,}")
 
 def unnamed_symbol(table: Table, reading: Reading) -> str:
     """The symbol of a table that has no column for it."""
-    if table.symbol:
-        return table.symbol
     if len(reading.symbols) == 1:
         return reading.symbols[0]
     if not table.file_name:
@@ -61,7 +59,7 @@ class Naming:
         self._slot = lru_cache(INSTRUMENTS_MAX)(self._find_slot)
         self._market = lru_cache(INSTRUMENTS_MAX)(self._find_market)
 
-    def slots(self, columns: dict[str, pa.Array], count: int) -> Records:
+    def slots(self, columns: Columns, count: int) -> Records:
         symbols, rows = (
             ([self._symbol], np.zeros(count, np.int64)) if self._symbol else labels(columns["symbol"])
         )
@@ -75,15 +73,13 @@ class Naming:
         if places is None:
             return np.array(list(map(self._slot, symbols)), np.int32).take(rows)
         venues, venue_rows = labels(places)
-        pairs = rows * len(venues) + venue_rows
-        distinct = np.unique(pairs, sorted=False)
-        distinct.sort()
+        pairs = from_numpy(rows * len(venues) + venue_rows).dictionary_encode()
         slots = []
-        for pair in distinct.tolist():
+        for pair in pairs.dictionary.to_pylist():
             symbol, venue = symbols[pair // len(venues)], venues[pair % len(venues)]
             is_venue = "venue" in columns or self._has_books or self._market(symbol) == CRYPTO
             slots.append(self._slot(symbol, venue.removesuffix(".0") if is_venue else ""))
-        return np.array(slots, np.int32).take(distinct.searchsorted(pairs))
+        return np.array(slots, np.int32).take(to_numpy(pairs.indices))
 
     def _find_slot(self, written: str, venue: str = "") -> int:
         symbol = canonical_symbol(written)

@@ -1,5 +1,6 @@
 """A table's events in time order: streamed if its rows are in order already, and otherwise sorted."""
 
+from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
 from typing import Literal
@@ -16,7 +17,7 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import NO_TIME, TIME_MAX_NS, WILD_TIME, Records
 
 # Recorded depth is huge and comes in order of arrival, so only its start is checked.
-_DEPTH_SURVEY_CHUNKS = 8
+_DEPTH_SURVEY_CHUNKS = 4
 
 Order = Literal["rising", "falling", "mixed"]
 
@@ -25,14 +26,16 @@ class TableReader(BlockSource):
     def __init__(self, table: Table, reading: Reading) -> None:
         super().__init__(self._in_time_order())
         self._table = table
+        self._reading = reading
         self._events = TableEvents(table, reading)
         self._stage: Literal["survey", "stream", "sort"] = "survey"
-        self._sorted_in = self._sorted_out = 0
+        self._tally: Counter[str] = Counter()  # events through each step of a sort
 
     @property
     def progress(self) -> float:
         if self._stage == "sort":
-            return (self._table.progress + self._sorted_out / max(self._sorted_in, 1)) / 2
+            done = self._tally["sorted"] + self._tally["given"]
+            return (self._table.progress + done / max(self._tally["read"], 1)) / 3
         return self._table.progress if self._stage == "stream" else 0.0
 
     def _in_time_order(self) -> Blocks:
@@ -70,13 +73,14 @@ class TableReader(BlockSource):
     def _sorted(self, is_newest_first: bool) -> Blocks:
         key = arrival if self._events.has_books else lambda events: events["ts"]
         reverse_ties = is_newest_first and not self._events.has_books
-        for block in spilled(sorted_blocks(self._counted(self._events.blocks()), key, reverse_ties)):
-            self._sorted_out += len(block)
-            yield block
+        unsorted = self._tallied(self._events.blocks(), "read")
+        ordered = self._tallied(sorted_blocks(unsorted, key, reverse_ties), "sorted")
+        return self._tallied(spilled(ordered), "given")
 
-    def _counted(self, blocks: Iterable[Records]) -> Blocks:
+    def _tallied(self, blocks: Iterable[Records], step: str) -> Blocks:
         for block in blocks:
-            self._sorted_in += len(block)
+            self._reading.stop_if_closed()
+            self._tally[step] += len(block)
             yield block
 
 

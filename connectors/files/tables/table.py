@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.reading import BLOCK_EVENTS
@@ -13,8 +14,8 @@ from warptape.kernels.records import Records
 
 class Chunk(NamedTuple):
     columns: pa.RecordBatch
-    numbers: Sequence[int] | Records  # of each row, as the user would count lines or rows
-    malformed: Sequence[int] | Records = ()  # the numbers of lines that are not rows
+    numbers: Records  # of each row, as the user would count lines or rows
+    malformed: Records = np.empty(0, np.int64)  # the numbers of lines that are not rows
 
 
 Chunks = Generator[Chunk, None, None]
@@ -26,11 +27,12 @@ class Table:
     name: str
     column_names: list[str]
     row_word = "row"
-    symbol: str | None = None  # of rows that name none, if the data itself says
     file_name: str | None = None
-    decimal_mark: str | None = None  # if the format settles it
-    bar_ns: int | None = None  # likewise
+    bar_ns: int | None = None  # if the format settles it
     progress = 0.0
+    # A text format may give these as int64 and float64, where their cells are plain.
+    whole_columns: Sequence[str] = ()
+    real_columns: Sequence[str] = ()
 
     def chunks(self, names: list[str]) -> Chunks:
         """The named columns, of which the first holds times."""
@@ -48,7 +50,7 @@ class MemoryTable(Table):
         for start in range(0, len(table), BLOCK_EVENTS):
             rows = pa.concat_batches(table.slice(start, BLOCK_EVENTS).to_batches())
             self.progress = (start + len(rows)) / len(table)
-            yield Chunk(rows, range(start + 1, start + 1 + len(rows)))
+            yield Chunk(rows, np.arange(start + 1, start + 1 + len(rows)))
 
 
 class ParquetTable(Table):
@@ -78,7 +80,7 @@ class ParquetTable(Table):
             ) as file:
                 for rows in file.iter_batches(BLOCK_EVENTS, columns=names, use_threads=False):
                     self.progress = (start - 1 + len(rows)) / file.metadata.num_rows
-                    yield Chunk(rows, range(start, start + len(rows)))
+                    yield Chunk(rows, np.arange(start, start + len(rows)))
                     start += len(rows)
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None

@@ -6,7 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from warptape.connectors.files.tables.cells import AmbiguousCell, is_text, matches, tidy, to_numpy, to_text
+from warptape.connectors.files.tables.cells import (
+    AmbiguousCell,
+    from_numpy,
+    is_text,
+    matches,
+    tidy,
+    to_numpy,
+    to_text,
+)
 from warptape.kernels.records import SECOND_NS, TIME_MAX_NS, Records
 
 DAY_NS = 86_400 * SECOND_NS
@@ -81,8 +89,7 @@ class TimeParser:
         self.saw_no_zone |= bool(wall_ts.any())
         if not self._timezone:
             return wall_ts
-        buffer = pa.py_buffer(np.ascontiguousarray(wall_ts))
-        wall = pa.Array.from_buffers(pa.timestamp("ns"), len(wall_ts), [None, buffer])
+        wall = from_numpy(wall_ts).view(pa.timestamp("ns"))
         earliest, latest = (
             to_numpy(
                 pc.assume_timezone(wall, self._timezone, ambiguous=end, nonexistent=end).view(pa.int64())

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from warptape.connectors.files.tables.cells import is_text, to_numpy, to_text, translate
+from warptape.connectors.files.tables.cells import to_numpy, to_text, translate
 from warptape.connectors.files.tables.layout import BAR_PRICES
 from warptape.connectors.files.tables.naming import CRYPTO, SPREAD, STOCK
-from warptape.connectors.files.tables.rows import TableRows
+from warptape.connectors.files.tables.rows import Columns, TableRows
 from warptape.connectors.polygon.conditions import trade_flags
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
 from warptape.kernels.jit import kernel
@@ -38,51 +38,48 @@ _CRYPTO_SIDES = {1: -1, 2: 1}  # by condition
 
 
 def fill_bars(rows: TableRows, markets: Records, bar_ns: int) -> None:
-    events = rows.events
-    events["kind"], events["detail"] = BAR, events["ts"]
-    events["ts"] += bar_ns
-    for index, name in enumerate(BAR_PRICES):
-        events["values"][:, index] = _prices(rows, name, markets)
-    rows.reject("bad_price", events["values"][:, 1] < events["values"][:, 2], "high")
+    starts = rows.fields["ts"]
+    rows.fields |= {"kind": BAR, "detail": starts, "ts": starts + bar_ns}
+    rows.values = [_prices(rows, name, markets) for name in BAR_PRICES]
+    rows.reject("bad_price", rows.values[1] < rows.values[2], "high")
     if "volume" in rows.columns:
-        events["values"][:, 4] = _sizes(rows, "volume")
+        rows.values.append(_sizes(rows, "volume"))
 
 
 def fill_levels(rows: TableRows, markets: Records) -> None:
     """Every level of a snapshot gets STARTS_SNAPSHOT here; `whole_messages` leaves it on the first."""
-    events = rows.events
-    events["kind"] = LEVEL
-    events["values"][:, 0] = _prices(rows, "price", markets)
-    events["values"][:, 1] = _sizes(rows, "size")
-    events["side"] = sides = _words(rows, "side", _SIDES)
+    rows.values = [_prices(rows, "price", markets), _sizes(rows, "size")]
+    sides, is_snapshot = _words(rows, "side", _SIDES), _words(rows, "is_snapshot", _TRUTHS)
     rows.reject("bad_side", (sides == 0) | (sides == _UNKNOWN_WORD), "side")
-    is_snapshot = _words(rows, "is_snapshot", _TRUTHS)
     rows.reject("bad_snapshot_mark", is_snapshot == _UNKNOWN_WORD, "is_snapshot")
-    events["flags"] |= (is_snapshot == 1) * np.uint16(STARTS_SNAPSHOT)
+    rows.fields |= {"kind": LEVEL, "side": sides}
+    rows.fields["flags"] |= (is_snapshot == 1) * np.uint16(STARTS_SNAPSHOT)
 
 
 def fill_quotes(rows: TableRows, markets: Records) -> None:
-    rows.events["kind"] = QUOTE
-    for index, name in ((0, "bid"), (2, "ask")):
+    rows.fields["kind"] = QUOTE
+    is_spread = markets == SPREAD
+    for name in ("bid", "ask"):
         price, size = rows.numbers(name), rows.numbers(f"{name}_size")
-        rows.reject("bad_price", np.isinf(price) | ((price < 0) & (markets != SPREAD)), name)
+        rows.reject("bad_price", np.isinf(price) | ((price < 0) & ~is_spread), name)
         rows.reject("bad_size", np.isinf(size) | (size < 0), f"{name}_size")
-        is_empty = np.isnan(price) | ((price == 0) & ~((markets == SPREAD) & (size > 0)))
-        rows.events["values"][:, index] = np.where(is_empty, np.nan, price)
-        rows.events["values"][:, index + 1] = np.where(is_empty, np.nan, size)
+        is_empty = (np.isnan(price) & (size >= 0)) | ((price == 0) & ~(is_spread & (size > 0)))
+        if is_empty.any():
+            price, size = np.where(is_empty, np.nan, price), np.where(is_empty, np.nan, size)
+        rows.values += [price, size]
 
 
 def fill_trades(rows: TableRows, markets: Records) -> None:
-    events, columns = rows.events, rows.columns
+    columns = rows.columns
     if "correction" in columns:
-        rows.reject(
-            "correction_record", np.isin(_codes(columns["correction"]), _NOT_NEW_TRADES), "correction"
-        )
-    events["kind"] = TRADE
-    events["values"][:, 0] = _prices(rows, "price", markets)
+        is_record = np.isin(_codes(columns["correction"]), _NOT_NEW_TRADES)
+        rows.reject("correction_record", is_record, "correction")
     has_sizes = "size" in columns
-    events["values"][:, 1] = _sizes(rows, "size") if has_sizes else 0.0
-    flags = np.full(len(events), REGULAR_TRADE if has_sizes else SETS_LAST | SETS_HIGH_LOW, np.uint16)
+    rows.values = [
+        _prices(rows, "price", markets),
+        _sizes(rows, "size") if has_sizes else np.zeros(len(rows)),
+    ]
+    flags = np.full(len(rows), REGULAR_TRADE if has_sizes else SETS_LAST | SETS_HIGH_LOW, np.uint16)
     sides = _words(rows, "side", _SIDES)
     rows.reject("bad_side", sides == _UNKNOWN_WORD, "side")
     if (conditions := columns.get("conditions")) is not None:
@@ -90,10 +87,9 @@ def fill_trades(rows: TableRows, markets: Records) -> None:
         flags = np.where(markets == STOCK, stock_flags, flags)
         if (is_sideless_crypto := (markets == CRYPTO) & (sides == 0)).any():
             sides = np.where(is_sideless_crypto, translate(conditions, _crypto_side, np.int8), sides)
-    events["side"] = sides
-    events["flags"] |= flags
+    rows.fields |= {"kind": TRADE, "side": sides, "flags": rows.fields["flags"] | flags}
     if "id" in columns:
-        events["detail"] = _identities(columns)
+        rows.fields["detail"] = _identities(columns)
 
 
 def _prices(rows: TableRows, name: str, markets: Records) -> Records:
@@ -110,7 +106,7 @@ def _sizes(rows: TableRows, name: str) -> Records:
 
 def _words(rows: TableRows, name: str, meanings: dict[str, int]) -> Records:
     if name not in rows.columns:
-        return np.zeros(len(rows.events), np.int8)
+        return np.zeros(len(rows), np.int8)
     return translate(rows.columns[name], lambda word: meanings.get(word.lower(), _UNKNOWN_WORD), np.int8)
 
 
@@ -124,12 +120,12 @@ def _crypto_side(text: str) -> int:
 
 def _codes(column: pa.Array) -> Records:
     """Small whole numbers, such as exchange ids. Anything else is 0."""
-    if not is_text(column) and pa.types.is_integer(column.type):
+    if pa.types.is_integer(column.type):
         return to_numpy(column.cast(pa.int64(), safe=False))
     return translate(column, lambda text: next(iter(_conditions(text)), 0), np.int64)
 
 
-def _identities(columns: dict[str, pa.Array]) -> Records:
+def _identities(columns: Columns) -> Records:
     ids = to_text(columns["id"])
     places = np.zeros((2, len(ids)), np.int64)
     for index, name in enumerate(("exchange", "facility")):
