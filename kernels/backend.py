@@ -1,0 +1,151 @@
+"""What the engine asks of a device, and the state that both devices keep in the same layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.program import Phase, Program
+from warptape.kernels.primitives import book
+from warptape.kernels.records import STEP, Records
+
+RESERVED_STATE_BYTES = 1 << 30
+"""Room for this much state is set aside at the start. Beyond it, state moves to a block twice the size."""
+
+RunExchanges = Callable[[Phase, NDArray[np.float64]], None]
+"""Fills the result ports of a phase's exchanges, in an array of steps by ports."""
+
+
+class Backend(ABC):
+    """Runs a program on the steps that the sequencer has written to `steps` and `row_indexes`."""
+
+    def __init__(self, program: Program, steps_max: int, instruments_max: int, book_levels_max: int) -> None:
+        self.program = program
+        self.steps: Records = self.allocate(steps_max * STEP.itemsize).view(STEP)
+        self.row_indexes = (
+            self.allocate(4 * len(program.outputs) * steps_max).view(np.int32).reshape(-1, steps_max)
+        )
+        """For each output and step, the row to write, or -1."""
+        self.book_faults = self.allocate(steps_max)
+        """Row flags, set for the steps that end a book message."""
+        self.instrument_count = 0
+        self.books: dict[int, Any] = {}
+        self._instruments_max = instruments_max
+        self._book_header = np.zeros(book.BOOK_HEADER_WORDS)
+        self._book_header[[book.LEVELS_MAX, book.ROOM]] = book_levels_max, book_levels_max * 5 // 4 + 4
+        self._side_words = book.SIDE_HEADER_WORDS + 2 * int(self._book_header[book.ROOM])
+        self.book_addresses = self._reserve(instruments_max, np.int64)
+        self._store(self.book_addresses, np.zeros(instruments_max, np.int64))
+        self._initial_state = self._reserve(len(program.initial_state))
+        self._store(self._initial_state, program.initial_state)
+        reserved = max(min(RESERVED_STATE_BYTES, self._spare_bytes() // 4) // program.initial_state.nbytes, 1)
+        self.state = self._reserve_state(min(reserved, instruments_max))
+
+    @abstractmethod
+    def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
+        """Host memory that this device reads and writes quickly."""
+
+    @abstractmethod
+    def run(self, count: int, results: Sequence[NDArray[Any]], exchange: RunExchanges | None) -> None:
+        """Run the first `count` steps, and write each output's values to its array in `results`."""
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Compile and load every kernel."""
+
+    @abstractmethod
+    def _reserve(self, length: int, dtype: type = np.float64) -> Any:
+        """An array in the device's memory, with no set contents."""
+
+    @abstractmethod
+    def _store(self, target: Any, values: Any) -> None:
+        """Copy from the host or the device to a contiguous array on the device."""
+
+    @abstractmethod
+    def _fetch(self, source: Any) -> NDArray[np.float64]:
+        """A copy on the host."""
+
+    @abstractmethod
+    def _address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def _spare_bytes(self) -> int: ...
+
+    def admit(self, instrument_count: int) -> None:
+        """Give state to the instruments that are new."""
+        if instrument_count > len(self.state):
+            grown = self._reserve_state(
+                min(max(instrument_count, 2 * len(self.state)), self._instruments_max)
+            )
+            self._store(grown[: self.instrument_count], self.state[: self.instrument_count])
+            self.state = grown
+        self.reset(self.instrument_count, instrument_count)
+        self.instrument_count = instrument_count
+
+    def reset(self, first: int, stop: int) -> None:
+        fresh, done = self.state[first:stop], 1
+        self._store(fresh[0], self._initial_state)
+        while done < len(fresh):
+            more = min(done, len(fresh) - done)
+            self._store(fresh[done : done + more], fresh[:more])
+            done += more
+
+    def open_book(self, instrument: int) -> None:
+        self._check_room(16 * self._side_words, f"{len(self.books) + 1:,} order books")
+        memory = self.books[instrument] = self._reserve(book.BOOK_HEADER_WORDS + 2 * self._side_words)
+        self._store(memory[: book.BOOK_HEADER_WORDS], self._book_header)
+        for side in self._sides(instrument):
+            self._store(side[: book.SIDE_HEADER_WORDS], np.zeros(book.SIDE_HEADER_WORDS))
+        self._store(self.book_addresses[instrument : instrument + 1], np.array([self._address(memory)]))
+
+    def depth(self, instrument: int, levels: int) -> list[NDArray[np.float64]]:
+        """The best bids and the best asks, as rows of price and size."""
+        if instrument not in self.books:
+            return [np.empty((0, 2)), np.empty((0, 2))]
+        found = []
+        for side, key_sign in zip(self._sides(instrument), (-1, 1), strict=True):
+            first, count = self._fetch(side[: book.SIDE_HEADER_WORDS]).astype(int)
+            pairs = self._fetch(side[book.SIDE_HEADER_WORDS + 2 * first :][: 2 * min(count, levels)])
+            found.append(pairs.reshape(-1, 2) * (key_sign, 1))
+        return found
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        arrays = {"features": self._fetch(self.state[: self.instrument_count])}
+        for instrument, memory in self.books.items():
+            arrays[f"book/{instrument}"] = self._fetch(memory[: book.BOOK_HEADER_WORDS])
+            arrays[f"bids/{instrument}"], arrays[f"asks/{instrument}"] = self.depth(
+                instrument, self._side_words
+            )
+        return arrays
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        if saved := len(arrays["features"]):
+            self._store(self.state[:saved], arrays["features"])
+        for instrument in (int(name.removeprefix("book/")) for name in arrays if name.startswith("book/")):
+            self.open_book(instrument)
+            self._store(self.books[instrument][: book.BOOK_HEADER_WORDS], arrays[f"book/{instrument}"])
+            for side, name, key_sign in zip(self._sides(instrument), ("bids", "asks"), (-1, 1), strict=True):
+                pairs = arrays[f"{name}/{instrument}"] * (key_sign, 1)
+                words = np.concatenate([[0, len(pairs)], pairs.ravel()])
+                self._store(side[: len(words)], words)
+
+    def _sides(self, instrument: int) -> Any:
+        return self.books[instrument][book.BOOK_HEADER_WORDS :].reshape(2, self._side_words)
+
+    def _reserve_state(self, instrument_count: int) -> Any:
+        initial = self.program.initial_state
+        self._check_room(
+            instrument_count * initial.nbytes, f"the features of {instrument_count:,} instruments"
+        )
+        return self._reserve(instrument_count * len(initial)).reshape(instrument_count, -1)
+
+    def _check_room(self, size_bytes: int, purpose: str) -> None:
+        if size_bytes > (spare_bytes := self._spare_bytes()):
+            raise WarptapeError(
+                f"there is no room for {purpose}: {size_bytes >> 20:,} MB more is needed, and "
+                f"{max(spare_bytes, 0) >> 20:,} MB is free; use fewer symbols, shorter windows, smaller "
+                "grids or fewer book levels"
+            )

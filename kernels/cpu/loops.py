@@ -1,0 +1,182 @@
+"""The loops that instructions run. Each is compiled when a program first needs it, and cached."""
+
+from collections.abc import Callable
+from functools import cache
+from math import nan
+from typing import Any
+
+from warptape.kernels.addresses import floats_at, ints_at, longs_at, singles_at, step_at
+from warptape.kernels.cpu.machine import LOOP_SIGNATURE, instruction_at, member_at
+from warptape.kernels.jit import callback
+from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, windows  # noqa: F401 (cache key)
+from warptape.kernels.primitives.portable import History, Primitive, at
+
+FLOAT32_MAX = 3.4028234663852886e38
+
+_PRIMITIVE_LOOP = """
+def loop_of_{name}(address, count):
+    own = instruction_at(address, 0)
+    members, lanes, size, table = own.members, own.lanes, own.size, floats_at(own.address)
+    state_offset, buffer_offset = own.state, own.buffer
+    {registers}
+    for member in range({members}):
+        step, state = step_at(member_at(members, member).step, 0), floats_at(member_at(members, member).state)
+        for lane in range({lanes}):
+            index = member * lanes + lane
+            {results} = primitive({arguments})
+"""
+
+
+@cache
+def loop_address(work: Primitive | Callable[[int, int], None]) -> int:
+    compiled = callback(_loop_of(work) if isinstance(work, Primitive) else work, LOOP_SIGNATURE)
+    _alive.append(compiled)
+    return int(compiled.address)
+
+
+_alive: list[Any] = []
+
+
+def _loop_of(primitive: Primitive) -> Any:
+    """Wrap a primitive, which does one step of one lane, in a loop over both."""
+    arguments = {
+        "state": f"at(state, state_offset + lane * {len(primitive.initial_state)})",
+        "buffer": "at(state, buffer_offset + lane * size)",
+    }
+    registers = [f"result_{index} = floats_at(own.results[{index}])" for index in range(primitive.results)]
+    for index, name in enumerate(primitive.operands):
+        registers.append(f"operand_{index} = floats_at(own.operands[{index}])")
+        arguments[name] = f"operand_{index}[index]"
+        if primitive.parameters[name] is History:
+            registers += [
+                f"{field}_{index} = own.{field}[{index}]" for field in ("rings", "ring_words", "ring_shifts")
+            ]
+            ring = f"at(state, rings_{index} + (lane >> ring_shifts_{index}) * ring_words_{index})"
+            arguments[name] = f"History({ring}, ring_words_{index} - 1, int({arguments[name]}))"
+    # With no need for the step, members and lanes make one long loop, which vectorises.
+    is_flat = not (
+        {"state", "step"} & primitive.parameters.keys() or History in primitive.parameters.values()
+    )
+    source = _PRIMITIVE_LOOP.format(
+        name=primitive.name,
+        registers="; ".join(registers),
+        members=1 if is_flat else "count",
+        lanes="count * lanes" if is_flat else "lanes",
+        results=", ".join(f"result_{index}[index]" for index in range(primitive.results)),
+        arguments=", ".join(arguments.get(name, name) for name in primitive.parameters),
+    )
+    helpers = (History, at, floats_at, instruction_at, member_at, step_at)
+    names = ("History", "at", "floats_at", "instruction_at", "member_at", "step_at")
+    namespace = dict(zip(names, helpers, strict=True), primitive=primitive.function, __name__=__name__)
+    exec(compile(source, __file__, "exec"), namespace)
+    return namespace[f"loop_of_{primitive.name}"]
+
+
+def broadcast(address: int, count: int) -> None:
+    own = instruction_at(address, 0)
+    source, target, lanes = floats_at(own.operands[0]), floats_at(own.results[0]), own.lanes
+    for member in range(count):
+        value = source[member * own.size]
+        for lane in range(lanes):
+            target[member * lanes + lane] = value
+
+
+def extend_history(address: int, count: int) -> None:
+    own = instruction_at(address, 0)
+    source, target, lanes = floats_at(own.operands[0]), floats_at(own.results[0]), own.lanes
+    members, state_offset, rings, ring_words = own.members, own.state, own.rings[0], own.ring_words[0]
+    for member in range(count):
+        state = floats_at(member_at(members, member).state)
+        for lane in range(lanes):
+            ring, index = at(state, rings + lane * ring_words), member * lanes + lane
+            pushed = windows.push(ring, ring_words - 1, state[state_offset + lane], source[index])
+            state[state_offset + lane] = target[index] = pushed
+
+
+def hold(address: int, count: int) -> None:
+    """Runs on the steps of the source and the target together, as `select` does."""
+    own = instruction_at(address, 0)
+    source, target, lanes = floats_at(own.operands[0]), floats_at(own.results[0]), own.lanes
+    members, state_offset, source_mask, target_mask = own.members, own.state, own.source_mask, own.target_mask
+    for index in range(count):
+        member = member_at(members, index)
+        held = at(floats_at(member.state), state_offset)
+        # Trades and quotes come in no order that a processor could predict, so there is no branch on them.
+        is_source, is_target = int(member.moves & source_mask != 0), int(member.moves & target_mask != 0)
+        latest = source if is_source else held
+        if lanes == 1:
+            held[0] = target[0] = latest[0]
+        else:
+            for lane in range(lanes * is_source):
+                held[lane] = source[lane]
+            for lane in range(lanes * is_target):
+                target[lane] = held[lane]
+        source, target = at(source, lanes * is_source), at(target, lanes * is_target)
+
+
+def select(address: int, count: int) -> None:
+    own = instruction_at(address, 0)
+    source, target, lanes = floats_at(own.operands[0]), floats_at(own.results[0]), own.lanes
+    members, source_mask, target_mask = own.members, own.source_mask, own.target_mask
+    for index in range(count):
+        moves = member_at(members, index).moves
+        is_source, is_target = int(moves & source_mask != 0), int(moves & target_mask != 0)
+        for lane in range(lanes):
+            value = source[lane]
+            target[lane] = value if is_source else nan
+        source, target = at(source, lanes * is_source), at(target, lanes * is_target)
+
+
+def import_ports(address: int, count: int) -> None:
+    own = instruction_at(address, 0)
+    ports, target, lanes, width = floats_at(own.address), floats_at(own.results[0]), own.lanes, own.size
+    for member in range(count):
+        first = member_at(own.members, member).index * width
+        for lane in range(lanes):
+            target[member * lanes + lane] = ports[first + lane]
+
+
+def export_ports(address: int, count: int) -> None:
+    own = instruction_at(address, 0)
+    ports, source, lanes, width = floats_at(own.address), floats_at(own.operands[0]), own.lanes, own.size
+    for member in range(count):
+        first = member_at(own.members, member).index * width
+        for lane in range(lanes):
+            ports[first + lane] = source[member * lanes + lane]
+
+
+def write_float64(address: int, count: int) -> None:
+    """The second operand is the output's row indexes, and `buffer` is the first column."""
+    own = instruction_at(address, 0)
+    source, row_indexes, lanes, width = (
+        floats_at(own.operands[0]),
+        ints_at(own.operands[1]),
+        own.lanes,
+        own.size,
+    )
+    members, column = own.members, at(floats_at(longs_at(own.address)[0]), own.buffer)
+    for member in range(count):
+        row = row_indexes[member_at(members, member).index]
+        if row < 0:
+            continue
+        if lanes == 1:
+            column[row * width] = source[member]
+        else:
+            for lane in range(lanes):
+                column[row * width + lane] = source[member * lanes + lane]
+
+
+def write_float32(address: int, count: int) -> None:
+    own = instruction_at(address, 0)
+    source, row_indexes, lanes, width = (
+        floats_at(own.operands[0]),
+        ints_at(own.operands[1]),
+        own.lanes,
+        own.size,
+    )
+    members, column = own.members, at(singles_at(longs_at(own.address)[0]), own.buffer)
+    for member in range(count):
+        row = row_indexes[member_at(members, member).index]
+        for lane in range(lanes if row >= 0 else 0):
+            value = source[member * lanes + lane]
+            column[row * width + lane] = value if abs(value) <= FLOAT32_MAX else nan

@@ -1,0 +1,246 @@
+"""The functions that are made straight from primitives. `library.toml` builds the rest from these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from warptape.kernels.features import calendar, triggers
+from warptape.kernels.features.exchanges import BookQuery, CrossSection, OtherSymbol
+from warptape.kernels.features.expression import (
+    ArgumentError,
+    Expr,
+    Form,
+    ambient,
+    apply,
+    constant,
+    derive,
+    gated,
+    pick,
+    pulse,
+    source,
+    stateful,
+)
+from warptape.kernels.primitives import arithmetic, book, readings, recurrences, timed, windows
+from warptape.kernels.primitives.portable import Primitive
+from warptape.kernels.records import SECOND_NS, SIDE
+
+WINDOW_MAX = 1_000_000
+DURATION_MIN_NS, DURATION_MAX_NS = SECOND_NS // 1000, 366 * calendar.DAY_S * SECOND_NS
+SEASON_SLOTS_MAX = 10_080  # the minutes of a week
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What an output's features mean by a bar and by the exchange."""
+
+    bar_triggers: int
+    calendar: str
+
+
+def raw_inputs(setting: Setting) -> dict[str, Expr]:
+    def fields(mask: int, *names: str, is_never_null: bool = True) -> dict[str, Expr]:
+        read = partial(source, readings.field, mask, is_never_null=is_never_null)
+        return {name: read(detail=index) for index, name in enumerate(names)}
+
+    return {
+        **fields(triggers.VOLUME_TRADE, "price", "size"),
+        **fields(triggers.LAST_TRADE, "last"),
+        **fields(triggers.TOP_OF_BOOK, "bid", "bid_size", "ask", "ask_size", is_never_null=False),
+        **fields(setting.bar_triggers, "open", "high", "low", "close", "volume"),
+        "venue_side": source(readings.field, triggers.VOLUME_TRADE, detail=SIDE, is_never_null=True),
+        "null": constant(np.nan),
+    }
+
+
+def builtins(setting: Setting) -> dict[str, Callable[..., Expr]]:
+    """Each takes its arguments in the order of its entry in the library."""
+    return {
+        "abs": partial(apply, arithmetic.magnitude),
+        "floor": partial(apply, arithmetic.round_down),
+        "sqrt": partial(apply, arithmetic.square_root),
+        "log": partial(apply, arithmetic.logarithm),
+        "exp": partial(apply, arithmetic.exponential),
+        "max": lambda *series: reduce(partial(apply, arithmetic.greatest), series),
+        "min": lambda *series: reduce(partial(apply, arithmetic.least), series),
+        "where": partial(apply, arithmetic.where),
+        "fill_null": partial(apply, arithmetic.fill_null),
+        "when": partial(apply, arithmetic.when),
+        "sample": sample,
+        "latest": partial(recent, index=0),
+        "counted": lambda x: apply(arithmetic.when, recent(x, 0), recent(x, 2)),
+        "lag": lag,
+        "smooth": lambda x, n, weight: recurrence(recurrences.smooth, x, count(n), weight),
+        "accumulate": partial(recurrence, recurrences.accumulate),
+        "running_max": partial(recurrence, recurrences.running_max),
+        "past_mean": past_mean,
+        "bucket_imbalance": bucket_imbalance,
+        "rolling_sum": rolling_sum,
+        "sma": lambda x, n: moments(gated(x), n)[0],
+        "variance": lambda x, n: moments(gated(x), n)[1],
+        "cov": covariance,
+        "rolling_max": rolling_max,
+        "mean_deviation": mean_deviation,
+        "seconds": lambda duration: constant(duration_of(duration) / SECOND_NS, duration.axes),
+        "book_price": partial(ask_book, book.PRICE_AT, count),
+        "book_size": partial(ask_book, book.SIZE_AT, count),
+        "depth": partial(ask_book, book.DEPTH, count),
+        "depth_within": partial(ask_book, book.DEPTH_WITHIN, positive),
+        "fill_price": partial(ask_book, book.FILL_PRICE, positive),
+        "book_levels": lambda side: ask_book(book.LEVEL_COUNT, positive, side, constant(1)),
+        "rank": partial(across_symbols, setting, CrossSection("rank")),
+        "cross_count": partial(across_symbols, setting, CrossSection("count")),
+        "cross_mean": partial(across_symbols, setting, CrossSection("mean")),
+        "cross_std": partial(across_symbols, setting, CrossSection("std")),
+        "microseconds": partial(ambient, readings.microseconds),
+        "local_time": partial(ambient, readings.local_seconds),
+        "session": partial(ambient, readings.session),
+        "month": lambda: look_up(calendar.months(), local_day()),
+        "session_open": partial(session_edge, setting, 0),
+        "session_close": partial(session_edge, setting, 1),
+    }
+
+
+def count(n: Expr, least: int = 1) -> Expr:
+    if n.is_duration:
+        raise ArgumentError("this takes a count, not a duration")
+    if n.value is None:
+        raise ArgumentError("a window or count must be a constant, not a series")
+    for value in n.value.flat:
+        if not (least <= value <= WINDOW_MAX and value == int(value)):
+            raise ArgumentError(
+                f"a count must be a whole number from {least} to {WINDOW_MAX:,}, not {value:.10g}"
+            )
+    return n
+
+
+def positive(x: Expr) -> Expr:
+    if x.value is None or x.is_duration or not (x.value > 0).all():
+        raise ArgumentError("this takes a constant above zero")
+    return x
+
+
+def duration_of(window: Expr) -> Any:
+    if window.value is None or not window.is_duration:
+        raise ArgumentError("this takes a duration, such as '30s'")
+    if window.value.min() < DURATION_MIN_NS or window.value.max() > DURATION_MAX_NS:
+        raise ArgumentError("a duration must be from '1ms' to '366d'")
+    return window.value
+
+
+def longest(n: Expr) -> int:
+    assert n.value is not None
+    return int(n.value.max())
+
+
+def sample(x: Expr, on: Expr) -> Expr:
+    return derive(Form.SAMPLE, x, moves=gated(on).moves, changes=on.moves, guards=on.guards)
+
+
+def recurrence(op: Primitive, x: Expr, *operands: Expr, buffer_words: int = 0) -> Expr:
+    x = gated(x)
+    return stateful(op, x, x, *operands, detail=buffer_words)
+
+
+def recent(x: Expr, index: int) -> Expr:
+    return x if index == 0 and x.is_never_null else pick(recurrence(recurrences.recent, x), index)
+
+
+def over_count(op: Primitive, x: Expr, n: Expr, *operands: Expr) -> Expr:
+    return stateful(op, x, derive(Form.HISTORY, x), n, *operands)
+
+
+def over_duration(op: Primitive, window: Expr, *series: Expr, words: int = 1) -> Expr:
+    duration_of(window)
+    pulses = (pulse(x, x.moves) for x in series)
+    bucket = ambient(readings.bucket, window)
+    return stateful(op, series[0], *pulses, bucket, detail=timed.BUCKETS * words, expires=True)
+
+
+def lag(x: Expr, n: Expr) -> Expr:
+    if n.is_duration:
+        return over_duration(timed.timed_lag, n, gated(x))
+    if not n.axes and longest(count(n, least=0)) <= 1:
+        return recent(x, longest(n))
+    return over_count(windows.lag, gated(x), count(n, least=0))
+
+
+def rolling_sum(x: Expr, n: Expr) -> Expr:
+    if not n.is_duration:
+        return pick(over_count(windows.moments, gated(x), count(n)), 0)
+    return apply(
+        arithmetic.when,
+        pick(recurrence(recurrences.recent, x), 0),
+        over_duration(timed.timed_sum, n, gated(x)),
+    )
+
+
+def moments(x: Expr, n: Expr) -> tuple[Expr, Expr]:
+    """The mean and variance of a gated series."""
+    if n.is_duration:
+        results = over_duration(timed.timed_moments, n, x, x, words=timed.MOMENT_WORDS)
+        return pick(results, 0), pick(results, 1)
+    results = over_count(windows.moments, x, count(n))
+    return pick(results, 1), pick(results, 2)
+
+
+def covariance(x: Expr, y: Expr, n: Expr) -> Expr:
+    x, y = gated(apply(arithmetic.when, y, x)), gated(apply(arithmetic.when, x, y))
+    if n.is_duration:
+        return pick(over_duration(timed.timed_moments, n, x, y, words=timed.MOMENT_WORDS), 2)
+    histories = derive(Form.HISTORY, x), derive(Form.HISTORY, y)
+    return stateful(windows.covariance, x, *histories, n, moments(x, n)[1], moments(y, n)[1])
+
+
+def rolling_max(x: Expr, n: Expr) -> Expr:
+    if n.is_duration:
+        return over_duration(timed.timed_max, n, gated(x))
+    return recurrence(windows.rolling_max, x, n, buffer_words=longest(count(n)))
+
+
+def mean_deviation(x: Expr, n: Expr) -> Expr:
+    return over_count(windows.mean_deviation, gated(x), count(n), moments(gated(x), n)[0])
+
+
+def past_mean(x: Expr, slot: Expr, slots: Expr) -> Expr:
+    if longest(count(slots)) > SEASON_SLOTS_MAX:
+        raise ArgumentError(f"a season has at most {SEASON_SLOTS_MAX:,} slots")
+    return recurrence(recurrences.past_mean, x, sample(slot, x), buffer_words=2 * longest(slots))
+
+
+def bucket_imbalance(side: Expr, size: Expr, bucket_volume: Expr, n: Expr) -> Expr:
+    operands = size, positive(bucket_volume), count(n)
+    return recurrence(recurrences.vpin, side, *operands, buffer_words=longest(n))
+
+
+def ask_book(question: int, check: Callable[[Expr], Expr], side: Expr, parameter: Expr) -> Expr:
+    if side.value is None or side.axes or abs(side.value) != 1:
+        raise ArgumentError("the side of a book is BID or ASK")
+    query = BookQuery(question, int(side.value))
+    return source(Form.EXCHANGE, triggers.TOP_OF_BOOK, check(parameter), detail=query)
+
+
+def across_symbols(setting: Setting, operation: CrossSection | OtherSymbol, x: Expr) -> Expr:
+    if x.moves != setting.bar_triggers:
+        raise ArgumentError("features across symbols work on bars; read anything else with sample(x, close)")
+    return source(Form.EXCHANGE, setting.bar_triggers, x, detail=operation)
+
+
+def look_up(table: calendar.DayTable, day: Expr) -> Expr:
+    return derive(arithmetic.look_up, day, detail=table)
+
+
+def local_day() -> Expr:
+    return apply(arithmetic.divide, ambient(readings.local_seconds), constant(calendar.DAY_S))
+
+
+def session_edge(setting: Setting, edge: int) -> Expr:
+    """The start (0) or end (1) of the session's regular hours: for crypto and forex, the whole day."""
+    day = ambient(readings.session)
+    whole_day = apply(
+        arithmetic.multiply, apply(arithmetic.add, day, constant(edge)), constant(calendar.DAY_S)
+    )
+    regular = look_up(calendar.regular_hours(setting.calendar)[edge], day)
+    return apply(arithmetic.where, ambient(readings.fires, detail=triggers.UTC_SESSION), whole_day, regular)

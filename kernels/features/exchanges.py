@@ -1,0 +1,30 @@
+"""Values that the feature kernels get from outside, through ports: a float for each step."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class BookQuery:
+    question: int
+    side: int
+
+
+@dataclass(frozen=True)
+class OtherSymbol:
+    name: str
+    """A symbol, or SYMBOL@VENUE."""
+
+
+@dataclass(frozen=True)
+class CrossSection:
+    statistic: Literal["rank", "count", "mean", "std"]
+
+
+@dataclass(frozen=True)
+class ModelScores:
+    """Its results are the model's outputs, then the version of its weights."""
+
+    output: str
+    model: str
+    results: int

@@ -1,0 +1,199 @@
+"""Reads a formula in Python's syntax into an expression. Nothing in it is ever run as Python."""
+
+import ast
+import difflib
+import math
+import warnings
+from collections.abc import Iterable
+from functools import cache, reduce
+from typing import Protocol
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.expression import LANES_MAX, ArgumentError, Expr, constant
+from warptape.kernels.features.operators import OPERATORS, both
+from warptape.kernels.features.spec import duration_ns
+
+FORMULA_LENGTH_MAX = 10_000
+
+Value = Expr | dict[str, Expr]
+"""A series, or a record of them such as `macd` gives."""
+
+
+class Scope(Protocol):
+    """What names mean. Each method raises ArgumentError for one that it does not know."""
+
+    def look_up(self, name: str) -> Value: ...
+    def call(self, name: str, arguments: list[Expr], keywords: dict[str, Expr]) -> Value: ...
+    def of_symbol(self, x: Expr, symbol: str) -> Expr: ...
+
+
+class FormulaError(Exception):
+    """A mistake, and the part of the formula that it is in."""
+
+    def __init__(self, message: str, line: int, start: int, end: int) -> None:
+        super().__init__(message)
+        self.line, self.start, self.end = line, start, end
+
+    def pointing_into(self, formula: str) -> str:
+        text = (formula.strip().splitlines() or [""])[self.line - 1 :][:1] or [""]
+        first = max(self.start - 60, 0)
+        marks = "^" * min(max(self.end - self.start, 1), 60)
+        return f"{self}\n    {text[0][first : first + 120]}\n    {' ' * (self.start - first)}{marks}"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    by_case = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.lower(), by_case, n=1)
+    return f"; did you mean {by_case[matches[0]]!r}?" if matches else ""
+
+
+@cache
+def parse(formula: str) -> list[ast.stmt]:
+    if len(formula) > FORMULA_LENGTH_MAX:
+        raise FormulaError(f"a formula may have at most {FORMULA_LENGTH_MAX:,} characters", 1, 0, 0)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(formula.strip()).body
+    except SyntaxError as error:
+        start = max((error.offset or 1) - 1, 0)
+        raise FormulaError(error.msg, error.lineno or 1, start, start + 1) from None
+    except (ValueError, MemoryError):
+        raise FormulaError("this cannot be read as a formula", 1, 0, 0) from None
+    if not statements:
+        raise FormulaError("the formula is empty", 1, 0, 0)
+    return statements
+
+
+class Formula:
+    """One reading of a formula: assignments to local names, then the value."""
+
+    def __init__(self, scope: Scope, local_names: dict[str, Value]) -> None:
+        self.scope, self.local_names = scope, local_names
+
+    def read(self, formula: str) -> Value:
+        *assignments, last = parse(formula)
+        for statement in assignments:
+            match statement:
+                case ast.Assign([ast.Name(name)], value):
+                    self.local_names[name] = self.value(value)
+                case _:
+                    raise _mistake(statement, "only the last line may be a value; the others are NAME = ...")
+        if not isinstance(last, ast.Expr):
+            raise _mistake(last, "a formula must end with a value; to compare, use ==")
+        return self.value(last.value)
+
+    def series(self, node: ast.expr) -> Expr:
+        value = self.value(node)
+        if isinstance(value, dict):
+            raise _mistake(node, f"this has several values; choose one with .{', .'.join(value)}")
+        return value
+
+    def value(self, node: ast.expr) -> Value:
+        try:
+            return self._value(node)
+        except ArgumentError as error:
+            raise _mistake(node, str(error)) from None
+
+    def _value(self, node: ast.expr) -> Value:
+        match node:
+            case ast.Constant(value):
+                return _literal(value)
+            case ast.Name(name):
+                return self.local_names[name] if name in self.local_names else self.scope.look_up(name)
+            case ast.List(items) | ast.Tuple(items):
+                return self._grid(items)
+            case ast.Call(ast.Name("range"), bounds, []):
+                return self._range(bounds)
+            case ast.Call(ast.Name(name), arguments, keywords):
+                named = {str(keyword.arg): self.series(keyword.value) for keyword in keywords}
+                return self.scope.call(name, [self.series(argument) for argument in arguments], named)
+            case ast.Attribute(record, name):
+                return _field(self.value(record), name)
+            case ast.Dict(keys, values) if keys and all(isinstance(key, ast.Name) for key in keys):
+                return {
+                    ast.unparse(key): self.series(value)
+                    for key, value in zip(keys, values, strict=True)
+                    if key
+                }
+            case ast.Subscript(x, ast.Constant(str(symbol))):
+                return self.scope.of_symbol(self.series(x), symbol)
+            case ast.Subscript():
+                raise ArgumentError(
+                    "brackets take a symbol, as in close['SPY']; for an earlier value, use lag"
+                )
+            case ast.UnaryOp(op, x):
+                return OPERATORS[type(op)](self.series(x))
+            case ast.BinOp(x, op, y) if type(op) in OPERATORS:
+                return OPERATORS[type(op)](self.series(x), self.series(y))
+            case ast.BinOp(_, ast.BitXor(), _):
+                raise ArgumentError("for a power, write ** and not ^")
+            case ast.BoolOp(op, terms):
+                return reduce(OPERATORS[type(op)], map(self.series, terms))
+            case ast.Compare(first, ops, others) if all(type(op) in OPERATORS for op in ops):
+                return self._compare([first, *others], ops)
+            case ast.IfExp(condition, x, y):
+                return self.scope.call("where", [self.series(part) for part in (condition, x, y)], {})
+        raise ArgumentError("this is not part of the feature language; `warptape features` lists what is")
+
+    def _compare(self, terms: list[ast.expr], ops: list[ast.cmpop]) -> Expr:
+        if len(ops) > 1 and any(
+            isinstance(getattr(term, "op", None), ast.BitAnd | ast.BitOr) for term in terms
+        ):
+            raise ArgumentError("& and | bind before comparisons do; write (a > b) & (c < d)")
+        series = [self.series(term) for term in terms]
+        return reduce(both, (OPERATORS[type(op)](*series[index : index + 2]) for index, op in enumerate(ops)))
+
+    def _number(self, node: ast.expr) -> float:
+        item = self.series(node)
+        if item.value is None or item.axes or math.isnan(item.value):
+            raise _mistake(node, "a grid holds only numbers or durations")
+        return float(item.value)
+
+    def _grid(self, items: list[ast.expr]) -> Expr:
+        kinds = {self.series(item).is_duration for item in items}
+        if len(kinds) > 1:
+            raise ArgumentError("a grid cannot mix counts and durations")
+        values = [self._number(item) for item in items]
+        if kinds == {True}:
+            return _axis(values, [ast.unparse(item).strip("'").replace(" ", "") for item in items], True)
+        return _axis(values, [f"{value:.15g}" for value in values])
+
+    def _range(self, nodes: list[ast.expr]) -> Expr:
+        bounds = [self._number(node) for node in nodes]
+        if not 1 <= len(bounds) <= 3 or bounds[2:] == [0] or any(bound != int(bound) for bound in bounds):
+            raise ArgumentError(
+                "range takes whole numbers, as in Python; list any others, as in [1.5, 2, 2.5]"
+            )
+        values = range(*map(int, bounds))[: LANES_MAX + 1]
+        return _axis(list(map(float, values)), list(map(str, values)))
+
+
+def _mistake(node: ast.expr | ast.stmt, message: str) -> FormulaError:
+    return FormulaError(message, node.lineno, node.col_offset, node.end_col_offset or 0)
+
+
+def _literal(value: object) -> Expr:
+    if isinstance(value, str):
+        try:
+            return constant(duration_ns(value), is_duration=True)
+        except WarptapeError as error:
+            raise ArgumentError(str(error)) from None
+    if isinstance(value, int | float) and abs(value) <= 1e308:
+        return constant(value)
+    raise ArgumentError("this is not a finite number or a duration; for no value, write null")
+
+
+def _field(record: Value, name: str) -> Expr:
+    if not isinstance(record, dict):
+        raise ArgumentError(f"this is a single value, so it has no .{name}")
+    if name not in record:
+        raise ArgumentError(f"there is no .{name}, only .{', .'.join(record)}{suggestion(name, record)}")
+    return record[name]
+
+
+def _axis(values: list[float], labels: list[str], is_duration: bool = False) -> Expr:
+    if not 1 <= len(values) <= LANES_MAX:
+        raise ArgumentError(f"a grid must have from 1 to {LANES_MAX:,} values")
+    if len(set(labels)) < len(labels):
+        raise ArgumentError("this grid repeats a value")
+    return constant(values, (tuple(labels),), is_duration)

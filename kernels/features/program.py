@@ -1,0 +1,126 @@
+"""A compiled feature set, as both back ends run it.
+
+Each node is evaluated on the steps of its domain. Nodes that share state form a task, and tasks
+are independent, so the GPU runs them side by side. Tasks run in phases, and pass values to later
+ones through ports. Between phases come the exchanges: models, and operations across symbols.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.features.exchanges import CrossSection, ModelScores, OtherSymbol
+from warptape.kernels.features.schema import RowSchema
+from warptape.kernels.primitives.portable import Primitive
+
+LANES_PER_HISTORY = 128
+"""A grid's lanes share a series' history in groups of this many: one block of GPU threads."""
+HISTORY_SLACK = 32
+"""A history is this much longer than its windows, so it may be written that far ahead of a reader."""
+
+
+class Op(Enum):
+    """What a node can be, besides a primitive, and what its `detail` then is."""
+
+    CONSTANT = auto()  # the lanes' values
+    PICK = auto()  # the index of the result
+    HISTORY = auto()  # the length of its ring
+    HOLD = auto()  # keeps the latest value of its input; the lanes' values before there is one
+    SELECT = auto()  # its input where that is there, and null elsewhere
+    IMPORT = auto()  # its first port
+    EXPORT = auto()  # its first port
+    WRITE = auto()  # the index of the output, and its first column
+
+
+@dataclass(eq=False)
+class Node:
+    op: Primitive | Op
+    inputs: tuple["Node", ...]
+    domain: int
+    lanes: int
+    detail: Any
+    phase: int = 0
+    source_domain: int = 0
+    """For HOLD and SELECT, the steps on which the input is there."""
+    task: "Task | None" = field(default=None, repr=False)
+    """The owner of the state that it depends on. Without one, any task may recompute it."""
+    state_offset: int = 0
+    buffer_offset: int = 0
+
+    @property
+    def lanes_per_copy(self) -> int:
+        """How many lanes use each copy of the node's state."""
+        return LANES_PER_HISTORY if self.op is Op.HISTORY and self.inputs[0].lanes == 1 else 1
+
+    @property
+    def copies(self) -> int:
+        return -(-self.lanes // self.lanes_per_copy)
+
+    @property
+    def state_words(self) -> int:
+        if isinstance(self.op, Primitive):
+            return len(self.op.initial_state)
+        return int(self.op in (Op.HISTORY, Op.HOLD))
+
+    @property
+    def buffer_words(self) -> int:
+        has_buffer = (
+            "buffer" in self.op.parameters if isinstance(self.op, Primitive) else self.op is Op.HISTORY
+        )
+        return int(self.detail) if has_buffer else 0
+
+
+@dataclass(eq=False)
+class Task:
+    nodes: list[Node]
+    """Inputs come before the nodes that read them."""
+
+    @property
+    def lanes(self) -> int:
+        return self.nodes[-1].lanes
+
+
+@dataclass(frozen=True)
+class Exchange:
+    operation: OtherSymbol | CrossSection | ModelScores
+    triggers: int
+    input_ports: tuple[int, ...]
+    result_ports: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Phase:
+    tasks: list[Task]
+    exchanges: list[Exchange]
+    """Run after the tasks."""
+
+
+@dataclass(frozen=True)
+class Output:
+    schema: RowSchema
+    triggers: int
+    conflate_ns: int
+
+
+@dataclass(frozen=True)
+class Program:
+    outputs: tuple[Output, ...]
+    phases: tuple[Phase, ...]
+    port_count: int
+    book_queries: NDArray[np.float64]
+    initial_state: NDArray[np.float64]
+    """All that the features remember about one instrument, before its first event."""
+    bar_lengths_ns: tuple[int, ...]
+    fingerprint: str
+    """Programs with the same fingerprint can use each other's state."""
+
+    def triggers_used(self) -> int:
+        mask = 0
+        for phase in self.phases:
+            for task in phase.tasks:
+                for node in task.nodes:
+                    mask |= node.domain
+        return mask

@@ -1,0 +1,114 @@
+"""Operations without state. Null is NaN, it spreads, and no result is infinite."""
+
+import math
+from math import inf, nan
+
+from warptape.kernels.primitives.portable import Pointer, portable, primitive
+
+TIE_TOLERANCE = 1e-9
+"""Relative. Decimal prices are not exact in binary, so a two-cent spread is seldom exactly 0.02."""
+
+
+@portable
+def finite(x: float) -> float:
+    return x if abs(x) < inf else nan
+
+
+@portable
+def ties(x: float, y: float) -> bool:
+    return abs(x - y) <= TIE_TOLERANCE * (abs(x) if abs(x) > abs(y) else abs(y))
+
+
+@portable
+def truth(holds: bool, x: float, y: float) -> float:
+    return nan if math.isnan(x) | math.isnan(y) else (1.0 if holds else 0.0)
+
+
+@primitive()
+def add(x: float, y: float) -> float:
+    return finite(x + y)
+
+
+@primitive()
+def subtract(x: float, y: float) -> float:
+    return finite(x - y)
+
+
+@primitive()
+def multiply(x: float, y: float) -> float:
+    return finite(x * y + 0.0)  # adding zero turns -0 into 0
+
+
+@primitive()
+def divide(x: float, y: float) -> float:
+    return finite(x / y + 0.0)
+
+
+@primitive()
+def power(x: float, y: float) -> float:
+    return nan if math.isnan(x) | math.isnan(y) else finite(x**y)
+
+
+@primitive()
+def magnitude(x: float) -> float:
+    return abs(x)
+
+
+@primitive()
+def round_down(x: float) -> float:
+    return float(math.floor(x)) if abs(x) < 2.0**52 else x
+
+
+@primitive()
+def square_root(x: float) -> float:
+    return math.sqrt(x) if x >= 0.0 else nan
+
+
+@primitive()
+def logarithm(x: float) -> float:
+    return math.log(x) if x > 0.0 else nan
+
+
+@primitive()
+def exponential(x: float) -> float:
+    return math.exp(x) if x < 709.78 else nan
+
+
+@primitive()
+def greatest(x: float, y: float) -> float:
+    return x if (x > y) | math.isnan(x) else y
+
+
+@primitive()
+def least(x: float, y: float) -> float:
+    return x if (x < y) | math.isnan(x) else y
+
+
+@primitive()
+def less(x: float, y: float) -> float:
+    return truth((x < y) & (not ties(x, y)), x, y)
+
+
+@primitive()
+def equal(x: float, y: float) -> float:
+    return truth(ties(x, y), x, y)
+
+
+@primitive()
+def where(condition: float, x: float, y: float) -> float:
+    return nan if math.isnan(condition) else (x if condition != 0.0 else y)
+
+
+@primitive()
+def fill_null(x: float, fallback: float) -> float:
+    return fallback if math.isnan(x) else x
+
+
+@primitive()
+def when(ready: float, x: float) -> float:
+    return nan if math.isnan(ready) else x
+
+
+@primitive()
+def look_up(table: Pointer, size: int, index: float) -> float:
+    return table[int(index)] if index >= 0.0 and index < size else nan

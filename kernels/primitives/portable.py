@@ -1,0 +1,111 @@
+"""The subset of Python that runs on both devices, and how a primitive declares itself.
+
+The subset has floats, integers, booleans and pointers; `if`, `while` and `for` over a range; and
+calls to `math` and to other portable functions. A variable keeps the type of its first assignment,
+which must enclose its uses. `//` and `%` take only integers that are not negative.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import FunctionType
+from typing import Any, NamedTuple, Protocol, TypeVar, get_args
+
+import numba
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from warptape.kernels.jit import subroutine
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Step = Any
+"""One STEP record."""
+
+
+class Pointer(Protocol):
+    """The address of some float64s."""
+
+    def __getitem__(self, index: int, /) -> float: ...
+    def __setitem__(self, index: int, value: float, /) -> None: ...
+
+
+class History(NamedTuple):
+    """The latest values of a series, in a ring whose length is a power of two."""
+
+    ring: Pointer
+    mask: int
+    pushed: int
+
+
+def portable(function: Function) -> Function:
+    compiled: Function = subroutine(function)
+    return compiled
+
+
+def callees(function: Any) -> dict[str, Any]:
+    """The portable functions that a portable function calls, by name."""
+    plain = function.py_func
+    used = {name: plain.__globals__.get(name) for name in plain.__code__.co_names}
+    return {name: value for name, value in used.items() if hasattr(value, "py_func")}
+
+
+@cache
+def interpreted(function: Any) -> Callable[..., Any]:
+    """A portable function as plain Python, for working out constants without compiling anything."""
+    plain_callees = {name: interpreted(callee) for name, callee in callees(function).items()}
+    return FunctionType(function.py_func.__code__, function.py_func.__globals__ | plain_callees)
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """One step of one lane of an operation. Parameters with these names are filled by the back end:
+
+    `state`   a few floats that last from step to step, and live in registers on the GPU
+    `buffer`  `size` floats that last too, and start as zeros
+    `table`   `size` constants
+    `step`    the STEP record
+    `size`    an integer fixed at compile time
+
+    The others are operands: floats, where NaN is null, or the History of a series.
+    """
+
+    function: Any
+    parameters: dict[str, Any]
+    results: int
+    initial_state: tuple[float, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.function.__name__)
+
+    @property
+    def operands(self) -> list[str]:
+        return [name for name in self.parameters if name not in ("state", "buffer", "table", "step", "size")]
+
+
+def primitive(*initial_state: float) -> Callable[[Callable[..., Any]], Primitive]:
+    def declare(function: Callable[..., Any]) -> Primitive:
+        parameters = inspect.get_annotations(function)
+        results = len(get_args(parameters.pop("return"))) or 1
+        return Primitive(portable(function), parameters, results, initial_state)
+
+    return declare
+
+
+@intrinsic
+def at(_context: Any, pointer: Any, offset: Any) -> Any:
+    """`pointer + offset`."""
+    return pointer(pointer, numba.int64), lambda context, builder, signature, args: builder.gep(
+        args[0], args[1:]
+    )
+
+
+@intrinsic
+def move(_context: Any, target: Any, source: Any, count: Any) -> Any:
+    """Copy `count` floats between ranges that may overlap."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.raw_memmove(builder, args[0], args[1], args[2], itemsize=8, align=8)
+
+    return numba.void(target, source, numba.int64), generate

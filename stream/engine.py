@@ -1,0 +1,219 @@
+"""Events in, rows out: the one engine behind live runs, replays and research."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from warptape.kernels.backend import Backend
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.compiler import compile_features
+from warptape.kernels.features.spec import FeatureSet
+from warptape.kernels.records import END, EVENT, GAP, RESET, ROW, Records
+from warptape.stream.conflation import Conflater
+from warptape.stream.device import Device, open_backend
+from warptape.stream.exchanges import Exchanges
+from warptape.stream.instruments import Instruments
+from warptape.stream.models import Model
+from warptape.stream.rejects import Rejects
+from warptape.stream.rows import Rows
+from warptape.stream.sequencer.sequencer import Plan, Sequencer, steps_needed
+
+BATCH_MAX = 1 << 20
+ALIGNMENT_BYTES = 64
+
+Claim = Callable[[int], NDArray[np.uint8]]
+"""Gives that many bytes of aligned memory from `Engine.allocate`, for one batch's rows."""
+
+
+class Batch(NamedTuple):
+    records: int
+    """EVENT records consumed; none, while a large group of bars is closing."""
+    events: int
+    """The trades, quotes, bars and whole book messages among them."""
+    rows: tuple[Rows, ...]
+    """For each output."""
+
+
+class Engine:
+    """Compiles everything at once, so nothing compiles after the first event. For one thread at a time.
+
+    Rows depend on the order of the events alone: not on how they are split into calls or batches.
+    """
+
+    def __init__(
+        self,
+        features: FeatureSet,
+        instruments: Instruments,
+        rejects: Rejects,
+        *,
+        device: Device = "cpu",
+        batch_max: int = 16_384,
+        memory: Literal["auto", "pinned", "unified", "plain"] = "auto",
+        gpu_memory_share: float = 0.8,
+    ) -> None:
+        if not 1 <= batch_max <= BATCH_MAX:
+            raise WarptapeError(f"max-batch must be from 1 to {BATCH_MAX:,}, not {batch_max}")
+        self.instruments, self.rejects, self.device, self.batch_max = instruments, rejects, device, batch_max
+        backend_type = open_backend(device, memory, gpu_memory_share)
+        self._models = {
+            (output.name, spec.name): Model(spec, instruments, device)
+            for output in features.outputs
+            for spec in output.models
+        }
+        program = compile_features(
+            features, {key: model.scorer.outputs for key, model in self._models.items()}
+        )
+        self.schemas = tuple(output.schema for output in program.outputs)
+        self.fingerprint = program.fingerprint
+
+        steps_max = steps_needed(program, batch_max, instruments.limit)
+        self._backend: Backend = backend_type(program, steps_max, instruments.limit, features.book_levels_max)
+        steps, row_indexes = self._backend.steps, self._backend.row_indexes
+        self._sequencer = Sequencer(
+            features, program, steps, row_indexes, batch_max, instruments.limit, rejects
+        )
+        self._exchanges = Exchanges(program, self._models, instruments, steps, self._sequencer.boundaries)
+        self._conflaters = {
+            index: Conflater(output.schema, output.conflate_ns, features.grace_ns, instruments.limit)
+            for index, output in enumerate(program.outputs)
+            if output.conflate_ns
+        }
+        self._shapes = [(len(schema.columns), np.dtype(schema.dtype)) for schema in self.schemas]
+        self.result_bytes_max = self._result_bytes([steps_max] * len(self.schemas))
+        self._own_results: NDArray[np.uint8] | None = None
+        self._warm_up()
+
+    @property
+    def late_events(self) -> int:
+        """Events that came more than the grace out of order. They were used, and their rows flagged."""
+        return self._sequencer["late_events"]
+
+    @property
+    def greatest_ts(self) -> int:
+        """The greatest event time believed so far."""
+        return self._sequencer["greatest_ts"]
+
+    def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
+        """Memory for a ring: pinned, unified or plain."""
+        return self._backend.allocate(size_bytes)
+
+    def process(self, events: Records, claim: Claim | None = None) -> Iterator[Batch]:
+        """Run any number of events, in batches. Without `claim`, a batch's rows last until the next."""
+        if events.dtype != EVENT or not events.flags.c_contiguous:
+            raise TypeError("events must be a contiguous array of EVENT records")
+        self._admit()
+        while len(events):
+            plan = self._sequencer.plan(events)
+            rows = self._run(plan, claim or self._claim_own)
+            if plan.last_kind in (GAP, RESET):
+                self._interrupt(events[plan.records - 1])
+            events = events[plan.records :]
+            yield Batch(plan.records, plan.events, rows)
+
+    def depth(self, slot: int, levels: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The best bids and asks, as rows of price and size; none for an instrument without depth."""
+        bids, asks = self._backend.depth(slot, levels)
+        return bids, asks
+
+    def swap_model(self, name: str, onnx: bytes) -> None:
+        models = [model for (_, model_name), model in self._models.items() if model_name == name]
+        if not models:
+            raise WarptapeError(f"there is no model called {name}")
+        for model in models:
+            model.scorer.swap(onnx)
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        """A copy of all state, the same on both devices. Take it between calls of `process`."""
+        names = orjson.dumps(self.instruments.names[: self._backend.instrument_count])
+        arrays = {
+            f"{prefix}/{key}": array
+            for prefix, part in self._parts()
+            for key, array in part.snapshot().items()
+        }
+        return arrays | {"names": np.frombuffer(names, np.uint8)}
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Continue from a snapshot of an engine with the same fingerprint, before any event."""
+        for slot, (symbol, venue) in enumerate(orjson.loads(arrays["names"].tobytes())):
+            if self.instruments.slot(symbol, venue) != slot:
+                raise WarptapeError(
+                    f"the saved state has more instruments than the limit of {self.instruments.limit:,}"
+                )
+        self._admit()
+        for prefix, part in self._parts():
+            start = f"{prefix}/"
+            part.restore({key.removeprefix(start): arrays[key] for key in arrays if key.startswith(start)})
+
+    def close(self) -> None:
+        for model in self._models.values():
+            model.scorer.close()
+
+    def _parts(self) -> list[tuple[str, Any]]:
+        return [
+            ("sequencer", self._sequencer),
+            ("backend", self._backend),
+            ("exchanges", self._exchanges),
+            *((f"conflater{index}", conflater) for index, conflater in self._conflaters.items()),
+            *((f"model{index}", model) for index, model in enumerate(self._models.values())),
+        ]
+
+    def _warm_up(self) -> None:
+        self._sequencer.plan(np.empty(0, EVENT))
+        self._backend.warm_up()
+        self._sequencer.flag_book_faults(self._backend.book_faults)
+
+    def _admit(self) -> None:
+        if (count := len(self.instruments)) > self._backend.instrument_count:
+            self._backend.admit(count)
+            self._sequencer.admit(count)
+
+    def _run(self, plan: Plan, claim: Claim) -> tuple[Rows, ...]:
+        memory, offset = claim(self._result_bytes(plan.row_counts)), 0
+        headers, results = [], []
+        for count, (columns, dtype) in zip(plan.row_counts, self._shapes, strict=True):
+            headers.append(np.ndarray(count, ROW, memory, offset))
+            offset += _aligned(count * ROW.itemsize)
+            results.append(np.ndarray((count, columns), dtype, memory, offset))
+            offset += _aligned(count * columns * dtype.itemsize)
+        for slot in plan.new_books:
+            self._backend.open_book(slot)
+        if plan.step_count:
+            exchange = self._exchanges.run if self._exchanges.are_due(plan.step_count) else None
+            self._backend.run(plan.step_count, results, exchange)
+            if self._backend.books:
+                self._sequencer.flag_book_faults(self._backend.book_faults)
+        rows = []
+        for index, (header, values) in enumerate(zip(headers, results, strict=True)):
+            self._sequencer.copy_headers(index, header)
+            if conflater := self._conflaters.get(index):
+                header, values = conflater.pass_on(
+                    header, values, self._sequencer["clock_ts"], plan.last_kind == END
+                )
+            rows.append(Rows(self.schemas[index], self.instruments, header, values))
+        return tuple(rows)
+
+    def _interrupt(self, event: Any) -> None:
+        slot = int(event["instrument"])
+        self._sequencer.mark_gap(slot, int(event["ts"]), is_book_stale=event["kind"] == GAP)
+        if event["kind"] == RESET:
+            self._backend.reset(slot, slot + 1)
+            for model in self._models.values():
+                model.forget(slot)
+
+    def _result_bytes(self, row_counts: list[int]) -> int:
+        return sum(
+            _aligned(count * ROW.itemsize) + _aligned(count * columns * dtype.itemsize)
+            for count, (columns, dtype) in zip(row_counts, self._shapes, strict=True)
+        )
+
+    def _claim_own(self, size_bytes: int) -> NDArray[np.uint8]:
+        if self._own_results is None:
+            self._own_results = self.allocate(self.result_bytes_max)
+        return self._own_results
+
+
+def _aligned(size_bytes: int) -> int:
+    return -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES

@@ -1,0 +1,118 @@
+"""The work between a program's phases: scoring models, and comparing symbols at a bar's close."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.features.exchanges import CrossSection, ModelScores, OtherSymbol
+from warptape.kernels.features.program import Exchange, Phase, Program
+from warptape.kernels.records import Records
+from warptape.stream.instruments import Instruments
+from warptape.stream.models import Model
+
+Values = NDArray[np.float64]
+
+
+class Operation(Protocol):
+    def __call__(self, slots: NDArray[np.int32], boundaries: NDArray[np.int32], inputs: Values) -> Values:
+        """From a row of inputs for each step to a row of results."""
+        ...
+
+
+class Exchanges:
+    def __init__(
+        self,
+        program: Program,
+        models: Mapping[tuple[str, str], Model],
+        instruments: Instruments,
+        steps: Records,
+        boundaries: NDArray[np.int32],
+    ) -> None:
+        self._moves, self._slots, self._boundaries = steps["moves"], steps["instrument"], boundaries
+        self._operations: dict[Exchange, Operation] = {}
+        self._others: list[_OtherSymbol] = []
+        self._triggers = 0
+        for exchange in (exchange for phase in program.phases for exchange in phase.exchanges):
+            self._triggers |= exchange.triggers
+            match exchange.operation:
+                case ModelScores(output, name):
+                    self._operations[exchange] = models[output, name]
+                case CrossSection(statistic):
+                    self._operations[exchange] = _CrossSection(statistic)
+                case OtherSymbol(name):
+                    self._others.append(_OtherSymbol(name, instruments, len(exchange.input_ports)))
+                    self._operations[exchange] = self._others[-1]
+
+    def are_due(self, step_count: int) -> bool:
+        return bool(self._triggers and (self._moves[:step_count] & self._triggers).any())
+
+    def run(self, phase: Phase, ports: Values) -> None:
+        for exchange in phase.exchanges:
+            due = np.flatnonzero(self._moves[: len(ports)] & exchange.triggers)
+            if len(due):
+                inputs = ports[due[:, None], exchange.input_ports]
+                results = self._operations[exchange](self._slots[due], self._boundaries[due], inputs)
+                ports[due[:, None], exchange.result_ports] = results
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        return {str(index): other.carried.copy() for index, other in enumerate(self._others)}
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        for index, other in enumerate(self._others):
+            other.carried = arrays[str(index)].copy()
+
+
+class _OtherSymbol:
+    """One symbol's value at this boundary, or at the last one where it had a bar."""
+
+    def __init__(self, name: str, instruments: Instruments, lanes: int) -> None:
+        self._name, self._instruments = name, instruments
+        self._is_named = np.zeros(0, bool)
+        self.carried = np.full(lanes, np.nan)
+
+    def __call__(self, slots: NDArray[np.int32], boundaries: NDArray[np.int32], inputs: Values) -> Values:
+        if new_names := self._instruments.names[len(self._is_named) :]:
+            matches = [self._name in (symbol, f"{symbol}@{venue}") for symbol, venue in new_names]
+            self._is_named = np.append(self._is_named, matches)
+        own = np.flatnonzero(self._is_named[slots])
+        values = np.vstack([self.carried, inputs[own]])
+        self.carried = values[-1]
+        return values[np.searchsorted(boundaries[own], boundaries, "right")]
+
+
+class _CrossSection:
+    """A statistic of the values that are not null at each boundary."""
+
+    def __init__(self, statistic: str) -> None:
+        self._statistic = statistic
+
+    def __call__(self, slots: NDArray[np.int32], boundaries: NDArray[np.int32], inputs: Values) -> Values:
+        with np.errstate(all="ignore"):
+            results = np.column_stack([self._of_lane(boundaries, lane) for lane in inputs.T])
+        return np.where(np.isfinite(results), results, np.nan)
+
+    def _of_lane(self, boundaries: NDArray[np.int32], lane: Values) -> Values:
+        # Sorting makes the sums independent of the order in which the instruments arrived.
+        order = np.lexsort((lane, boundaries))
+        order = order[~np.isnan(lane[order])]
+        groups, values, group_count = boundaries[order], lane[order], boundaries[-1] + 1
+        counts = np.bincount(groups, minlength=group_count)
+        if self._statistic == "count":
+            return counts[boundaries].astype(np.float64)
+        starts = np.cumsum(counts) - counts
+        if self._statistic == "rank":
+            is_new = np.ones(len(values), bool)
+            is_new[1:] = (np.diff(groups) != 0) | (np.diff(values) != 0)
+            runs = np.cumsum(is_new) - 1
+            ranks = np.full(len(lane), np.nan)
+            ranks[order] = (np.flatnonzero(is_new) + (np.bincount(runs) + 1) / 2)[runs] - starts[groups]
+            return ranks
+        least = np.append(values, np.nan)[starts]  # measuring from a member keeps a flat universe exact
+        means = least + np.bincount(groups, values - least[groups], group_count) / counts
+        if self._statistic == "mean":
+            return np.asarray(means[boundaries])
+        return np.asarray(
+            np.sqrt(np.bincount(groups, (values - means[groups]) ** 2, group_count) / counts)[boundaries]
+        )

@@ -1,0 +1,152 @@
+"""The pass over a batch's events."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels import records
+from warptape.kernels.addresses import event_at, ints_at, row_at, step_at
+from warptape.kernels.features.calendar import DAY_S
+from warptape.kernels.features.triggers import BOOK_LEVEL, BOOK_MESSAGE, QUOTE_EVENT
+from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.primitives.book import SNAPSHOT_STARTS
+from warptape.kernels.records import ADDS_VOLUME, CROSSED, LATE, NO_TIME, SECOND_NS, SETS_HIGH_LOW, SETS_LAST
+from warptape.stream.sequencer.bars import add_source_bar, add_trade, close_due_bars
+from warptape.stream.sequencer.layout import (
+    NEVER,
+    TIME_AHEAD,
+    TOO_MANY_BOOKS,
+    desk_at,
+    due_at,
+    instrument_at,
+    length_at,
+)
+from warptape.stream.sequencer.steps import add_rows, add_step, local_seconds
+
+AHEAD_MAX_NS = 60 * SECOND_NS
+"""An event time further ahead of its own arrival than this is not believed."""
+BOOKS_MAX = 8192
+REGULAR_HOURS_S = (9 * 3600 + 1800, 16 * 3600)
+NO_SUCH_INSTRUMENT = -1
+
+
+@kernel
+def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, int]:
+    """Turn events into steps until the batch is full, or a record needs the engine's attention.
+
+    Returns the records consumed, the market events among them, and the kind of that record or 0.
+    """
+    desk = desk_at(desk_address, 0)
+    desk.step_count = desk.new_book_count = desk.boundary = 0
+    for output in range(desk.output_count):
+        desk.row_counts[output] = 0
+    market_events = 0
+    for index in range(count):
+        event = event_at(events, index)
+        kind = event.kind
+        if kind == records.GAP or kind == records.RESET:
+            return index + 1, market_events, kind
+        is_timely = _advance_clock(desk, event)
+        if desk.next_due_ts <= desk.clock_ts and not close_due_bars(desk, event.received_ts):
+            return index, market_events, 0
+        if kind == records.END:
+            return index + 1, market_events, kind
+        if kind == records.CLOCK:
+            continue
+        if desk.step_count >= desk.batch_max:
+            return index, market_events, 0
+        if not 0 <= event.instrument < desk.instrument_count:
+            return index, market_events, NO_SUCH_INSTRUMENT
+        is_whole_event = kind != records.LEVEL or event.flags & records.ENDS_MESSAGE != 0
+        market_events += is_whole_event and not event.flags & records.WARM_UP
+        desk.counted[TIME_AHEAD] += is_whole_event and not is_timely
+        if kind == records.BAR:
+            for length in range(desk.length_count):
+                add_source_bar(desk, length, event, is_timely)
+        else:
+            _add_tick(desk, event, is_timely, is_whole_event)
+    return count, market_events, 0
+
+
+@subroutine
+def _advance_clock(desk: Any, event: Any) -> bool:
+    """Returns whether the event's time is believed."""
+    if event.kind == records.END:
+        for index in range(desk.length_count * desk.open_bars_max):
+            if due_at(desk.due, index).due_ts != NEVER:
+                desk.clock_ts = max(desk.clock_ts, due_at(desk.due, index).due_ts)
+        return True
+    if event.flags & records.WILD_TIME or (
+        event.received_ts != NO_TIME and event.ts > event.received_ts + AHEAD_MAX_NS
+    ):
+        return False
+    desk.greatest_ts = max(desk.greatest_ts, event.ts)
+    desk.clock_ts = max(desk.clock_ts, desk.greatest_ts - desk.grace_ns)
+    return True
+
+
+@subroutine
+def _add_tick(desk: Any, event: Any, is_timely: bool, is_whole_event: bool) -> None:
+    instrument = instrument_at(desk.instruments, event.instrument)
+    third, fourth = event.values[2], event.values[3]
+    if event.kind == records.QUOTE:
+        moves = QUOTE_EVENT
+        instrument.flags = instrument.flags & ~CROSSED | (event.values[0] > third) * CROSSED
+    elif event.kind == records.TRADE:
+        flags = _trade_flags(desk, event)
+        moves, third = 1 << (flags & (ADDS_VOLUME | SETS_LAST)), float(event.side)
+        for length in range(desk.length_count):
+            if is_timely and length_at(desk.lengths, length).is_used:
+                add_trade(desk, length, event, flags)
+    else:
+        if not _has_book(desk, instrument, event):
+            desk.counted[TOO_MANY_BOOKS] += is_whole_event
+            return
+        starts_snapshot = event.flags & records.STARTS_SNAPSHOT != 0
+        moves = BOOK_MESSAGE if is_whole_event else BOOK_LEVEL
+        third, fourth = float(event.side), 1.0 if starts_snapshot else 0.0
+        instrument.flags &= ~(CROSSED | starts_snapshot * records.STALE_BOOK)
+
+    ts = event.ts if is_timely else desk.greatest_ts
+    step = add_step(desk, event.instrument, moves, ts, ts, event.flags)
+    step.values[0], step.values[1] = event.values[0], event.values[1]
+    step.values[records.SIDE], step.values[SNAPSHOT_STARTS] = third, fourth
+    is_late = not is_timely or event.ts < desk.clock_ts
+    desk.late_events += is_late and is_whole_event
+    add_rows(desk, step, event.ts, event.received_ts, NO_TIME, event.flags, is_late * LATE)
+
+
+@subroutine
+def _trade_flags(desk: Any, event: Any) -> int:
+    flags = int(event.flags)
+    if flags & records.EXTENDED_HOURS:
+        opens_s, closes_s = REGULAR_HOURS_S
+        if opens_s <= local_seconds(desk, event.ts) % DAY_S < closes_s:
+            flags &= ~(SETS_LAST | SETS_HIGH_LOW)
+    return flags
+
+
+@subroutine
+def _has_book(desk: Any, instrument: Any, event: Any) -> bool:
+    if not instrument.has_book and desk.book_count < BOOKS_MAX:
+        instrument.has_book = True
+        ints_at(desk.new_books)[desk.new_book_count] = event.instrument
+        desk.book_count += 1
+        desk.new_book_count += 1
+    return bool(instrument.has_book)
+
+
+@kernel
+def flag_book_faults(desk_address: int, faults: NDArray[np.uint8]) -> None:
+    """Only the back end knows if a book is crossed or full, so those flags are added after it has run."""
+    desk = desk_at(desk_address, 0)
+    for index in range(desk.step_count):
+        step = step_at(desk.steps, index)
+        instrument = instrument_at(desk.instruments, step.instrument)
+        if step.moves & BOOK_MESSAGE:
+            instrument.book_faults = faults[index]
+        for output in range(desk.output_count if instrument.book_faults else 0):
+            row_index = ints_at(desk.row_indexes)[output * desk.steps_max + index]
+            if row_index >= 0:
+                row_at(desk.headers, output * desk.steps_max + row_index).flags |= instrument.book_faults
