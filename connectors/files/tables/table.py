@@ -43,6 +43,7 @@ class MemoryTable(Table):
     def __init__(self, table: pa.Table, name: str) -> None:
         self.name = name
         self.column_names = table.column_names
+        self.bar_ns = _stated_bar_ns(table.schema)
         self._table = table
 
     def chunks(self, names: list[str]) -> Chunks:
@@ -64,8 +65,7 @@ class ParquetTable(Table):
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
         self.column_names = self._schema.names
-        if (stated := (self._schema.metadata or {}).get(b"warptape.bar_ns", b"")).isdigit():
-            self.bar_ns = int(stated)  # `fetch` says, as a few sparse bars do not show their length
+        self.bar_ns = _stated_bar_ns(self._schema)
 
     def chunks(self, names: list[str]) -> Chunks:
         import pyarrow.parquet as pq
@@ -87,3 +87,9 @@ class ParquetTable(Table):
 
     def _damaged(self, error: Exception) -> WarptapeError:
         return WarptapeError(f"{self.name}: the Parquet file is truncated or damaged ({str(error).strip()})")
+
+
+def _stated_bar_ns(schema: pa.Schema) -> int | None:
+    """`fetch` states it, as a few sparse bars do not show their length."""
+    stated = (schema.metadata or {}).get(b"warptape.bar_ns", b"")
+    return int(stated) if stated.isdigit() else None
