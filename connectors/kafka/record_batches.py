@@ -7,8 +7,9 @@ import struct
 import time
 from collections.abc import Mapping
 
+import google_crc32c
 import numpy as np
-from aiokafka.record.util import calc_crc32c, encode_varint
+from aiokafka.record.util import encode_varint
 from numpy.typing import NDArray
 
 from warptape.connectors.kafka.messages import Messages
@@ -46,7 +47,7 @@ class RecordBatch:
         memory, count, time_ms = self._memory, self._count, self._time_ms
         summary = (0, count - 1, time_ms, time_ms, producer_id, producer_epoch, base_sequence, count)
         _SUMMARY.pack_into(memory, _PREFIX.size, *summary)
-        checksum = calc_crc32c(memory[_PREFIX.size :])
+        checksum = google_crc32c.value(memory[_PREFIX.size :])  # with the CPU instruction, unlike aiokafka
         _PREFIX.pack_into(memory, 0, 0, len(memory) - _LENGTH_ENDS_AT, -1, _MAGIC, checksum)
 
     def _build(self) -> memoryview:
