@@ -17,14 +17,27 @@ from warptape.kernels.errors import WarptapeError
 
 log = logging.getLogger(__name__)
 
+
+class InvalidRecordError(errors.BrokerResponseError):
+    """Since Kafka 2.4. aiokafka would call it an unknown error, and it would be retried for ever."""
+
+    errno = 87
+    message = "INVALID_RECORD"
+
+
+errors.kafka_errors.setdefault(InvalidRecordError.errno, InvalidRecordError)
+
+_SLOW_S = 5
 _RETRY_FIRST_S, _RETRY_MAX_S = 0.1, 2.0
 _CLOSE_TIMEOUT_S = 0.5
 _TOO_LARGE = "set message_bytes_max below the topic's max.message.bytes"
+_INVALID = "is it compacted? Arrow messages have no key"
 _REFUSALS: dict[type[Exception], str] = {  # that sending again cannot mend
     errors.MessageSizeTooLargeError: _TOO_LARGE,
     errors.RecordListTooLargeError: _TOO_LARGE,
     errors.TopicAuthorizationFailedError: "this user may not write to it",
-    errors.CorruptRecordException: "is it compacted? Arrow messages have no key",
+    errors.CorruptRecordException: _INVALID,
+    errors.for_code(InvalidRecordError.errno): _INVALID,
     errors.UnsupportedForMessageFormatError: "its message format is older than Kafka 0.11",
 }
 
@@ -57,13 +70,16 @@ class Producer:
     async def deliver(self, batches: dict[int, RecordBatch]) -> None:
         """Return when the broker has every batch, or raise WarptapeError if it never can."""
         pause_s = _RETRY_FIRST_S
-        while fault := await self._attempt(batches):
-            if fault != self.fault:
-                log.warning("%s (rows are kept, and sending is retried)", fault)
-            self.fault = fault
-            await self.close()
-            await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, _RETRY_MAX_S)
+        alarm = asyncio.get_running_loop().call_later(_SLOW_S, self._note_silence)
+        try:
+            while fault := await self._attempt(batches):
+                alarm.cancel()
+                self._note(fault)
+                await self.close()
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, _RETRY_MAX_S)
+        finally:
+            alarm.cancel()
         if self.fault:
             log.warning("Kafka at %s takes rows again", self._settings.address)
             self.fault = None
@@ -83,6 +99,14 @@ class Producer:
         with suppress(TimeoutError):
             await asyncio.wait_for(producer.client.close(), _CLOSE_TIMEOUT_S)
         self._current = None
+
+    def _note(self, fault: str) -> None:
+        if fault != self.fault:
+            log.warning("%s (rows are kept, and sending is retried)", fault)
+        self.fault = fault
+
+    def _note_silence(self) -> None:
+        self._note(f"Kafka at {self._settings.address} is not answering")
 
     async def _attempt(self, batches: dict[int, RecordBatch]) -> str | None:
         """Send the batches, removing those that are acknowledged, and say what went wrong."""

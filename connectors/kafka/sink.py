@@ -48,7 +48,7 @@ class KafkaSink:
 
     @property
     def fault(self) -> str | None:
-        """Why the last attempt to send failed; None once one has succeeded."""
+        """Why rows are not getting through; None once they are."""
         return self._producer.fault
 
     @property

@@ -79,7 +79,7 @@ def test_a_frozen_broker_repeats_nothing_when_it_thaws_and_does_not_hold_up_clos
         sink = await started_sink(own_broker, topic, request_timeout_s=120)
         own_broker.pause()
         sending = asyncio.create_task(send_all(sink, batches_of(ROWS, 50)))
-        await until(lambda: sink.oldest_unacknowledged_s > 1)
+        await until(lambda: "is not answering" in (sink.fault or ""))
         own_broker.resume()
         await sending
         messages = await asyncio.to_thread(own_broker.messages, topic)
