@@ -6,6 +6,7 @@ import numpy as np
 
 from warptape.connectors.scanning.compiling import inlined
 from warptape.connectors.scanning.machine import word_at
+from warptape.connectors.scanning.syntax import first_bytes
 from warptape.kernels.records import Records
 from warptape.stream.instruments import NAME_BYTES_MAX
 
@@ -32,8 +33,7 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 @inlined
 def _word(at: int, length: int, offset: int) -> Any:
     """Eight bytes of a name, without those past its end."""
-    spare_bits = np.uint64(8 * max(offset + 8 - length, 0))
-    return word_at(at + offset) << spare_bits >> spare_bits
+    return first_bytes(word_at(at + offset), length - offset if length - offset < 8 else 8)
 
 
 @inlined

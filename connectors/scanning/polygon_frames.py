@@ -5,32 +5,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.connectors.scanning.compiling import called, inlined, scanner
-from warptape.connectors.scanning.machine import address_of, byte_at, digit_run, word_at, word_of
+from warptape.connectors.scanning.compiling import inlined, scanner
+from warptape.connectors.scanning.machine import address_of, byte_at
 from warptape.connectors.scanning.names import INDEX
 from warptape.connectors.scanning.polygon_events import REASONS, UNKNOWN_EVENT, write_event
 from warptape.connectors.scanning.polygon_layouts import (
-    KEY_MULTIPLIER,
-    KEY_NUMBERS,
-    KEY_SHIFT,
-    KEY_WORDS,
     OTHER_KEY,
 )
+from warptape.connectors.scanning.polygon_objects import find_values
 from warptape.connectors.scanning.syntax import (
     CLOSE_ARRAY,
-    CLOSE_OBJECT,
-    COLON,
     COMMA,
     FRAME_BYTES_MAX,
     LINE_END,
     NOT_PLAIN,
     OPEN_ARRAY,
     OPEN_OBJECT,
-    QUOTE_MARK,
-    key_end,
-    number_end,
     skip_spaces,
-    string_end,
     value_end,
 )
 from warptape.kernels.records import NO_TIME, Records
@@ -48,8 +39,6 @@ WORK = np.dtype(
 
 # Why the kernel stopped. Only DONE and REJECTED have passed the frame in hand.
 DONE, REJECTED, NO_ROOM, NEW_NAMES, ASK_ORJSON = range(5)
-
-_KEY_CLOSE = np.uint64(word_of(b'":'))
 
 
 @scanner
@@ -92,7 +81,7 @@ def _scan_frame(
     has_more = byte_at(at) != (CLOSE_ARRAY if is_array else LINE_END)
     while has_more:
         is_object = byte_at(at) == OPEN_OBJECT
-        at = _find_values(at, work, vetted) if is_object else value_end(at, vetted)
+        at = find_values(at, work, vetted) if is_object else value_end(at, vetted)
         if at == NOT_PLAIN or at - start > FRAME_BYTES_MAX:
             return ASK_ORJSON, at, written
         if written == len(events):
@@ -113,65 +102,3 @@ def _scan_frame(
             return ASK_ORJSON, at, written
         at = skip_spaces(at + 1)
     return stop if byte_at(at) == LINE_END and at - start <= FRAME_BYTES_MAX else ASK_ORJSON, at, written
-
-
-@inlined
-def _find_values(at: int, work: Any, vetted: bool) -> int:
-    """Check an object, note in `work.starts` where its values are, and give its end."""
-    starts, null = work.starts, address_of(work.null)
-    for key in range(len(starts)):
-        starts[key] = null
-    at = skip_spaces(at + 1)
-    if byte_at(at) == CLOSE_OBJECT:
-        return at + 1
-    while True:
-        key, at = _read_key(at, vetted)
-        if at == NOT_PLAIN:
-            return NOT_PLAIN
-        if digit_run(at):
-            starts[key], at = at, number_end(at)
-        elif byte_at(at) == QUOTE_MARK:
-            starts[key], at = at, string_end(at, vetted)
-        else:
-            at = skip_spaces(at)
-            starts[key], at = at, value_end(at, vetted)
-        if at == NOT_PLAIN:
-            return NOT_PLAIN
-        if byte_at(at) != COMMA:
-            at = skip_spaces(at)
-            if byte_at(at) != COMMA:
-                return at + 1 if byte_at(at) == CLOSE_OBJECT else NOT_PLAIN
-        at += 1
-
-
-@inlined
-def _read_key(at: int, vetted: bool) -> tuple[Any, int]:
-    """A key's number, and the address after its colon.
-
-    Branching on the length, which the processor foresees, is quicker than waiting for a count.
-    """
-    word = word_at(at)
-    for length in range(4, 8):
-        if word >> np.uint64(8 * length - 16) & np.uint64(0xFFFF) == _KEY_CLOSE:
-            key = _key_number(word & np.uint64((1 << 8 * length) - 1))
-            if key != OTHER_KEY:
-                return key, at + length
-            break
-    return _read_any_key(at, vetted)
-
-
-@called
-def _read_any_key(at: int, vetted: bool) -> tuple[Any, int]:
-    at = skip_spaces(at)
-    value = key_end(at, vetted)
-    length = string_end(at, vetted) - at if value != NOT_PLAIN else 8
-    if length >= 8:
-        return np.uint8(OTHER_KEY), value
-    word = word_at(at) & np.uint64((1 << 8 * length) - 1)
-    return _key_number(word | np.uint64(COLON << 8 * length)), value
-
-
-@inlined
-def _key_number(word: Any) -> Any:
-    place = word * KEY_MULTIPLIER >> KEY_SHIFT
-    return KEY_NUMBERS[place] if KEY_WORDS[place] == word else np.uint8(OTHER_KEY)

@@ -92,11 +92,11 @@ LAYOUTS = np.array(
     ),
 )
 
-# A perfect hash of the keys, each taken with its quotes and colon as one word.
-KEY_MULTIPLIER, KEY_SHIFT = np.uint64(0x8D88348A7EED8D15), np.uint64(57)
+# A perfect hash of the keys, each taken as the word of its `,"key":`.
+KEY_MULTIPLIER, KEY_SHIFT = np.uint64(0x63CA828DD5F4B3B3), np.uint64(57)
 KEY_WORDS, KEY_NUMBERS = np.zeros(128, np.uint64), np.zeros(128, np.uint8)
 for _number, _key in enumerate(KEYS[1:], 1):
-    _word = word_of(f'"{_key}":'.encode())
+    _word = word_of(f',"{_key}":'.encode())
     _place = _word * int(KEY_MULTIPLIER) % 2**64 >> int(KEY_SHIFT)
     assert not KEY_WORDS[_place], "two keys share a place: choose another multiplier"
     KEY_WORDS[_place], KEY_NUMBERS[_place] = _word, _number

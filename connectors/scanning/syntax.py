@@ -6,6 +6,7 @@ which are passed over only when `vetted` says that orjson wrote it.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,13 @@ OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = b"[]{}"
 SPACE, TAB, RETURN, LINE_END = b" \t\r\n"
 _EXPONENT, _LOWER_CASE = ord("e"), 0x20
 _NULL, _TRUE, _FALSE = (np.uint64(word_of(name)) for name in (b"null", b"true", b"false"))
+
+
+@inlined
+def first_bytes(word: Any, count: int) -> Any:
+    """A word without what follows its first one to eight bytes."""
+    spare_bits = np.uint64(64 - 8 * count)
+    return word << spare_bits >> spare_bits
 
 
 @inlined

@@ -209,6 +209,21 @@ def test_damaged_frames_agree_with_the_reference():
     assert decode(*frames, received_ts=9) == (events, rejected)
 
 
+def test_a_stray_byte_anywhere_in_a_usual_frame_is_judged_as_orjson_judges_it():
+    usual = [
+        trade(c=[0, 12], i="7", trfi=202, ds="0.5"),
+        {"ev": "Q", "sym": "B", "bp": 0.5, "bs": 0, "t": MS},
+    ]
+    frame = json.dumps(usual, separators=(",", ":")).encode()
+    frames = [
+        frame[:at] + bytes([byte]) + frame[at + replaced :]
+        for at in range(len(frame))
+        for byte in b'\0\n ",-.01:[\\]e{}\xff'
+        for replaced in (0, 1)
+    ]
+    assert decode(*frames) == polygon_reference.decode(frames)
+
+
 def test_nothing_is_touched_past_the_text_or_the_array():
     def before_a_guard_page():
         memory = np.frombuffer(mmap.mmap(-1, 17 * mmap.PAGESIZE), np.uint8)
