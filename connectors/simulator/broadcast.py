@@ -81,7 +81,7 @@ class Broadcast:
                 continue
             if self._topics:
                 stop = int(min(stop, start + self._strikes.frames_until_next))
-                self._send(Block(block.frames[start:stop], block.due_s[start:stop]))
+                self._send(Block(block.frames[start:stop], block.due_s[start:stop], block.topics))
                 for name in self._strikes.after(stop - start):
                     self._strike(name)
                 await self._mind_backlogs()
@@ -89,7 +89,8 @@ class Broadcast:
 
     def _send(self, block: Block) -> None:
         for connection in self._connections:
-            if frames := connection.subscriptions.select(block.frames):
+            wanted = connection.subscriptions
+            if frames := block.frames if block.topics == wanted.topics else wanted.select(block.frames):
                 connection.send(self._damaged(frames) if self._damages_due else frames)
                 if self._watcher:
                     self._watcher(Block(frames, block.due_s))

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import struct
 from collections.abc import Iterable
+from functools import lru_cache
+from itertools import repeat
 from typing import Any, Protocol, cast
 
 import orjson
@@ -155,9 +157,12 @@ class Connection:
 
     def _write(self, payloads: list[bytes], opcode: int) -> None:
         if payloads and self.is_open and not self._transport.is_closing():
-            self._transport.write(b"".join([_header(opcode, len(payload)) + payload for payload in payloads]))
+            parts = payloads * 2
+            parts[::2], parts[1::2] = map(_header, repeat(opcode), map(len, payloads)), payloads
+            self._transport.write(b"".join(parts))
 
 
+@lru_cache(maxsize=4096)
 def _header(opcode: int, size: int) -> bytes:
     """The start of an unmasked frame: RFC 6455, section 5.2."""
     if size < 126:

@@ -37,14 +37,23 @@ class Faults:
     """REST requests allowed in each window."""
     rest_window: float = 60.0
     page_size: int = 50_000
+    split: tuple[str, ...] = ()
+    """Symbols that have split four for one on the day that the market starts."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.lag < 1:
             raise WarptapeError("the fault lag is the share of each second that is lost: from 0 to below 1")
 
 
-_USUAL_VALUES = {"drop_at_auth": 2, "slow_consumer": 8 << 20, "lag": 0.5, "delay": 900, "rest_limit": 5}
-_USUAL_VALUES |= {"page_size": 100, "rest_window": 60, **dict.fromkeys(STRIKES, STRIKE_FRAMES)}
+_USUAL_VALUES: dict[str, Any] = dict.fromkeys(STRIKES, STRIKE_FRAMES)
+_USUAL_VALUES |= {
+    "drop_at_auth": 2,
+    "not_authorized": "Q",
+    "slow_consumer": 8 << 20,
+    "lag": 0.5,
+    "delay": 900,
+}
+_USUAL_VALUES |= {"rest_limit": 5, "rest_window": 60, "page_size": 100, "split": "AAPL"}
 _KINDS: dict[str, type] = dict.fromkeys(STRIKES, int)
 _KINDS |= {
     option.name: type(option.default) for option in fields(Faults) if option.name not in ("strikes", "seed")
@@ -68,7 +77,7 @@ def _read_fault(text: str) -> tuple[str, Any]:
             raise WarptapeError(f"the fault {spelling} takes no value")
         return name, True
     if kind is tuple:
-        return name, tuple((value or "Q").split(","))
+        return name, tuple((value or _USUAL_VALUES[name]).split(","))
     try:
         if 0 < (number := kind(value or _USUAL_VALUES[name])) < 1e9:
             return name, number

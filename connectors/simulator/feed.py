@@ -9,6 +9,8 @@ class Block(NamedTuple):
     frames: list[bytes]
     due_s: list[float]
     """When each frame is meant to be sent, in order, as `time.time()` gives it; 0 for at once."""
+    topics: frozenset[Topic] | None = None
+    """If the frames are known to hold only these, a client that wants just these needs no filter."""
 
 
 class Feed(Protocol):

@@ -69,7 +69,7 @@ class MarketFeed:
         ticks = self.market.ticks(self.market.numbers(self._turns, span))
         firsts = np.diff(ticks[:, NUMBER] // self.market.schedule.events_per_frame, prepend=-1) > 0
         elapsed_ms = np.concatenate([times_ms, ticks[firsts, TIME_MS]]) - self.market.start_ms
-        return Block(frames + self.market.as_frames(ticks), self._due_s(elapsed_ms).tolist())
+        return Block(frames + self.market.as_frames(ticks), self._due_s(elapsed_ms).tolist(), topics)
 
     def _due_s(self, elapsed_ms: Any) -> Any:
         return self.opened_s + elapsed_ms / (1000 * (1 - self._faults.lag))

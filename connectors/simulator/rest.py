@@ -24,11 +24,13 @@ from warptape.kernels.records import QUOTE, TRADE
 
 _SPANS_MS = {"second": 1000, "minute": 60_000, "hour": 3_600_000, "day": 86_400_000}
 _PAGE_TRADES_MAX = 1 << 20
+_NEW_YORK = ZoneInfo("America/New_York")
+_SPLIT_RATIO = 4
 
 Page = tuple[list[dict[str, Any]], int | None]
 """Results, and the cursor of the next page if there is one."""
-Endpoint = Callable[[SimulatedMarket, int, Mapping[str, str], int], Page]
-"""From the market, its time now, the request's parameters and the most results allowed."""
+Endpoint = Callable[[SimulatedMarket, int, Mapping[str, str], Faults], Page]
+"""From the market, its time now, the request's parameters and the faults."""
 
 
 class Rest:
@@ -41,8 +43,8 @@ class Rest:
             "/v2/aggs/ticker/{ticker}/range/{count}/{span}/{from}/{to}": _bars,
             "/v3/trades/{ticker}": lambda *arguments: _ticks(TRADE, *arguments),
             "/v3/quotes/{ticker}": lambda *arguments: _ticks(QUOTE, *arguments),
-            "/v3/reference/splits": lambda *_: ([], None),
-            "/stocks/v1/splits": lambda *_: ([], None),
+            "/v3/reference/splits": _splits,
+            "/stocks/v1/splits": _splits,
         }
         return [web.get(path, self._handler(endpoint)) for path, endpoint in endpoints.items()]
 
@@ -58,7 +60,7 @@ class Rest:
             if self._is_over_limit():
                 return _reply(429, status="ERROR", error="Too many requests.")
             try:
-                arguments = (feed.market, feed.now_ms(), asked, self._faults.page_size)
+                arguments = (feed.market, feed.now_ms(), asked, self._faults)
                 results, cursor = await asyncio.to_thread(endpoint, *arguments)
             except (ValueError, OverflowError) as error:
                 return _reply(400, status="ERROR", error=f"Could not use the request: {error}")
@@ -81,7 +83,7 @@ def _reply(code: int, **body: Any) -> web.Response:
     return web.Response(status=code, body=orjson.dumps(body), content_type="application/json")
 
 
-def _bars(market: SimulatedMarket, now_ms: int, asked: Mapping[str, str], page_size: int) -> Page:
+def _bars(market: SimulatedMarket, now_ms: int, asked: Mapping[str, str], faults: Faults) -> Page:
     """The cursor is a bar's start. As at the vendor, the last bar may still be open."""
     length_ms = int(asked["count"]) * _SPANS_MS.get(asked["span"], 0)
     if not 0 < length_ms <= _SPANS_MS["day"]:
@@ -98,14 +100,32 @@ def _bars(market: SimulatedMarket, now_ms: int, asked: Mapping[str, str], page_s
     starts = starts[starts.index(int(asked.get("cursor", starts[0]))) :]
     events_per_bar = length_ms / 1000 * market.schedule.rate
     affordable = int(market.span_holding(_PAGE_TRADES_MAX, turns) / events_per_bar)
-    count = max(1, min(int(asked.get("limit", 5000)), page_size, affordable))
+    underlying = length_ms // (1000 if asked["span"] == "second" else 60_000)  # the limit counts these
+    count = max(1, min(int(asked.get("limit", 5000)) // underlying, faults.page_size, affordable))
     low_ms, high_ms = sorted((starts[0], starts[:count][-1]))
     bars = build_bars(market, turns, range(low_ms, min(high_ms + length_ms, now_ms), length_ms))
     results = [{"t": start_ms, **fields} for _, start_ms, fields in bars]
+    if asked["ticker"] in faults.split and asked.get("adjusted") == "false":
+        _undo_split(results, _period(_opening_day(market), 1000, market)[0])
     return results[::-1] if is_descending else results, next(iter(starts[count:]), None)
 
 
-def _ticks(kind: int, market: SimulatedMarket, now_ms: int, asked: Mapping[str, str], page_size: int) -> Page:
+def _splits(market: SimulatedMarket, now_ms: int, asked: Mapping[str, str], faults: Faults) -> Page:
+    split = {"execution_date": _opening_day(market), "split_from": 1, "split_to": _SPLIT_RATIO}
+    return [{"ticker": symbol, **split} for symbol in faults.split], None
+
+
+def _undo_split(bars: list[dict[str, Any]], split_ms: int) -> None:
+    for bar in (bar for bar in bars if bar["t"] < split_ms):
+        bar |= {key: bar[key] * _SPLIT_RATIO for key in ("o", "h", "l", "c", "vw")}
+        bar["v"] /= _SPLIT_RATIO
+
+
+def _opening_day(market: SimulatedMarket) -> str:
+    return datetime.fromtimestamp(market.start_ms / 1000, _NEW_YORK).date().isoformat()
+
+
+def _ticks(kind: int, market: SimulatedMarket, now_ms: int, asked: Mapping[str, str], faults: Faults) -> Page:
     """The cursor is an event's number."""
     lows_ns, highs_ns = [0], [now_ms * 1_000_000]
     for suffix in ("", ".gte", ".gt", ".lte", ".lt"):
@@ -116,7 +136,7 @@ def _ticks(kind: int, market: SimulatedMarket, now_ms: int, asked: Mapping[str, 
     first, stop = (market.number_at(-(-time_ns // 1_000_000)) for time_ns in (max(lows_ns), min(highs_ns)))
 
     turns = market.turns(kind, [canonical_symbol(asked["ticker"])])
-    limit = max(1, min(int(asked.get("limit", 1000)), page_size))
+    limit = max(1, min(int(asked.get("limit", 1000)), faults.page_size))
     reach = market.span_holding(limit + 1, turns)
     if asked.get("order") == "asc":
         first = max(first, int(asked.get("cursor", first)))
@@ -132,7 +152,7 @@ def _period(text: str, units_per_s: int, market: SimulatedMarket) -> tuple[int, 
     """The start and end of a date, or of an instant that is already in these units."""
     if text.isdigit():
         return int(text), int(text) + 1
-    zone = UTC if market.dialect.per_venue else ZoneInfo("America/New_York")
+    zone = UTC if market.dialect.per_venue else _NEW_YORK
     start = datetime.combine(date.fromisoformat(text), datetime.min.time(), zone)
     return int(start.timestamp()) * units_per_s, int((start + timedelta(days=1)).timestamp()) * units_per_s
 

@@ -4,10 +4,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from warptape.connectors.files.reading import blocks_of
+from warptape.connectors.polygon.decoder import PolygonDecoder
 from warptape.connectors.simulator.market import START_MS, SimulatedMarket
 from warptape.connectors.simulator.schedule import Schedule
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ENDS_MESSAGE, LEVEL, QUOTE, STARTS_SNAPSHOT, TRADE
+from warptape.stream.rejects import Rejects
 
 
 def parsed(frames):
@@ -48,6 +51,20 @@ def test_stock_records_say_what_the_frames_say():
         else:
             expected = [QUOTE, *(event[key] or np.nan for key in ("bp", "bs", "ap", "as"))]
         assert np.array_equal([record["kind"], *record["values"][:4]], expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["stocks", "crypto"])
+def test_records_are_what_the_decoder_makes_of_the_frames(name):
+    market, rejects = SimulatedMarket(50, market=name), Rejects()
+    records = market.events(7000)
+    decoder = PolygonDecoder(market.instruments(), rejects)
+    decoder.feed_lines(b"\n".join(SimulatedMarket(50, market=name).frames(1000)) + b"\n")
+    decoded = np.concatenate([block.copy() for block in blocks_of(decoder)])
+    assert rejects.counts() == {}
+    for field in ("ts", "instrument", "kind", "side", "flags"):
+        assert np.array_equal(records[field], decoded[field]), field
+    is_used = np.arange(5) < np.where(records["kind"] == QUOTE, 4, 2)[:, None]
+    assert np.array_equal(records["values"][is_used], decoded["values"][is_used], equal_nan=True)
 
 
 def test_stocks_have_cent_quotes_and_the_vendors_quirks():

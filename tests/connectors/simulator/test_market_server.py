@@ -1,6 +1,8 @@
 import asyncio
 import time
 from collections import defaultdict
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 from polygon import RESTClient, WebSocketClient
@@ -161,6 +163,26 @@ def test_history_reaches_back_for_warm_up_newest_first():
     assert [bar.timestamp for bar in bars] == [bars[0].timestamp - 60_000 * back for back in range(len(bars))]
     assert len(bars) >= 30
     assert unknown == []
+
+
+def test_unadjusted_bars_from_before_a_split_are_on_the_old_scale():
+    def bars(adjusted):
+        span = (0, int(time.time() * 1000))
+        return lambda rest: rest.list_aggs("AAPL", 1, "hour", *span, adjusted=adjusted)
+
+    async def scenario():
+        faults = Faults(split=("AAPL",))
+        feed = MarketFeed(SimulatedMarket(12, schedule=Schedule(rate=20, period_s=3600)), seconds=0)
+        async with Simulator(feed, faults=faults) as simulator:
+            fetches = (bars(True), bars(False), lambda rest: rest.list_splits())
+            return [await fetched(simulator, fetch) for fetch in fetches]
+
+    adjusted, unadjusted, (split,) = asyncio.run(scenario())
+    assert (split.ticker, split.split_from, split.split_to) == ("AAPL", 1, 4)
+    midnight = datetime.fromisoformat(split.execution_date).replace(tzinfo=ZoneInfo("America/New_York"))
+    ratios = [4 if bar.timestamp < midnight.timestamp() * 1000 else 1 for bar in adjusted]
+    assert len(ratios) >= 24
+    assert [old.close / new.close for old, new in zip(unadjusted, adjusted, strict=True)] == ratios
 
 
 def test_rest_refuses_a_wrong_key_a_bad_request_and_too_many_requests():

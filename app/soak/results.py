@@ -1,0 +1,97 @@
+"""Judges a soak, and writes its files."""
+
+import json
+import platform
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from warptape.soak.analysis import clearing_times_s, growth_per_hour, study, write_hdr_log
+from warptape.soak.driver import Observations, Target
+from warptape.soak.page import page_of
+from warptape.soak.plan import Plan, Recordings
+
+RESULTS_VERSION = 1
+_PERCENTILES = [100 - 100 / 2 ** (step / 4) for step in range(81)]
+
+
+def write_results(plan: Plan, target: Target, seen: Observations, folder: Path) -> dict[str, Any]:
+    results = _measure(plan, target, seen)
+    failures = _failures(plan, seen, results)
+    results = {"version": RESULTS_VERSION, "passed": not failures, "failures": failures, **results}
+    (folder / "soak.json").write_text(json.dumps(results, indent=1) + "\n")
+    write_hdr_log(folder / "soak.hlog", seen.read_samples, seen.start_s, plan.interval_s)
+    (folder / "soak.html").write_text(page_of(results), encoding="utf-8")
+    return results
+
+
+def _measure(plan: Plan, target: Target, seen: Observations) -> dict[str, Any]:
+    rows, frames = (
+        study(path, seen.start_s, plan.interval_s) for path in (seen.read_samples, seen.sent_samples)
+    )
+    ends_s = plan.burst_ends_s()
+    clearing_s = clearing_times_s(seen.read_samples, seen.start_s, ends_s)
+    seconds, memory_mb = zip(*seen.memory_mb, strict=True)
+    return {
+        "load": _load(plan) | {"format": target.row_format},
+        "machine": f"{psutil.cpu_count()} cores of {_processor()}",
+        "warptape": version("warptape"),
+        "seconds": seen.seconds,
+        "events_per_s": seen.ledger.events_sent / max(seen.seconds, 1e-3),
+        **asdict(seen.ledger),
+        "faults": seen.struck,
+        "latency_us": rows.whole.summary_us(),
+        "generator_lag_us": frames.whole.summary_us(),
+        "bursts": [
+            {"end_s": end_s, "clear_s": took_s} for end_s, took_s in zip(ends_s, clearing_s, strict=True)
+        ],
+        "memory_mb": {
+            "start": memory_mb[0],
+            "peak": max(memory_mb),
+            "end": memory_mb[-1],
+            "growth_per_hour": growth_per_hour(seconds, memory_mb),
+        },
+        "cpu_s": seen.cpu_s,
+        "service": seen.service_report,
+        "percentiles": {
+            "percent": _PERCENTILES,
+            "latency_us": [time_ns / 1000 for time_ns in rows.whole.percentiles_ns(_PERCENTILES)],
+            "generator_lag_us": [time_ns / 1000 for time_ns in frames.whole.percentiles_ns(_PERCENTILES)],
+        },
+        "timeline": {
+            "interval_s": plan.interval_s,
+            "latency_us": rows.timeline,
+            "generator_lag_us": frames.timeline,
+            "memory_mb": [{"second": second, "resident": resident} for second, resident in seen.memory_mb],
+        },
+    }
+
+
+def _failures(plan: Plan, seen: Observations, results: dict[str, Any]) -> list[str]:
+    is_recording = isinstance(plan.source, Recordings)
+    failures = list(seen.ledger.failures(is_recording=is_recording, has_outages=plan.has_outages))
+    p99_ms = results["latency_us"]["p99"] / 1000
+    if plan.p99_ms_max is not None and p99_ms > plan.p99_ms_max:
+        failures.append(f"p99 was {p99_ms:,.1f} ms, over the limit of {plan.p99_ms_max:g} ms")
+    slowest_s = max((burst["clear_s"] for burst in results["bursts"]), default=0)
+    if slowest_s > plan.clear_s_max:
+        failures.append(
+            f"a backlog took {slowest_s:.1f} s to clear, over the limit of {plan.clear_s_max:g} s"
+        )
+    return failures
+
+
+def _load(plan: Plan) -> dict[str, Any]:
+    common = {"market": plan.market, "stall_s": plan.stall_s, "seed": plan.faults.seed}
+    if isinstance(plan.source, Recordings):
+        return {"recordings": [path.name for path in plan.source.paths], "speed": plan.source.speed, **common}
+    return {"simulated_symbols": len(plan.source.symbols), **asdict(plan.source.schedule), **common}
+
+
+def _processor() -> str:
+    """Linux names the model only in this file."""
+    lines = path.read_text().splitlines() if (path := Path("/proc/cpuinfo")).exists() else []
+    return next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
