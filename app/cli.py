@@ -10,13 +10,15 @@ from warptape.commands.fetch import fetch
 from warptape.commands.replay import replay
 from warptape.commands.run import run
 from warptape.commands.simulate import simulate
+from warptape.commands.soak import soak
 from warptape.commands.tail import tail
 from warptape.kernels.errors import WarptapeError
 from warptape.logs import start_logging
+from warptape.options import Command
 
 log = logging.getLogger(__name__)
 
-COMMANDS = [run, replay, simulate, tail, fetch]
+COMMANDS: list[Command] = [run, replay, simulate, soak, tail, fetch]
 
 cli = typer.Typer(
     add_completion=False,

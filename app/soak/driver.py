@@ -19,6 +19,7 @@ from warptape.soak.ledger import Ledger
 from warptape.soak.plan import EXTRA_REJECTS, EXTRA_TRADES, Plan
 from warptape.soak.reader import Reader
 from warptape.soak.service import Service
+from warptape.stream.sequencer.layout import COUNTED
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,9 @@ class _Run:
             events_damaged=extra_rejects,
             events_skipped=self._generator.events_skipped,
             events_processed=report["events"],
-            events_rejected=sum(report["rejected"].values()),
+            events_rejected=sum(
+                count for reason, count in report["rejected"].items() if reason not in COUNTED
+            ),
             rows_expected=self._generator.rows_expected + self._extra_trades,
             rows_read=self._reader.counts.rows,
             rows_repeated=self._reader.counts.repeats,

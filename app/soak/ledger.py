@@ -13,6 +13,7 @@ class Ledger:
     """Made by the market while the service was not connected, and so not sent."""
     events_processed: int
     events_rejected: int
+    """Not those that the engine took and also counted, such as late trades."""
     rows_expected: int
     rows_read: int
     rows_repeated: int
