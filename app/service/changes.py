@@ -9,8 +9,8 @@ from typing import Any
 from warptape.connectors.live.entries import ModelSwap
 from warptape.connectors.live.recorder import Recorder
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import FeatureSet, ModelSpec
-from warptape.service.epochs import Epoch, with_weights
+from warptape.kernels.features.spec import ModelSpec
+from warptape.service.epochs import Epoch, Weights, models_of, with_weights
 from warptape.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _CAN_CHANGE: dict[str, Any] = {"feed": {"subscribe"}, "outputs": {"__all__": _MO
 class Changes:
     def __init__(self, settings: Settings, epoch: Epoch, recorder: Recorder) -> None:
         self._settings, self._recorder = settings, recorder
-        self._features = with_weights(epoch.features, epoch.swapped)
+        self._features = epoch.current_features
         self._subscribed = settings.feed.subscribe
 
     async def reread(self) -> None:
@@ -43,21 +43,21 @@ class Changes:
         if fixed := [key for key in now if now[key] != before[key]]:
             log.warning("the change to %s needs a restart", ", ".join(fixed))
 
-    def _read(self) -> tuple[Settings, dict[str, bytes]]:
+    def _read(self) -> tuple[Settings, Weights]:
         settings = self._settings.reread()
-        wanted = _models(settings.feature_set())
+        old, new = models_of(self._features), models_of(settings.feature_set())
+        if [replace(model, onnx=b"") for model in old] != [replace(model, onnx=b"") for model in new]:
+            return settings, {}
         swaps = {}
-        for name, model in _models(self._features).items():
-            new = wanted.get(name, model)
-            if new.onnx != model.onnx and replace(new, onnx=model.onnx) == model:
-                if (count := _count_scores(new)) != _count_scores(model):
-                    raise WarptapeError(f"the new model {name!r} gives {count} scores, unlike the old one")
-                swaps[name] = new.onnx
+        for was, now in zip(old, new, strict=True):
+            if now.onnx == was.onnx:
+                continue
+            if any(len({each.onnx for each in models if each.name == now.name}) > 1 for models in (old, new)):
+                raise WarptapeError(f"different models are called {now.name!r}, so none can be swapped")
+            if (count := _count_scores(now)) != _count_scores(was):
+                raise WarptapeError(f"the new model {now.name!r} gives {count} scores, unlike the old one")
+            swaps[now.name] = now.onnx
         return settings, swaps
-
-
-def _models(features: FeatureSet) -> dict[str, ModelSpec]:
-    return {model.name: model for output in features.outputs for model in output.models}
 
 
 def _count_scores(model: ModelSpec) -> int:

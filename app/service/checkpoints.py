@@ -1,7 +1,7 @@
 """A state folder's checkpoints: what one holds, and which are kept."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,8 @@ class Checkpoint:
 
     epoch: Epoch
     position: int
+    names: Sequence[tuple[str, str | None]]
+    """Of all instruments by slot: the player may hold events of some that the engine has yet to see."""
     engine: Arrays
     player: Arrays
 
@@ -49,7 +51,11 @@ class Checkpoints:
         parts = {"engine": checkpoint.engine, "player": checkpoint.player}
         write_checkpoint(
             self._path(Place(checkpoint.epoch.begun_at, checkpoint.position)),
-            {"epoch": checkpoint.epoch.model_dump_json(), "position": checkpoint.position},
+            {
+                "epoch": checkpoint.epoch.model_dump_json(),
+                "position": checkpoint.position,
+                "names": checkpoint.names,
+            },
             {f"{part}/{name}": array for part, arrays in parts.items() for name, array in arrays.items()},
         )
 
@@ -104,7 +110,9 @@ class Checkpoints:
             {name.removeprefix(part): array for name, array in arrays.items() if name.startswith(part)}
             for part in ("engine/", "player/")
         )
-        return Checkpoint(Epoch.parse(description["epoch"]), description["position"], engine, player)
+        return Checkpoint(
+            Epoch.parse(description["epoch"]), description["position"], description["names"], engine, player
+        )
 
     def _path(self, place: Place) -> Path:
         return self.folder / f"{place.begun_at:020d}-{place.position:020d}.npz"

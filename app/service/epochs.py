@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from warptape.connectors.live.entries import Configuration, Entry, ModelSwap
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import FeatureSet
+from warptape.kernels.features.spec import FeatureSet, ModelSpec
 
 Weights = dict[str, bytes]
 """ONNX files by model name."""
@@ -66,12 +66,22 @@ class Epoch(BaseModel):
         return self
 
     @property
-    def weights(self) -> Weights:
-        return weights_of(self.features) | self.swapped
+    def current_features(self) -> FeatureSet:
+        return with_weights(self.features, self.swapped)
+
+    @property
+    def replaced(self) -> Weights:
+        """The weights that `swapped` has taken the place of."""
+        return {model.name: model.onnx for model in models_of(self.features) if model.name in self.swapped}
 
 
-def weights_of(features: FeatureSet) -> Weights:
-    return {model.name: model.onnx for output in features.outputs for model in output.models}
+def models_of(features: FeatureSet) -> list[ModelSpec]:
+    """Models of different outputs may share a name, and a swap then applies to them all."""
+    return [model for output in features.outputs for model in output.models]
+
+
+def have_equal_weights(one: FeatureSet, other: FeatureSet) -> bool:
+    return [model.onnx for model in models_of(one)] == [model.onnx for model in models_of(other)]
 
 
 def with_weights(features: FeatureSet, weights: Weights) -> FeatureSet:

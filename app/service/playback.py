@@ -36,6 +36,8 @@ class Playback:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.engine.restore(checkpoint.engine)
+        for symbol, venue in checkpoint.names:
+            self.engine.instruments.slot(symbol, venue)
         self._player.restore(checkpoint.player)
         self.epoch, self.position = checkpoint.epoch, checkpoint.position
 
@@ -71,11 +73,12 @@ class Playback:
     def capture(self, pipeline: Pipeline) -> asyncio.Task[Checkpoint]:
         """Call between entries. Gives the state as it is now, once the sinks have acknowledged its rows."""
         epoch, position, player = self.epoch, self.position, self._player.snapshot()
+        names = list(self.engine.instruments.names)
         engine, acknowledged = pipeline.call(self._copy_state), pipeline.acknowledged()
 
         async def complete() -> Checkpoint:
             await acknowledged
-            return Checkpoint(epoch, position, await engine, player)
+            return Checkpoint(epoch, position, names, await engine, player)
 
         return asyncio.create_task(complete())
 

@@ -12,7 +12,7 @@ from warptape.connectors.live.reader import JournalReader
 from warptape.engines import open_engine
 from warptape.kernels.records import SECOND_NS
 from warptape.service.checkpoints import Checkpoint, Checkpoints
-from warptape.service.epochs import Epoch, weights_of, with_weights
+from warptape.service.epochs import Epoch, have_equal_weights, with_weights
 from warptape.service.playback import Playback, time_at
 from warptape.settings import Settings
 from warptape.stream.engine import Engine
@@ -57,8 +57,12 @@ class Recovery:
         """Compile everything. Give the playback at its starting point, and the epoch for new rows."""
         features, last = self._settings.feature_set(), self._last
         engine = None
-        if last and last.weights == weights_of(features) and last.instruments_max == instruments.limit:
-            as_begun = with_weights(features, weights_of(last.features))
+        if (
+            last
+            and last.instruments_max == instruments.limit
+            and have_equal_weights(last.current_features, features)
+        ):
+            as_begun = with_weights(features, last.replaced)
             engine = open_engine(self._settings, as_begun, instruments, rejects)
             if engine.fingerprint == last.fingerprint and (playback := self._resume(engine, last, vendor)):
                 return playback, last

@@ -14,7 +14,7 @@ from warptape.engines import open_engine
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import FeatureSet
 from warptape.service.checkpoints import Checkpoint, Checkpoints
-from warptape.service.epochs import Epoch, weights_of
+from warptape.service.epochs import Epoch, have_equal_weights
 from warptape.service.playback import Playback, time_at
 from warptape.settings import Settings, load_settings
 from warptape.settings.outputs import MAIN_OUTPUT, OutputSection
@@ -146,7 +146,7 @@ def _shadow(own: Epoch, recorded: Epoch) -> Epoch:
 
 
 def _agree(one: Epoch, other: Epoch) -> bool:
-    return one.fingerprint == other.fingerprint and weights_of(one.features) == weights_of(other.features)
+    return one.fingerprint == other.fingerprint and have_equal_weights(one.features, other.features)
 
 
 def _oldest_checkpoint(folder: Path, start: int, begun_at: int | None = None) -> Checkpoint | None:
