@@ -1,0 +1,314 @@
+"""The real service, with crashes, stalls and damage drawn from a seed, under a fake clock.
+
+Only the socket and the broker are stand-ins. A crash is a copy of the folder and the broker at one instant.
+"""
+
+import asyncio
+import logging
+import shutil
+from functools import partial
+
+import pytest
+
+from support.lockstep import Lockstep
+from support.models import lstm_model
+from support.rows import as_dicts
+from support.scripted import KEY, MS, T0_MS, frame, trade
+from support.service import distinct
+from warptape.connectors.live.entries import Frames, Started
+from warptape.connectors.live.feed import FeedStatus
+from warptape.connectors.live.journal import Journal
+from warptape.monitor import Monitor
+from warptape.service import live
+from warptape.service.checkpoints import NEWEST_KEPT, OLDER_KEPT, Checkpoints
+from warptape.service.replay import open_legs
+from warptape.settings import load_settings
+from warptape.stream.pipeline import Pipeline
+
+SUMS = {"number": "size", "total": "rolling_sum(size, 5)", "closed": "close"}
+MEANS = {"number": "size", "mean": "sma(size, 4)"}
+SYMBOLS = ("AAA", "BBB", "CCC")
+
+
+class World:
+    """A feed of numbered trades, a state folder and a broker, which outlive the runs."""
+
+    def __init__(self, seed, folder, monkeypatch):
+        self.loop = Lockstep(seed, monkeypatch)
+        self.draw = self.loop.random
+        self.folder = folder / "state"
+        self.trades = 0
+        self.broker = []  # (epoch, row)
+        self.is_broker_up = True
+        monkeypatch.setattr(live, "Recorder", partial(FakeRecorder, self))
+        monkeypatch.setattr(live, "Journal", partial(Journal, segment_bytes=1500, tail_bytes=3000))
+        monkeypatch.setattr(live, "tune_interpreter", lambda: None)
+        monkeypatch.setattr(
+            live, "open_sinks", lambda _, s, epoch, *__: {"features": [FakeSink(self, epoch)]}
+        )
+
+    def settings(self, features=None, state=None, **flags):
+        state = {"folder": self.folder, "checkpoint_every": "10s"} | (state or {})
+        flags |= {"max_batch": self.draw.choice([1, 7, 1000]), "device": "cpu"}
+        flags |= {"on": "trade", "feed": {"api_key": KEY}} if features else {}
+        return load_settings(features=features, state=state, **flags)
+
+    async def run(self, seconds, features=SUMS, *, crash=False, during=None, **options):
+        settings = self.settings(features, **options)
+        settings._load = lambda: settings
+        stop, reread = asyncio.Event(), asyncio.Event()
+        running = asyncio.create_task(live.LiveRun(settings, Monitor(settings)).run(stop, reread))
+        if during:
+            await asyncio.sleep(seconds)
+            during(reread)
+        await asyncio.wait([running], timeout=seconds)
+        if crash:
+            image, published = shutil.copytree(self.folder, self.folder.with_name("image")), list(self.broker)
+            trades = self.trades
+        stop.set()
+        await running
+        if crash:
+            shutil.rmtree(self.folder)
+            image.rename(self.folder)
+            self.broker, self.trades = published, trades
+
+    async def replay(self, features=None, **options):
+        """The rows of each leg."""
+        legs = []
+        for leg in open_legs(self.folder, self.settings(features, **options)):
+            sink = FakeSink(None, None)
+            pipeline = Pipeline(leg.engine, {"features": [sink]})
+            await pipeline.start()
+            await leg.pour(pipeline)
+            await pipeline.close(3600)
+            legs.append(sink.rows)
+        return legs
+
+    def published(self):
+        """Each epoch's rows by identity, in order of first sight."""
+        epochs = dict.fromkeys(epoch for epoch, _ in self.broker)
+        return [distinct(row for epoch, row in self.broker if epoch == each) for each in epochs]
+
+    def damage(self, count):
+        for path in sorted((self.folder / "checkpoints").glob("*.npz"))[-count:]:
+            path.write_bytes(path.read_bytes()[:-100])
+
+
+class FakeRecorder:
+    vendor = "polygon"
+
+    def __init__(self, world, settings, journal, *_):
+        self.world, self.record, self.status = world, journal.append, FeedStatus(10)
+
+    async def run(self):
+        world = self.world
+        self.record(Started(T0_MS * MS, False))
+        while True:
+            await asyncio.sleep(world.draw.random())
+            first, world.trades = world.trades + 1, world.trades + world.draw.randint(1, 4)
+            trades = [trade(n, SYMBOLS[n % 3], s=n) for n in range(first, world.trades + 1)]
+            self.record(Frames("polygon", [trades[-1]["t"] * MS], [frame(*trades)]))
+
+
+class FakeSink:
+    """Rows reach the broker some time after they are sent, and are acknowledged some time after that."""
+
+    def __init__(self, world, epoch):
+        self.world, self.epoch, self.rows = world, epoch, []
+        self.outbox = asyncio.Queue(5)
+
+    async def start(self):
+        self.delivering = asyncio.create_task(self.deliver())
+
+    async def send(self, rows):
+        self.rows += (dicts := as_dicts(rows))
+        await self.outbox.put((dicts, acknowledged := asyncio.Future()))
+        return acknowledged
+
+    async def deliver(self):
+        while True:
+            rows, acknowledged = await self.outbox.get()
+            if world := self.world:
+                await asyncio.sleep(world.draw.choice([0, 0, 0.01, 4 * world.draw.random() ** 4]))
+                while not world.is_broker_up:
+                    await asyncio.sleep(1)
+                world.broker += [(self.epoch, row) for row in rows]
+                await asyncio.sleep(world.draw.choice([0, 0.01]))
+            if not acknowledged.done():
+                acknowledged.set_result(None)
+            self.outbox.task_done()
+
+    async def close(self, timeout_s):
+        flushing = asyncio.create_task(self.outbox.join())
+        await asyncio.wait([flushing], timeout=timeout_s)
+        flushing.cancel()
+        self.delivering.cancel()
+        return 0
+
+
+@pytest.fixture
+def world(request, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "warptape")
+    return World(getattr(request, "param", 0), tmp_path, monkeypatch)
+
+
+def numbers_of(rows):
+    return sorted(int(row["number"]) for row in rows.values())
+
+
+def assert_is_unbroken(rows):
+    """Each symbol has every third number, so its last five have a sum that is known."""
+    for row in rows.values():
+        assert row["total"] == (5 * row["number"] - 30 if row["number"] > 12 else None)
+
+
+@pytest.mark.parametrize("world", range(8), indirect=True)
+def test_no_row_is_lost_or_changed_by_crashes_outages_and_damaged_checkpoints(world):
+    async def scenario():
+        for _ in range(6):
+            world.is_broker_up = True
+            outage = world.loop.call_later(world.draw.uniform(0, 80), setattr, world, "is_broker_up", False)
+            await world.run(world.draw.uniform(0.1, 45), crash=world.draw.random() < 0.7)
+            outage.cancel()
+            if world.draw.random() < 0.3:
+                world.damage(world.draw.choice([1, 1, 2, 100]))
+        world.is_broker_up = True
+        await world.run(120)
+        return await world.replay()
+
+    (replayed,) = world.loop.play(scenario())
+    (rows,) = world.published()
+    assert numbers_of(rows) == list(range(1, world.trades + 1))
+    assert_is_unbroken(rows)
+    assert distinct(replayed) == rows and len(replayed) == len(rows)
+
+
+def test_a_clean_stop_sends_nothing_twice(world):
+    async def scenario():
+        for _ in range(3):
+            await world.run(25)
+
+    world.loop.play(scenario())
+    assert [row["number"] for _, row in world.broker] == list(range(1, world.trades + 1))
+
+
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(world, caplog):
+    async def scenario():
+        await world.run(55)
+        world.damage(1)
+        await world.run(5)
+
+    world.loop.play(scenario())
+    assert "is damaged" in caplog.text and "going on from the checkpoint" in caplog.text
+    assert world.trades < len(world.broker) < world.trades + 60
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_new_features_are_rebuilt_in_silence_and_begin_an_epoch(world, caplog, crash):
+    async def scenario():
+        await world.run(27, SUMS, crash=crash)
+        await world.run(20, MEANS, crash=crash)
+        await world.run(20, MEANS)
+        return await world.replay(), await world.replay(MEANS)
+
+    (old_again, new_again), (whole,) = world.loop.play(scenario())
+    old, new = world.published()
+    assert "rebuilding state from the journal, which reaches back to 20" in caplog.text
+    assert sorted({*numbers_of(old), *numbers_of(new)}) == list(range(1, world.trades + 1))
+    assert numbers_of(new)[0] > 20 and (crash or numbers_of(new)[0] == len(old) + 1)
+    assert all(row["mean"] == row["number"] - 4.5 for row in new.values())
+    assert distinct(new_again) == new and all(distinct(whole)[key] == row for key, row in new.items())
+    assert all(distinct(old_again)[key] == row for key, row in old.items())
+    assert crash or len(old_again) == len(old)
+    assert len(whole) == world.trades
+
+
+@pytest.mark.parametrize("harm", ["reboot", "lost end"])
+def test_an_epoch_begins_when_published_rows_may_not_be_made_again(world, caplog, harm):
+    async def scenario():
+        await world.run(35)
+        if harm == "reboot":
+            (world.folder / "journal/lock").write_text("an earlier boot")
+        else:
+            newest = max((world.folder / "journal").glob("*.journal"))
+            newest.write_bytes(newest.read_bytes()[:-5])
+        with pytest.raises(Exception, match="nonsense"):
+            await world.run(1, {"x": "nonsense"})
+        await world.run(20)
+
+    world.loop.play(scenario())
+    before, after = world.published()
+    assert "a new epoch begins" in caplog.text and "rebuilding" not in caplog.text
+    assert numbers_of(after)[0] > 40 and numbers_of(after)[-1] == world.trades > len(before)
+
+
+def test_the_journal_is_cut_behind_a_checkpoint_where_replay_then_starts(world, caplog):
+    async def scenario():
+        for features in (MEANS, SUMS):
+            await world.run(200, features, state={"journal_size_max": 40_000})
+        await world.run(300, SUMS, state={"journal_size_max": 20_000})
+        return await world.replay(), await world.replay(SUMS), await world.replay(MEANS)
+
+    (as_recorded,), (as_asked,), (other,) = world.loop.play(scenario())
+    assert sum(path.stat().st_size for path in (world.folder / "journal").iterdir()) < 23_000
+    assert len(Checkpoints(world.folder).places()) <= 1 + OLDER_KEPT + NEWEST_KEPT
+    assert 100 < len(as_recorded) < world.trades / 2 and as_asked == as_recorded
+    assert as_recorded == [row for _, row in world.broker[-len(as_recorded) :]]
+    assert other[0]["mean"] is None and other[-1]["number"] == world.trades
+    assert "starting at the checkpoint" in caplog.text and "starting with empty state" in caplog.text
+
+
+def test_a_feature_change_replays_exactly_after_what_it_was_rebuilt_from_is_gone(world):
+    async def scenario():
+        await world.run(400, MEANS, state={"journal_size_max": 30_000})
+        await world.run(120, SUMS, state={"journal_size_max": 30_000})
+        return await world.replay()
+
+    old, new = world.loop.play(scenario())
+    assert old + new == [row for _, row in world.broker[-len(old + new) :]]
+    assert distinct(new) == world.published()[1]
+
+
+def test_a_stalled_broker_holds_back_checkpoints_and_the_stop_keeps_its_deadline(world, caplog):
+    async def scenario():
+        world.is_broker_up = False
+        await world.run(100)
+
+    world.loop.play(scenario())
+    assert world.loop.time() < 120.1 and not Checkpoints(world.folder).places()
+    assert "rows unsent" in caplog.text and "the next start sends them" in caplog.text
+
+
+def test_a_checkpoint_that_cannot_be_written_is_reported_and_stops_nothing(world, caplog):
+    world.folder.mkdir()
+    (world.folder / "checkpoints").write_text("not a folder")
+    world.loop.play(world.run(30))
+    assert "cannot write a checkpoint" in caplog.text and len(world.broker) == world.trades
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_swapped_weights_survive_a_restart_and_a_replay(world, tmp_path, caplog, crash):
+    features, path = {"number": "size", "x": "size / 100"}, tmp_path / "model.onnx"
+    model = {"model": path, "model_inputs": "x", "model_window": 3, "state": {"checkpoint_every": "1h"}}
+
+    def swap_to(onnx):
+        return lambda reread: (path.write_bytes(onnx), reread.set())
+
+    async def scenario():
+        path.write_bytes(lstm_model(1, seed=1))
+        await world.run(5, features, during=swap_to(lstm_model(1, outputs=2)), **model)
+        path.write_bytes(lstm_model(1, seed=1))
+        await world.run(10, features, during=swap_to(lstm_model(1, seed=2)), crash=crash, **model)
+        await world.run(20, features, **model)
+        with_new = await world.replay(features, **model)
+        path.write_bytes(lstm_model(1, seed=1))
+        return await world.replay(), await world.replay(features, **model), with_new
+
+    (as_recorded,), (as_begun,), (with_new,) = world.loop.play(scenario())
+    (rows,) = world.published()
+    assert "nothing has changed: the new model 'score' gives 2 scores" in caplog.text
+    assert distinct(as_recorded) == distinct(as_begun) == rows
+    agreement = [
+        live["score"] == new["score"] for live, new in zip(as_recorded[6:], with_new[6:], strict=True)
+    ]
+    assert agreement == sorted(agreement) and 30 < agreement.count(False) < len(agreement) - 30
