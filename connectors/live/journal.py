@@ -35,7 +35,8 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 class Journal:
     """Locks a state folder and appends to its journal. Call from one event loop, except for `sync`.
 
-    With no folder the journal is temporary: never synced, and deleted as it is followed.
+    With no folder the journal is temporary: entries go to files only when the follower is too far
+    behind for memory, and those are deleted as it catches up.
     """
 
     def __init__(
@@ -51,7 +52,6 @@ class Journal:
         """The last few frames that earlier runs recorded."""
         self._segment_bytes, self._tail_bytes = segment_bytes, tail_bytes
         self._writer: SegmentWriter | None = None
-        self._writer_deadline = 0.0
         self._tail: deque[tuple[int, int, Entry]] = deque()
         self._has_grown = asyncio.Event()
         self._synced, self._sync_lock, self._closing = 0, threading.Lock(), threading.Event()
@@ -68,20 +68,19 @@ class Journal:
     @property
     def start(self) -> int:
         """The oldest position that has not been deleted."""
-        return self._starts[0] if self._starts else self.end
+        return self._starts[0] if self._starts else 0
 
     def append(self, entry: Entry) -> None:
         """Give the entry to the operating system, then to the follower. On OSError, neither has it."""
-        body = encode(entry)
-        try:
-            self._current_writer().append(body)
-        except OSError:
-            self._close_writer()
-            raise
+        body, tail = encode(entry), self._tail
+        while tail and self.end + len(body) - tail[0][0] > self._tail_bytes:
+            if self.is_temporary:
+                self._write(tail[0][0], encode(tail[0][2]))
+            tail.popleft()
+        if not self.is_temporary:
+            self._write(self.end, body)
         start, self.end = self.end, self.end + len(body)
-        self._tail.append((start, self.end, entry))
-        while len(self._tail) > 1 and self.end - self._tail[0][0] > self._tail_bytes:
-            self._tail.popleft()
+        tail.append((start, self.end, entry))
         self._has_grown.set()
 
     def follow(self, position: int | None = None) -> "Follower":
@@ -171,16 +170,23 @@ class Journal:
                     self.may_have_lost_entries = True
         return end, [entry for entry in map(decode, bodies) if type(entry) is Frames]
 
-    def _current_writer(self) -> SegmentWriter:
-        writer = self._writer
-        if writer and writer.size_bytes < self._segment_bytes and time.monotonic() < self._writer_deadline:
-            return writer
-        self._close_writer()
-        self._writer = SegmentWriter(self.folder, self.end)
-        self._writer_deadline = time.monotonic() + SEGMENT_SECONDS
-        if not self._starts or self._starts[-1] != self.end:
-            self._starts.append(self.end)
-        return self._writer
+    def _write(self, position: int, body: bytes) -> None:
+        try:
+            writer = self._writer
+            if not (
+                writer
+                and writer.end == position
+                and writer.size_bytes < self._segment_bytes
+                and time.monotonic() < writer.opened_at + SEGMENT_SECONDS
+            ):
+                self._close_writer()
+                writer = self._writer = SegmentWriter(self.folder, position)
+                if not self._starts or self._starts[-1] != position:
+                    self._starts.append(position)
+            writer.append(body)
+        except OSError:
+            self._close_writer()
+            raise
 
     def _close_writer(self) -> None:
         writer, self._writer = self._writer, None

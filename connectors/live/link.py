@@ -4,17 +4,15 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
-from websockets.frames import DATA_OPCODES, Frame
-from websockets.protocol import State
 
 from warptape.connectors.live.conversation import Conversation, Fault
 from warptape.connectors.live.feed import FRAME_BYTES_MAX, FeedSettings, FeedStatus
+from warptape.connectors.live.feed_socket import FeedSocket
 from warptape.kernels.errors import WarptapeError
 
 log = logging.getLogger(__name__)
@@ -36,33 +34,6 @@ class Listener(Protocol):
         """The server has left messages out of a connection that goes on."""
 
     def on_lost(self, reason: str) -> None: ...
-
-
-class _Socket(ClientConnection):
-    """Gives all the messages of one read to a callback, with no queue, task or decoding for each."""
-
-    def __init__(self, *args: Any, on_read: Callable[[list[bytes], int], None], **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._on_read = on_read
-        self._messages: list[bytes] = []
-        self._fragments: list[bytes] = []
-
-    def data_received(self, data: bytes) -> None:
-        received_ts = time.time_ns()
-        super().data_received(data)
-        messages, self._messages = self._messages, []
-        self._on_read(messages, received_ts)
-
-    def process_event(self, event: Any) -> None:
-        if type(event) is not Frame or event.opcode not in DATA_OPCODES:
-            super().process_event(event)
-        elif event.fin and not self._fragments:
-            self._messages.append(bytes(event.data))
-        else:
-            self._fragments.append(bytes(event.data))
-            if event.fin:
-                self._messages.append(b"".join(self._fragments))
-                self._fragments.clear()
 
 
 class Link:
@@ -110,7 +81,7 @@ class Link:
         try:
             socket = await connect(
                 self._settings.url,
-                create_connection=partial(_Socket, on_read=self._on_read),  # type: ignore[arg-type]
+                create_connection=partial(FeedSocket, on_read=self._on_read),  # type: ignore[arg-type]
                 compression=None,
                 open_timeout=self._settings.handshake_s,
                 ping_interval=None,
@@ -126,6 +97,7 @@ class Link:
             return Fault(f"the server answered HTTP {code}", "stop" if is_final else "reconnect")
         except (OSError, EOFError, WebSocketException) as error:
             return self._conversation.fault or Fault(f"cannot connect: {str(error) or 'timed out'}")
+        assert isinstance(socket, FeedSocket)
         closed = asyncio.ensure_future(socket.wait_closed())
         closed.add_done_callback(lambda _: self.wake())
         try:
@@ -137,7 +109,7 @@ class Link:
             socket.transport.abort()
             closed.cancel()
 
-    async def _attend(self, socket: ClientConnection, closed: asyncio.Future[None]) -> Fault:
+    async def _attend(self, socket: FeedSocket, closed: asyncio.Future[None]) -> Fault:
         """Send what there is to send, and watch the deadlines, until the connection is over."""
         conversation, settings = self._conversation, self._settings
         look_s = min(PING_SECONDS, settings.idle_s / 4, settings.handshake_s / 4)
@@ -150,7 +122,7 @@ class Link:
                 return conversation.fault or Fault(f"the connection closed: {socket.protocol.close_exc}")
             if conversation.outbox:
                 unanswered_looks = 0
-                _write(socket, conversation.outbox)
+                socket.send_now(conversation.outbox)
                 conversation.outbox = []
             self._show_subscriptions()
             heard_at, frames = self.heard_at, self._status.frames
@@ -160,7 +132,7 @@ class Link:
             if silent_looks * look_s >= settings.idle_s:
                 return Fault(f"neither data nor pongs came for {settings.idle_s:g} s")
             if self._status.frames == frames:
-                _write(socket, [], ping=True)
+                socket.send_now([], ping=True)
             unanswered_looks = unanswered_looks + 1 if conversation.is_waiting else 0
             if unanswered_looks * look_s >= settings.handshake_s:
                 conversation.time_out()
@@ -206,13 +178,3 @@ class Link:
         if refused and refused != status.refused:
             log.warning("%d subscriptions were not granted: %.200s", len(refused), ", ".join(refused))
         status.refused = refused
-
-
-def _write(socket: ClientConnection, messages: list[bytes], *, ping: bool = False) -> None:
-    """Send without waiting, as a dead peer would make us wait for ever."""
-    if socket.state is State.OPEN:
-        for message in messages:
-            socket.protocol.send_text(message)
-        if ping:
-            socket.protocol.send_ping(b"")
-        socket.send_data()

@@ -6,6 +6,7 @@ A position counts the uncompressed bytes of all earlier entries, and a file is n
 
 import re
 import struct
+import time
 from pathlib import Path
 from zlib import crc32
 
@@ -40,7 +41,7 @@ def _length_checksum(length: int) -> int:
 class SegmentWriter:
     def __init__(self, folder: Path, start: int) -> None:
         self.file = segment_path(folder, start).open("wb", buffering=0)
-        self.size_bytes = 0
+        self.end, self.size_bytes, self.opened_at = start, 0, time.monotonic()
         self._zstd = zstandard.ZstdCompressor(level=1).compressobj()
 
     def append(self, body: bytes) -> None:
@@ -49,6 +50,7 @@ class SegmentWriter:
         block = _HEADER.pack(len(data), _length_checksum(len(data)), crc32(data)) + data
         if not self.size_bytes:
             block = _VERSION_LINE + block
+        self.end += len(body)
         self.size_bytes += len(block)
         while block:
             block = block[self.file.write(block) :]

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 TOPICS_PER_MESSAGE = 1000
 _STATUS = b'"status"'
+_RARE_LETTER = ord("u")  # no key of a tick has it, and one byte is found far sooner than a word
 _TOPIC = re.compile(r"[A-Za-z0-9]+\.[^\s,]+")
 _EVENT_TIME_MS = re.compile(rb'"[te]": ?(\d{13})\b')
 
@@ -28,7 +29,7 @@ class PolygonConversation(Conversation):
     def receive(self, frames: list[bytes]) -> list[bytes]:
         data = []
         for frame in frames:
-            if _STATUS not in frame:
+            if _RARE_LETTER not in frame or _STATUS not in frame:
                 data.append(frame)
             elif rest := self._take_statuses(frame):
                 data.append(rest)

@@ -19,7 +19,6 @@ from support.scripted import (
     trade,
     welcome,
 )
-from warptape.connectors.live import link
 from warptape.connectors.live.journal import Journal
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import CLOCK, GAP, TRADE
@@ -178,14 +177,14 @@ def test_a_frame_of_twenty_megabytes_in_fragments_is_read():
     assert run_until(script, has_trades(2)).status.reconnects == 0
 
 
-def test_a_frame_over_the_limit_is_named_and_the_stream_goes_on(monkeypatch):
-    monkeypatch.setattr(link, "FRAME_BYTES_MAX", 1000)
-
+def test_a_frame_over_the_limit_is_named_and_the_stream_goes_on():
     async def script(socket, number):
         await welcome(socket)
-        await send(socket, trade(number, padding="x" * (2000 if number == 1 else 0)))
+        if number == 1:
+            socket.transport.write(b"\x81\x7f" + (10**12).to_bytes(8))  # only the header of a terabyte
+        await send(socket, trade(number))
 
-    assert "exceeds limit of 1000 bytes" in run_until(script, has_trades(1)).status.last_fault
+    assert "exceeds limit of 33554432 bytes" in run_until(script, has_trades(1)).status.last_fault
 
 
 def test_subscriptions_change_on_the_open_connection_and_on_the_next():
