@@ -1,5 +1,6 @@
 """What the engine asks of a device, and the state that both devices keep in the same layout."""
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,11 @@ RESERVED_STATE_BYTES = 1 << 30
 
 RunExchanges = Callable[[Phase, NDArray[np.float64]], None]
 """Fills the result ports of a phase's exchanges, in an array of steps by ports."""
+
+
+def plain_memory(size_bytes: int) -> NDArray[np.uint8]:
+    """Page-aligned, and taking up memory only where it is touched."""
+    return np.frombuffer(mmap.mmap(-1, max(size_bytes, 1), mmap.MAP_PRIVATE), np.uint8)[:size_bytes]
 
 
 class Backend(ABC):

@@ -41,5 +41,6 @@ def open_backend(device: Device, memory: str, gpu_memory_share: float) -> Callab
     if obstacle := gpu_obstacle():
         raise WarptapeError(f"device gpu: {obstacle}")
     from warptape.kernels.gpu.backend import GpuBackend
+    from warptape.kernels.gpu.cuda import Cuda
 
-    return partial(GpuBackend, memory=memory, memory_share=gpu_memory_share)
+    return partial(GpuBackend, cuda=Cuda(gpu_memory_share), memory=memory)

@@ -1,6 +1,5 @@
 """Runs books and instruction tables on one core."""
 
-import mmap
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of, floats_at, step_at
-from warptape.kernels.backend import Backend, RunExchanges
+from warptape.kernels.backend import Backend, RunExchanges, plain_memory
 from warptape.kernels.cpu.machine import INSTRUCTION, call_loop, instruction_at, member_at
 from warptape.kernels.cpu.table import Buffers, Table
 from warptape.kernels.features.program import HISTORY_SLACK, Program
@@ -33,8 +32,7 @@ class CpuBackend(Backend):
         self._scratch = np.zeros(QUOTE_BOOK_WORDS)
 
     def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
-        # A mapping is page-aligned, and takes up memory only where it is touched.
-        return np.frombuffer(mmap.mmap(-1, max(size_bytes, 1), mmap.MAP_PRIVATE), np.uint8)[:size_bytes]
+        return plain_memory(size_bytes)
 
     def run(self, count: int, results: Sequence[NDArray[Any]], exchange: RunExchanges | None) -> None:
         steps, queries = self.steps[:count], self.program.book_queries

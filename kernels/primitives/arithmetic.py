@@ -5,6 +5,8 @@ from math import inf, nan
 
 from warptape.kernels.primitives.portable import Pointer, portable, primitive
 
+WHOLE_FROM = 2.0**52
+"""Every float this large is a whole number."""
 TIE_TOLERANCE = 1e-9
 """Relative. Decimal prices are not exact in binary, so a two-cent spread is seldom exactly 0.02."""
 
@@ -56,7 +58,7 @@ def magnitude(x: float) -> float:
 
 @primitive()
 def round_down(x: float) -> float:
-    return float(math.floor(x)) if abs(x) < 2.0**52 else x
+    return float(math.floor(x)) if abs(x) < WHOLE_FROM else x
 
 
 @primitive()

@@ -3,7 +3,7 @@
 import math
 from math import inf, nan
 
-from warptape.kernels.primitives.arithmetic import finite
+from warptape.kernels.primitives.arithmetic import WHOLE_FROM, finite
 from warptape.kernels.primitives.portable import Pointer, primitive
 
 
@@ -76,7 +76,7 @@ def vpin(
     # The tolerance lets ten trades of 0.1 fill a bucket of 1.
     completed = (filled + amount) / bucket_volume + 1e-9
     if completed >= 1.0:
-        whole = float(int(completed)) if completed < 2.0**52 else completed
+        whole = float(int(completed)) if completed < WHOLE_FROM else completed
         buffer[buckets % length] = abs(net + side * (bucket_volume - filled))
         further = int(whole - 1.0) if whole <= n else length
         for ahead in range(1, further + 1):

@@ -1,15 +1,21 @@
 """Made-up events, and running them straight through an engine."""
 
 from math import nan
+from unittest import mock
 
 import numpy as np
+import pytest
 
+from support.emulator import emulated_backend
 from warptape.kernels import records
 from warptape.kernels.features.spec import FeatureSet, OutputSpec, duration_ns
 from warptape.kernels.records import EVENT, SECOND_NS
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+DEVICES = ["cpu", "emulated", GPU]
 
 T0 = 1_773_151_200 * SECOND_NS  # a Tuesday, 10:00 in New York
 SYMBOLS = ("AAA", "BBB", "CCC", "DDD", "EEE", "FFF", "GGG", "HHH")
@@ -109,7 +115,10 @@ def new_engine(features, symbols=SYMBOLS, **options):
     instruments = Instruments(limit=max(len(symbols), 64))
     for symbol in symbols:
         instruments.slot(symbol)
-    return Engine(features, instruments, Rejects(), **options)
+    if options.get("device") != "emulated":
+        return Engine(features, instruments, Rejects(), **options)
+    with mock.patch("warptape.stream.engine.open_backend", lambda _, memory, __: emulated_backend(memory)):
+        return Engine(features, instruments, Rejects(), **options | {"device": "cpu"})
 
 
 def collect(engine, events, output=0):

@@ -1,0 +1,65 @@
+"""The little of CUDA that the back end uses, on one stream of its own."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.gpu.source import COMPILER_OPTIONS
+
+_PORTABLE_AND_MAPPED = 3
+_runtime = cupy.cuda.runtime
+
+
+class Cuda:
+    def __init__(self, memory_share: float) -> None:
+        # A resident model's kernel never ends, so nothing here may wait for the whole device.
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._allowed_bytes = int(_runtime.memGetInfo()[1] * memory_share)
+        self.is_coherent = bool(cupy.cuda.Device().attributes["PageableMemoryAccessUsesHostPageTables"])
+        """Whether the GPU and the host share one view of memory, as on a GH200."""
+
+    def spare_bytes(self) -> int:
+        pool = cupy.get_default_memory_pool()
+        return int(min(self._allowed_bytes - pool.used_bytes(), _runtime.memGetInfo()[0] + pool.free_bytes()))
+
+    def host_memory(self, size_bytes: int, is_unified: bool) -> NDArray[np.uint8]:
+        """Pinned or unified: either way, kernels can use its address."""
+        try:
+            owner = (
+                cupy.cuda.ManagedMemory(size_bytes)
+                if is_unified
+                else cupy.cuda.PinnedMemory(size_bytes, _PORTABLE_AND_MAPPED)
+            )
+        except RuntimeError as error:
+            raise WarptapeError(f"{size_bytes >> 20:,} MB of ring memory could not be had: {error}") from None
+        memory: Any = (ctypes.c_uint8 * size_bytes).from_address(owner.ptr)
+        memory.owner = owner
+        return np.frombuffer(memory, np.uint8)
+
+    def device_array(self, length: int, dtype: Any) -> Any:
+        with self._stream:
+            return cupy.empty(length, dtype)
+
+    def address(self, array: Any) -> int:
+        return int(
+            array.data.ptr if isinstance(array, cupy.ndarray) else array.__array_interface__["data"][0]
+        )
+
+    def copy(self, target: int, source: int, size_bytes: int) -> None:
+        _runtime.memcpyAsync(target, source, size_bytes, _runtime.memcpyDefault, self._stream.ptr)
+
+    def compile(self, source: str) -> Callable[[str], Any]:
+        """Returns a way to get the kernels by name. CuPy keeps the machine code in its cache."""
+        module = cupy.RawModule(code=source, options=COMPILER_OPTIONS)
+        return lambda name: module.get_function(name).kernel
+
+    def launch(self, kernel: Any, blocks: tuple[int, ...], threads: int, argument: NDArray[Any]) -> None:
+        kernel(blocks, (threads,), (argument,), stream=self._stream)
+
+    def wait(self) -> None:
+        self._stream.synchronize()

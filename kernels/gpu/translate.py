@@ -1,0 +1,161 @@
+"""Translates portable Python functions to CUDA C++, statement by statement."""
+
+import ast
+import inspect
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from warptape.kernels.primitives.portable import callees
+
+_TYPES = {
+    "float": "double",
+    "int": "long long",
+    "bool": "bool",
+    "None": "void",
+    "Pointer": "double*",
+    "History": "History",
+    "Step": "Step&",
+}
+_CALLS = {"abs": "::fabs", "float": "double", "int": "(long long)"}
+_SYMBOLS: dict[type[ast.AST], str] = {
+    **{
+        ast.Add: "+",
+        ast.Sub: "-",
+        ast.Mult: "*",
+        ast.FloorDiv: "/",
+        ast.Mod: "%",
+        ast.BitAnd: "&",
+        ast.BitOr: "|",
+    },
+    **{ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="},
+    **{ast.And: "&&", ast.Or: "||", ast.Not: "!", ast.USub: "-"},
+}
+
+
+def translate(functions: Iterable[Any]) -> str:
+    """The functions and all that they call, each after its callees."""
+    sources: dict[Any, str] = {}
+
+    def visit(function: Any) -> None:
+        if function not in sources:
+            for callee in callees(function).values():
+                visit(callee)
+            sources[function] = _Translation(function.py_func).source()
+
+    for function in functions:
+        visit(function)
+    return "\n\n".join(sources.values())
+
+
+def literal(value: float) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int):
+        return f"{value}LL"
+    if math.isnan(value):
+        return "NULL_VALUE"
+    return repr(float(value)).replace("inf", "INFINITE")
+
+
+class _Translation:
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._globals = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+
+    def source(self) -> str:
+        tree = ast.parse(inspect.getsource(self._function)).body[0]
+        assert isinstance(tree, ast.FunctionDef)
+        parameters = ", ".join(f"{_type(argument.annotation)} {argument.arg}" for argument in tree.args.args)
+        body = self._block(tree.body, {argument.arg for argument in tree.args.args})
+        return f"__device__ __forceinline__ {_type(tree.returns)} {tree.name}({parameters}) {body}"
+
+    def _block(self, statements: list[ast.stmt], outer_names: set[str]) -> str:
+        names = set(outer_names)
+        lines = [line for statement in statements for line in self._statement(statement, names).splitlines()]
+        return "\n".join(["{", *(f"  {line}" for line in lines), "}"])
+
+    def _statement(self, statement: ast.stmt, names: set[str]) -> str:
+        match statement:
+            case ast.Expr(ast.Constant()):
+                return ""
+            case ast.Expr(call):
+                return f"{self._value(call)};"
+            case ast.Assign(
+                [ast.Tuple(targets)], ast.Tuple(values)
+            ):  # every value is read before any is stored
+                spares = [f"value_{statement.lineno}_{index}" for index in range(len(values))]
+                reads = [
+                    f"auto {spare} = {self._value(value)};"
+                    for spare, value in zip(spares, values, strict=True)
+                ]
+                stores = [
+                    self._store(target, spare, names) for target, spare in zip(targets, spares, strict=True)
+                ]
+                return "\n".join(reads + stores)
+            case ast.Assign([target], value):
+                return self._store(target, self._value(value), names)
+            case ast.AugAssign(target, op, value):
+                return f"{self._value(target)} {_SYMBOLS[type(op)]}= {self._value(value)};"
+            case ast.If(test, body, otherwise):
+                rest = f" else {self._block(otherwise, names)}" if otherwise else ""
+                return f"if ({self._value(test)}) {self._block(body, names)}{rest}"
+            case ast.While(test, body, []):
+                return f"while ({self._value(test)}) {self._block(body, names)}"
+            case ast.For(ast.Name(name), ast.Call(ast.Name("range"), bounds), body, []):
+                given = [self._value(bound) for bound in bounds]
+                start, stop, stride = [*(["0"] if len(given) == 1 else []), *given, "1"][:3]
+                test = f"{stride} > 0 ? {name} < {name}_stop : {name} > {name}_stop"
+                head = f"long long {name} = {start}, {name}_stop = {stop}; {test}; {name} += {stride}"
+                return f"for ({head}) {self._block(body, names | {name})}"
+            case ast.Break():
+                return "break;"
+            case ast.Return(value):
+                return f"return {self._value(value)};" if value else "return;"
+        raise self._unsupported(statement)
+
+    def _store(self, target: ast.expr, value: str, names: set[str]) -> str:
+        if isinstance(target, ast.Name) and target.id not in names:
+            names.add(target.id)
+            return f"auto {target.id} = {value};"
+        return f"{self._value(target)} = {value};"
+
+    def _value(self, node: ast.expr) -> str:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return literal(number)
+            case ast.Name(name):
+                known = self._globals.get(name)
+                return f"({literal(known)})" if isinstance(known, int | float) else _CALLS.get(name, name)
+            case ast.Attribute(ast.Name("math"), name):
+                return f"::{name}"
+            case ast.Attribute(record, name):
+                return f"{self._value(record)}.{name}"
+            case ast.Subscript(pointer, index):
+                return f"{self._value(pointer)}[{self._value(index)}]"
+            case ast.Tuple(items):
+                return f"{{{', '.join(map(self._value, items))}}}"
+            case ast.Call(function, arguments, []):
+                return f"({self._value(function)}({', '.join(map(self._value, arguments))}))"
+            case ast.IfExp(test, then, otherwise):
+                return f"({self._value(test)} ? {self._value(then)} : {self._value(otherwise)})"
+            case ast.UnaryOp(op, operand):
+                return f"({_SYMBOLS[type(op)]}{self._value(operand)})"
+            case ast.BinOp(left, ast.Pow(), right):
+                return f"::pow({self._value(left)}, {self._value(right)})"
+            case ast.BinOp(left, ast.Div(), right):
+                return f"(double({self._value(left)}) / {self._value(right)})"
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return f"({self._value(left)} {_SYMBOLS[type(op)]} {self._value(right)})"
+            case ast.BoolOp(op, terms):
+                return f"({f' {_SYMBOLS[type(op)]} '.join(map(self._value, terms))})"
+        raise self._unsupported(node)
+
+    def _unsupported(self, node: ast.AST) -> SyntaxError:
+        return SyntaxError(f"{self._function.__name__}: `{ast.unparse(node)}` is not in the portable subset")
+
+
+def _type(annotation: ast.expr | None) -> str:
+    if isinstance(annotation, ast.Subscript) and isinstance(annotation.slice, ast.Tuple):
+        return f"Floats<{len(annotation.slice.elts)}>"
+    return _TYPES[ast.unparse(annotation) if annotation else "None"]

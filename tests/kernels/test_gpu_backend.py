@@ -1,0 +1,104 @@
+"""The GPU back end gives the CPU's rows: on a GPU, and with its source emulated on the host."""
+
+import tomllib
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+from support import events as made
+from support.events import GPU, assert_same_rows, collect, ended, feature_set, new_engine, random_market
+from support.nvrtc import compile_cuda
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.catalogue import catalogue
+from warptape.kernels.features.compiler import compile_features
+from warptape.kernels.features.spec import FeatureSet, OutputSpec
+from warptape.kernels.gpu.source import COMPILER_OPTIONS, ProgramSource
+from warptape.kernels.records import RESET, SECOND_NS
+
+on_both = pytest.mark.parametrize("device", ["emulated", GPU])
+
+STANDARD = tomllib.loads((files("warptape.configs") / "stocks.toml").read_text())["features"]
+LIBRARY = {f"f{index}": entry.example or entry.name for index, entry in enumerate(catalogue())}
+GRIDS = {"z": "zscore(price, range(2, 300))", "gap": "ema(mid, range(2, 40)) - sma(price, 5)"}
+MIXED = STANDARD | GRIDS | {"deep": "depth(BID, 3)", "place": "rank(close)"}
+MARKET = ended(random_market(seed=1, count=3000))
+
+
+def rows(features, device, events=MARKET, **options):
+    return collect(new_engine(features, device=device, **options), events)
+
+
+@pytest.mark.parametrize("features", [LIBRARY, GRIDS], ids=["library", "grids"])
+def test_the_generated_source_compiles(features):
+    source = ProgramSource(compile_features(feature_set(features), {}))
+    assert compile_cuda(source.text, COMPILER_OPTIONS).startswith(b"\x7fELF")
+
+
+def test_no_name_from_a_configuration_reaches_the_source():
+    source = ProgramSource(compile_features(feature_set({"odd_name": "close['*/ ODD']"}), {}))
+    assert "odd" not in source.text.lower()
+
+
+@on_both
+def test_every_function_agrees_with_the_cpu(device):
+    features = feature_set(LIBRARY, bar="1s")
+    assert_same_rows(rows(features, device), rows(features, "cpu"), tolerance=1e-9)
+
+
+@on_both
+@pytest.mark.parametrize("memory", ["pinned", "unified", "plain"])
+def test_rows_are_identical_for_every_batch_size_and_kind_of_memory(device, memory):
+    features, events = feature_set(MIXED, bar="1s"), ended(MARKET[:700])
+    whole = rows(features, device, events)
+    assert_same_rows(whole, rows(features, "cpu", events), tolerance=1e-9)
+    for batch_max in (7, 256):
+        assert_same_rows(rows(features, device, events, batch_max=batch_max, memory=memory), whole)
+
+
+@on_both
+def test_outputs_of_different_types_share_a_batch(device):
+    features = FeatureSet(
+        (
+            OutputSpec({"z": GRIDS["z"]}, "wide", "trade", dtype="float32"),
+            OutputSpec({"huge": "1e300 * mid", "mid": "mid"}, "quotes", "quote", dtype="float32"),
+            OutputSpec({"atr": "atr(3)"}, "bars", "bar", SECOND_NS),
+        )
+    )
+    for output in range(3):
+        actual, expected = (collect(new_engine(features, device=d), MARKET, output) for d in (device, "cpu"))
+        assert len(expected["ts"]) > 100
+        assert_same_rows(actual, expected)
+
+
+@on_both
+def test_thousands_of_symbols_keep_their_own_state(device):
+    features, symbols = feature_set(STANDARD, bar="1s"), [f"S{index}" for index in range(5000)]
+    events = ended(random_market(seed=2, count=12_000, symbols=len(symbols)))
+    actual, expected = (rows(features, d, events, symbols=symbols) for d in (device, "cpu"))
+    assert_same_rows(actual, expected, tolerance=1e-9)
+
+
+@on_both
+@pytest.mark.parametrize("is_saved_on_cpu", [True, False])
+def test_a_snapshot_opens_on_the_other_device(device, is_saved_on_cpu):
+    features = feature_set(MIXED, bar="1s")
+    first, second = (new_engine(features, device=d) for d in ("cpu", device)[:: 1 if is_saved_on_cpu else -1])
+    collect(first, MARKET[:1500])
+    second.restore(first.snapshot())
+    assert_same_rows(collect(second, MARKET[1500:]), collect(first, MARKET[1500:]), tolerance=1e-9)
+    np.testing.assert_array_equal(np.vstack(second.depth(3, 50)), np.vstack(first.depth(3, 50)))
+
+
+@on_both
+def test_a_reset_forgets_one_instrument(device):
+    trades = [made.trade(second, 10 + second, slot=slot) for second in range(3) for slot in (0, 1)]
+    events = [*trades[:4], made.control(RESET, 2, slot=0), *trades[4:]]
+    found = rows(feature_set({"mean": "sma(price, 2)"}), device, events)["mean"]
+    np.testing.assert_array_equal(found[-2:], [np.nan, 11.5])
+
+
+@pytest.mark.gpu
+def test_a_configuration_that_will_not_fit_is_refused_with_its_size():
+    with pytest.raises(WarptapeError, match=r"no room for .* [\d,]+ MB"):
+        new_engine(feature_set(GRIDS), device="gpu", batch_max=1 << 20, gpu_memory_share=0.001)

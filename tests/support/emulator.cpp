@@ -1,0 +1,61 @@
+// Just enough of CUDA to run generated kernels on the host. A block's threads are fibers, each run
+// until it ends or reaches a barrier: the schedule that lets one lane get furthest ahead of the others.
+#include <math.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(threads)
+#define __align__(bytes)
+
+struct int4 { int x, y, z, w; };
+struct Index { int x, y; };
+static Index threadIdx, blockIdx, blockDim, gridDim;
+
+static double __longlong_as_double(long long bits) {
+  double value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+constexpr int THREADS_MAX = 128;
+static ucontext_t scheduler, fibers[THREADS_MAX];
+static char stacks[THREADS_MAX][1 << 17];
+static bool has_ended[THREADS_MAX];
+
+static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+
+#include "generated.cu"
+
+static void (*current_kernel)(Batch);
+static Batch* current_batch;
+
+static void run_thread() {
+  current_kernel(*current_batch);
+  has_ended[threadIdx.x] = true;
+}
+
+extern "C" int size_of_batch() { return sizeof(Batch); }
+
+extern "C" void launch(void (*kernel)(Batch), int blocks_x, int blocks_y, int threads, Batch* batch) {
+  current_kernel = kernel, current_batch = batch, gridDim = {blocks_x, blocks_y}, blockDim = {threads, 1};
+  for (int thread = 0; thread < threads; ++thread) getcontext(&fibers[thread]);
+  for (blockIdx.y = blocks_y - 1; blockIdx.y >= 0; --blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < blocks_x; ++blockIdx.x) {
+      for (int thread = 0; thread < threads; ++thread) {
+        fibers[thread].uc_stack = {stacks[thread], 0, sizeof stacks[thread]};
+        fibers[thread].uc_link = &scheduler;
+        makecontext(&fibers[thread], run_thread, 0);
+        has_ended[thread] = false;
+      }
+      for (bool is_running = true; is_running;) {
+        is_running = false;
+        for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
+          if (!has_ended[threadIdx.x]) is_running = true, swapcontext(&scheduler, &fibers[threadIdx.x]);
+      }
+    }
+}
