@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from warptape.commands.demo import demo
+from warptape.commands.doctor import doctor
 from warptape.commands.fetch import fetch
 from warptape.commands.replay import replay
 from warptape.commands.run import run
@@ -18,7 +20,7 @@ from warptape.options import Command
 
 log = logging.getLogger(__name__)
 
-COMMANDS: list[Command] = [run, replay, simulate, soak, tail, fetch]
+COMMANDS: list[Command] = [demo, run, replay, simulate, soak, tail, fetch, doctor]
 
 cli = typer.Typer(
     add_completion=False,

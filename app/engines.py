@@ -23,7 +23,7 @@ def open_engine(
         log.info("no features were named, so those of %s.toml are used", settings.fallback)
     features = features or settings.feature_set()
     device, reason = choose_device(settings.device, features)
-    log.info("%s", reason)
+    log.info("using the %s: %s", device.upper(), reason)
     return Engine(
         features,
         Instruments(settings.limits.instruments) if instruments is None else instruments,

@@ -77,7 +77,6 @@ def with_settings(*options: inspect.Parameter, fallback: str = "stocks") -> Call
             start_logging(flags["log_format"] or "text")
             flags["features"] = _features_by_name(flags.get("features") or []) or None
             settings = load_settings(fallback=fallback, **flags)
-            settings._load = functools.partial(load_settings, fallback=fallback, **flags)
             start_logging(settings.log_format, settings.log_level)
             command(settings, **arguments)
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from warptape.monitor import Monitor
-from warptape.settings.outputs import STDOUT
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +32,8 @@ def showing_progress(monitor: Monitor, share_done: Callable[[], float | None]) -
 
 
 def _has_room_for_bar(monitor: Monitor) -> bool:
-    prints_rows = any(output.out == STDOUT for output in monitor.settings.all_outputs().values())
     is_for_people = sys.stderr.isatty() and monitor.settings.log_format == "text"
-    return is_for_people and log.isEnabledFor(logging.INFO) and not prints_rows
+    return is_for_people and log.isEnabledFor(logging.INFO) and not monitor.settings.prints_rows
 
 
 def _log_line(share: float | None, counts: str) -> None:

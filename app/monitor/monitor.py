@@ -37,6 +37,11 @@ class Monitor:
         self.pipeline, self._feed_status = pipeline, feed_status
         self.phase, self._start_s = "running", self._start_s or time.monotonic()
 
+    @property
+    def seconds(self) -> float:
+        """The time since the pipeline started; 0 before that."""
+        return time.monotonic() - self._start_s if self.pipeline else 0
+
     def snapshot(self) -> Snapshot:
         if self.pipeline is None:
             return Snapshot(self.phase)
@@ -44,7 +49,7 @@ class Monitor:
         return Snapshot(
             phase=self.phase,
             device=engine.device,
-            seconds=time.monotonic() - self._start_s,
+            seconds=self.seconds,
             instruments=len(engine.instruments),
             pipeline=status,
             stuck_s=self._stuck_s(status),

@@ -43,7 +43,7 @@ def conclude(monitor: Monitor) -> Snapshot:
             settings.report.write_text(json.dumps(report_of(snapshot), indent=2) + "\n")
         except OSError as error:
             raise WarptapeError(f"cannot write the report {settings.report}: {error.strerror}") from None
-    log.info("%s", totals(snapshot))
+    log.info("%s", totals(snapshot) if snapshot.device else "stopped while starting")
     if snapshot.rejected:
         log.warning(
             "rejected: %s", ", ".join(f"{count:,} {reason}" for reason, count in snapshot.rejected.items())
@@ -62,11 +62,16 @@ def totals(snapshot: Snapshot) -> str:
 
 
 def latency_table(snapshot: Snapshot) -> "Table":
-    table = plain_table("latency, µs", "count", "p50", "p99", "p99.9", "max")
+    table = plain_table("latency", "count", "p50", "p99", "p99.9", "max")
     for stage, histogram in snapshot.latency.items():
         count, *figures_us = histogram.summary_us().values()
-        table.add_row(stage, f"{count:,}", *(f"{figure:,.1f}" if count else "-" for figure in figures_us))
+        table.add_row(stage, f"{count:,}", *(_duration(figure) if count else "-" for figure in figures_us))
     return table
+
+
+def _duration(time_us: float) -> str:
+    unit_us, unit = (1e6, "s") if time_us >= 1e6 else (1e3, "ms") if time_us >= 1e3 else (1, "us")
+    return f"{time_us / unit_us:,.1f} {unit}"
 
 
 def plain_table(first: str, *numeric: str) -> "Table":

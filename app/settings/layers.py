@@ -94,6 +94,7 @@ def load_settings(
     except ValidationError as error:
         raise WarptapeError("\n".join(_explain(fault, layers) for fault in error.errors()[:10])) from None
     settings._fallback = fallback if needs_fallback else None
+    settings._load = functools.partial(load_settings, config, fallback=fallback, **flags)
     _check_outputs(settings)
     return settings
 

@@ -76,6 +76,10 @@ class Settings(OutputSection):
         """A command's settings as its file now gives them, under the same flags and variables."""
         return self._load() if self._load else self
 
+    @property
+    def prints_rows(self) -> bool:
+        return any(output.out == STDOUT for output in self.all_outputs().values())
+
     def all_outputs(self) -> dict[str, OutputSection]:
         """Every output by name, the main one first, with what it takes from the top filled in."""
         main = OutputSection.model_construct(

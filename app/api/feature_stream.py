@@ -1,64 +1,21 @@
-"""The Python API. It runs the command's readers and engine on the caller's thread."""
+"""The command's readers and engine, run on the caller's thread."""
 
-import json
-import logging
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
+from warptape.api.arguments import Data, FilePath, is_table, pick_output, read_arguments
 from warptape.engines import open_engine
 from warptape.inputs import open_inputs
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import FeatureSet, Trigger
 from warptape.kernels.records import END, EVENT, Records
-from warptape.settings import Settings, load_settings
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
 
-log = logging.getLogger(__name__)
-
-FilePath: TypeAlias = str | os.PathLike[str]
-Data: TypeAlias = FilePath | pa.Table | Iterable[FilePath | pa.Table]
-"""Files, folders or tables. A table is anything that exports Arrow, as pandas and Polars frames do."""
-
-_COMMAND_ONLY = ("out", "kafka", "topic", "format", "report", "http", "url", "subscribe", "state")
 _READ_RECORDS_MIN = 16384
-
-
-def replay(
-    paths: Data,
-    features: Mapping[str, str] | None = None,
-    *,
-    on: Trigger | None = None,
-    bar: str | None = None,
-    device: Literal["auto", "cpu", "gpu"] | None = None,
-    config: FilePath | None = None,
-    model: FilePath | None = None,
-    model_inputs: str | Sequence[str] | None = None,
-    model_window: int | None = None,
-    output: str | None = None,
-    **settings: Any,
-) -> pa.Table:
-    """The rows that `warptape replay` gives for the same input and options.
-
-    Any other key of a configuration may be given too, such as `symbol`, `timezone`, `columns`,
-    `conflate` or `functions`. `output` picks one of a configuration's outputs; the default is its first.
-
-    Unusable events are passed over and logged. `json.loads(rows.schema.metadata[b"warptape"])` gives
-    their counts by reason as `rejected`, beside `events` and `device`. Other faults raise WarptapeError.
-    """
-    settings |= {"on": on, "bar": bar, "device": device}
-    settings |= {"model": model, "model_inputs": model_inputs, "model_window": model_window}
-    with FeatureStream(features, config=config, output=output, **settings) as stream:
-        rows = pa.concat_tables([stream.feed(paths), stream.finish()])
-    if stream.rejected:
-        log.warning("rejected: %s", stream.rejected)
-    counts = {"events": stream.events, "rejected": stream.rejected, "device": stream.device}
-    return rows.replace_schema_metadata({"warptape": json.dumps(counts)})
 
 
 class FeatureStream:
@@ -78,10 +35,10 @@ class FeatureStream:
         output: str | None = None,
         **settings: Any,
     ) -> None:
-        if refused := [name for name in _COMMAND_ONLY if name in settings]:
-            raise WarptapeError(f"{refused[0]} is an option of the command only: here rows are returned")
-        self._settings = load_settings(config, features=features, as_arguments=True, **settings)
-        self._engine = open_engine(self._settings, _one_output(self._settings, output))
+        self._settings = read_arguments(config, features=features, **settings)
+        everything = self._settings.feature_set()
+        one_output = replace(everything, outputs=(pick_output(everything.outputs, output),))
+        self._engine = open_engine(self._settings, one_output)
         self._space = np.zeros(max(self._engine.batch_max, _READ_RECORDS_MIN), EVENT)
         self._end = np.zeros(0, EVENT)
         self._is_open = True
@@ -133,13 +90,5 @@ class FeatureStream:
                 yield to_arrow(batch.rows[0])
 
 
-def _one_output(settings: Settings, name: str | None) -> FeatureSet:
-    features = settings.feature_set()
-    for output in features.outputs:
-        if name in (None, output.name):
-            return replace(features, outputs=(output,))
-    raise WarptapeError(f"there is no output {name!r}; there are {', '.join(settings.all_outputs())}")
-
-
 def _is_empty_table(data: object) -> bool:
-    return hasattr(data, "__arrow_c_stream__") and isinstance(data, Sized) and not len(data)
+    return is_table(data) and isinstance(data, Sized) and not len(data)

@@ -1,0 +1,54 @@
+"""A state folder's rows, as a table."""
+
+import asyncio
+from collections.abc import Awaitable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from warptape.api.arguments import pick_output
+from warptape.connectors.sinks import NullSink
+from warptape.service.replay import open_legs
+from warptape.settings import Settings
+from warptape.stream.encoding.arrow import arrow_schema, to_arrow
+from warptape.stream.pipeline import Pipeline
+from warptape.stream.rows import Rows
+
+_CLOSE_TIMEOUT_S = 10
+
+
+def replay_journal(folder: Path, settings: Settings, output: str | None) -> tuple[pa.Table, dict[str, Any]]:
+    """The rows and their counts. Where the features changed, a row is null in the columns that it lacks."""
+    # A journal is played through the live pipeline, whose event loop cannot share a notebook's thread.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, _collect(folder, settings, output)).result()
+
+
+class _Collector(NullSink):
+    def __init__(self) -> None:
+        self.batches: list[pa.RecordBatch] = []
+
+    async def send(self, rows: Rows) -> Awaitable[None]:
+        self.batches.append(to_arrow(rows))
+        return await super().send(rows)
+
+
+async def _collect(folder: Path, settings: Settings, output: str | None) -> tuple[pa.Table, dict[str, Any]]:
+    tables, events = [], 0
+    with closing(open_legs(folder, settings)) as legs:
+        for leg in legs:
+            schema, sink = pick_output(leg.engine.schemas, output), _Collector()
+            pipeline = Pipeline(leg.engine, {schema.name: [sink]})
+            await pipeline.start()
+            try:
+                await leg.pour(pipeline)
+                await pipeline.acknowledged()
+            finally:
+                await pipeline.close(_CLOSE_TIMEOUT_S)
+            tables.append(pa.Table.from_batches(sink.batches, arrow_schema(schema)))
+            events += pipeline.status().events
+    counts = {"events": events, "rejected": leg.engine.rejects.counts(), "device": leg.engine.device}
+    return pa.concat_tables(tables, promote_options="permissive"), counts

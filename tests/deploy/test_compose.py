@@ -1,0 +1,61 @@
+"""The image and the compose files, as far as they can be checked without a Docker engine."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.broker import free_ports
+from support.command import COMMAND
+from support.image import ROOT, container, get_json, passes_health_check, stage, wait_until
+
+
+def test_hadolint_finds_nothing(tool):
+    subprocess.run([tool("hadolint"), ROOT / "Dockerfile"], check=True)
+
+
+def test_no_image_runs_as_root_and_the_build_sees_what_it_copies():
+    assert [dict(stage(name))["USER"] for name in ("service", "notebook")] == ["10001"] * 2
+    copies = [text for name in ("build", "service") for kind, text in stage(name) if kind == "COPY"]
+    allowed = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line[0] == "!"}
+    assert {source for text in copies for source in text.split()[:-1]} == allowed
+
+
+def test_ports_are_on_loopback_and_mounted_files_exist(compose, tmp_path):
+    services = compose().values()
+    assert {port["host_ip"] for service in services for port in service["ports"]} == {"127.0.0.1"}
+    for mount in (mount for service in services for mount in service["volumes"] if mount["type"] == "bind"):
+        assert (ROOT / Path(mount["source"]).relative_to(tmp_path)).exists() and mount["read_only"]
+
+
+def test_only_the_override_asks_for_a_gpu(compose):
+    assert "deploy" not in compose()["warptape"]
+    service = compose("docker-compose.gpu.yml", env="CUDA=cuda12")["warptape"]
+    assert service["build"]["args"] == {"EXTRAS": "cuda12"}
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+@pytest.fixture
+def simulator_url():
+    command = [*COMMAND, "simulate", "--port", "0", "--key", "s3cret", "--symbols", "5", "--rate", "500"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        yield f"ws://127.0.0.1:{int(process.stdout.readline())}/stocks"
+        process.terminate()
+
+
+@pytest.mark.parametrize("has_key", [False, True])
+def test_the_service_publishes_to_kafka_and_stops_cleanly(request, compose, tmp_path, broker, topic, has_key):
+    env = (ROOT / ".env.example").read_text() + f"WARPTAPE_TOPIC={topic}\n"
+    if has_key:
+        env += f"POLYGON_API_KEY=s3cret\nWARPTAPE_URL={request.getfixturevalue('simulator_url')}\n"
+    (port,) = free_ports(1)
+    with container(compose(env=env)["warptape"], tmp_path, port, broker.address) as process:
+        rows = wait_until(lambda: get_json(f"http://127.0.0.1:{port}/status")["rows"])
+        process.terminate()
+        assert process.wait() == 0
+    assert not passes_health_check(port)
+    messages, log = broker.messages(topic), (tmp_path / "log").read_text()
+    assert len(messages) >= rows and "rsi_14" in json.loads(messages[0].value)
+    assert ("SIMULATED" in log, (tmp_path / "state").exists()) == (not has_key, has_key)
+    assert "s3cret" not in log

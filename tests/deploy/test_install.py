@@ -1,0 +1,57 @@
+"""Installs in clean environments outside the checkout. They download packages, so only CI runs them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.image import ROOT, stage
+
+pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads packages: set CI=true to run it")
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def install_with_uv(requirement, folder):
+    run("uv", "venv", "--quiet", "--python", sys.executable, folder / "venv", cwd=folder)
+    run("uv", "pip", "install", "--quiet", "--python", folder / "venv", requirement, cwd=folder)
+
+
+def from_wheel(folder):
+    run("uv", "build", "--quiet", "--out-dir", folder, ROOT, cwd=folder)  # by way of the source archive
+    install_with_uv(next(folder.glob("*.whl")), folder)
+
+
+def from_git_url(folder):
+    install_with_uv(f"warptape @ git+{ROOT.as_uri()}", folder)
+
+
+def by_the_images_steps(folder):
+    (source := folder / "source").mkdir()
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for kind, text in stage("build"):
+        if kind == "COPY":
+            *names, target = text.split()
+            for name in names:
+                (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / target)
+        elif kind == "RUN":
+            run("sh", "-c", text.replace("/opt/warptape", str(folder / "venv")), cwd=source, env=variables)
+    shutil.rmtree(source)
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("install", [from_wheel, from_git_url, by_the_images_steps])
+def test_the_demo_and_a_replay_work_once_installed(tmp_path, install):
+    install(tmp_path)
+    command = tmp_path / "venv/bin/warptape"
+    assert "score" in run(command, "demo", "--seconds", "3", "--http", "127.0.0.1:0", cwd=tmp_path)
+    (tmp_path / "AAA.csv").write_text("timestamp,price,size\n1773151200,10,100\n1773151201,12,100\n")
+    rows = run(command, "replay", "AAA.csv", "-c", "stocks", "--out", "-", cwd=tmp_path).splitlines()
+    assert [json.loads(row)["session_vwap"] for row in rows] == [10, 11]
+    assert list(tmp_path.glob("venv/lib/*/site-packages/warptape/py.typed"))
