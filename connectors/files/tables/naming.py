@@ -23,6 +23,7 @@ UNWANTED, BAD_SYMBOL = -2, -3
 # Markets, which differ in hours, conditions and the prices that they allow.
 STOCK, OPTION, SPREAD, CRYPTO, FOREX = range(5)
 
+_DEBRIS = re.compile('["\N{REPLACEMENT CHARACTER}]')  # of a cell broken over lines, or of another encoding
 _PAIR = re.compile(r"[A-Z0-9]{2,}([-/])[A-Z]{3,}")
 
 
@@ -84,7 +85,7 @@ class Naming:
     def _find_slot(self, written: str, venue: str = "") -> int:
         symbol = canonical_symbol(written)
         is_name = all(len(name.encode()) <= NAME_BYTES_MAX and name.isprintable() for name in (symbol, venue))
-        if not symbol or not is_name or "\N{REPLACEMENT CHARACTER}" in symbol:
+        if not symbol or not is_name or _DEBRIS.search(symbol + venue):
             return BAD_SYMBOL
         if self._wanted and symbol not in self._wanted:
             return UNWANTED

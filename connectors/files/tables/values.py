@@ -42,8 +42,8 @@ def fill_bars(rows: TableRows, markets: Records, bar_ns: int) -> None:
     rows.fields |= {"kind": BAR, "detail": starts, "ts": starts + bar_ns}
     rows.values = [_prices(rows, name, markets) for name in BAR_PRICES]
     rows.reject("bad_price", rows.values[1] < rows.values[2], "high")
-    if "volume" in rows.columns:
-        rows.values.append(_sizes(rows, "volume"))
+    rows.values.append(volumes := rows.numbers("volume"))  # an index has none
+    rows.reject("bad_size", np.isinf(volumes) | (volumes < 0), "volume")
 
 
 def fill_levels(rows: TableRows, markets: Records) -> None:
