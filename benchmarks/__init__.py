@@ -1,1 +1,6 @@
 """Each module times one case beside its peers: `uv run python -m benchmarks.NAME`."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the broker, feeds and processes in `support`

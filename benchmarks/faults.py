@@ -1,0 +1,141 @@
+"""The service under real faults, from a simulated market to Apache Kafka, with the standard set.
+
+    python -m benchmarks.faults kills --count 20
+    python -m benchmarks.faults outage --seconds 120
+
+Each fails unless the topic's rows, less repeats, are exactly those of an unbroken replay of the journal.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import Figure, publish
+from support.broker import Broker
+from support.command import COMMAND, warptape
+from support.service import Service
+
+TOPIC = "faults"
+Start = Callable[..., Service]
+
+
+def kill_at_random(start: Start, broker: Broker, options: argparse.Namespace) -> list[Figure]:
+    """Most kills come in mid-stream; the others during start-up and recovery."""
+    draw = random.Random(options.seed)
+    for number in range(options.count):
+        with start(WARPTAPE_STATE__CHECKPOINT_EVERY=draw.choice(["200ms", "2s", "30s"])) as service:
+            if not number or draw.random() < 0.8:
+                service.wait_for(partial(service.metric, "feed_frames_total"))
+            time.sleep(draw.uniform(0, 5))
+            assert service.process.poll() is None, service.log
+    with start() as service:
+        _stop_when_caught_up(service)
+    return [Figure("kill -9", "warptape", options.count, "times")]
+
+
+def stop_the_broker(start: Start, broker: Broker, options: argparse.Namespace) -> list[Figure]:
+    with start() as service:
+        service.wait_for(partial(service.metric, "rows_total"))
+        time.sleep(5)
+        broker.kill()
+        memory_bytes = [_memory_bytes(service)]
+        for _ in range(options.seconds):
+            time.sleep(1)
+            memory_bytes.append(_memory_bytes(service))
+        broker.start()
+        back_s = time.monotonic()
+        _wait_until_caught_up(service)
+        catch_up_s = time.monotonic() - back_s
+        assert not service.metric("feed_gaps_total"), "the socket was not read throughout"
+        _stop_when_caught_up(service)
+    return [
+        Figure("broker outage", "warptape", options.seconds, "s"),
+        Figure("memory before the outage", "warptape", memory_bytes[0] / 1e6, "MB"),
+        Figure("most memory during it", "warptape", max(memory_bytes) / 1e6, "MB"),
+        Figure("catching up after it", "warptape", catch_up_s, "s"),
+    ]
+
+
+def _memory_bytes(service: Service) -> int:
+    return psutil.Process(service.process.pid).memory_info().rss
+
+
+def _wait_until_caught_up(service: Service) -> None:
+    ages = ("journal_backlog_seconds", "oldest_unacknowledged_seconds")
+    service.wait_for(lambda: time.sleep(0.5) or all(service.metric(age) < 1 for age in ages))
+
+
+def _stop_when_caught_up(service: Service) -> None:
+    service.wait_for(partial(service.metric, "feed_frames_total"))
+    _wait_until_caught_up(service)
+    assert "unsent" not in service.stop(), service.log
+
+
+@contextmanager
+def _simulator(rate: int, symbols: int) -> Iterator[str]:
+    options = f"simulate --port 0 --burst 0 --rate {rate} --symbols {symbols}".split()
+    with subprocess.Popen([*COMMAND, *options], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            yield f"ws://127.0.0.1:{int(process.stdout.readline())}/stocks"
+        finally:
+            process.kill()
+
+
+def _by_identity(lines: Iterable[bytes]) -> dict[tuple[str, int], int]:
+    """A hash of each row. A row that comes twice must be the same both times."""
+    hashes: dict[tuple[str, int], int] = {}
+    for row in map(json.loads, lines):
+        digest = hash(tuple(map(repr, row.items())))
+        assert hashes.setdefault((row["symbol"], row["seq"]), digest) == digest, f"repeated, changed: {row}"
+    return hashes
+
+
+def _compare(broker: Broker, folder: Path, device: str) -> list[Figure]:
+    warptape("replay", folder / "state", "--device", device, "--out", folder / "unbroken.jsonl")
+    with (folder / "unbroken.jsonl").open("rb") as lines:
+        expected = _by_identity(lines)
+    messages = broker.messages(TOPIC)
+    received = _by_identity(message.value for message in messages)
+    lost, changed = expected.keys() - received.keys(), received.items() - expected.items()
+    epochs = {dict(message.headers)["epoch"] for message in messages}
+    assert expected and not lost and not changed, f"{len(lost)} rows were lost, and {len(changed)} changed"
+    assert len(epochs) == 1, f"there were {len(epochs)} epochs"
+    counts = {"distinct": len(received), "repeated": len(messages) - len(received)}
+    counts |= {"lost": len(lost), "changed": len(changed)}
+    return [Figure(f"rows {name}", "warptape", count, "rows") for name, count in counts.items()]
+
+
+def main() -> None:
+    faults = {"kills": kill_at_random, "outage": stop_the_broker}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("fault", choices=faults)
+    parser.add_argument("--count", type=int, default=20, help="kills")
+    parser.add_argument("--seconds", type=int, default=120, help="of the outage")
+    parser.add_argument("--rate", type=int, default=10_000, help="events a second")
+    parser.add_argument("--symbols", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    options = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Broker(folder) as broker,
+        _simulator(options.rate, options.symbols) as url,
+    ):
+        arguments = ("--state", Path(folder, "state"), "--kafka", broker.address, "--topic", TOPIC)
+        start = partial(Service, url, *arguments, "--device", options.device)
+        figures = faults[options.fault](start, broker, options)
+        figures += _compare(broker, Path(folder), options.device)
+    publish(f"faults_{options.fault}", figures, gpu=options.device == "gpu")
+
+
+if __name__ == "__main__":
+    main()

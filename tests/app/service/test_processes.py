@@ -1,0 +1,212 @@
+"""`warptape run` as a real process: signals, kills, files and a real broker."""
+
+import csv
+import json
+import signal
+import subprocess
+import time
+from contextlib import ExitStack
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+
+from support.command import COMMAND, warptape
+from support.scripted import KEY, frame, trade
+from support.service import Feed, Service, distinct, read_lines
+from warptape.connectors.simulator.market import SimulatedMarket
+
+TRADES = ("--on", "trade", "--subscribe", "T.*")
+SUMS = ("-f", "number=size", "-f", "total=rolling_sum(size, 3)", *TRADES)
+
+
+@pytest.fixture
+def feed():
+    with Feed() as feed:
+        yield feed
+
+
+@pytest.fixture
+def start(feed, tmp_path):
+    """Starts a service on the test's state folder, and returns it once it has subscribed."""
+    with ExitStack() as stack:
+
+        def start(*arguments, **options):
+            usual = ("--state", tmp_path / "state", "--device", "cpu")
+            service = stack.enter_context(Service(feed.url, *usual, *arguments, **options))
+            service.wait_for(feed.has_new_subscriber)
+            return service
+
+        yield start
+
+
+def trades(first, last):
+    return [frame(trade(number, s=number)) for number in range(first, last + 1)]
+
+
+def deliver(feed, service, frames):
+    before = service.metric("feed_frames_total")
+    feed.send(frames)
+    service.wait_for(lambda: service.metric("feed_frames_total") >= before + len(frames))
+
+
+def replayed(tmp_path, *arguments):
+    result = warptape("replay", tmp_path / "state", "--device", "cpu", "--out", "-", *arguments)
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_after_kills_the_distinct_rows_equal_a_replay_of_the_journal(feed, start, tmp_path):
+    market, out = SimulatedMarket(50, seed=1), tmp_path / "rows.jsonl"
+    for _ in range(3):
+        service = start("--out", out, "--bar", "1s", WARPTAPE_STATE__CHECKPOINT_EVERY="100ms")
+        saved = set(tmp_path.glob("state/checkpoints/*.npz"))
+        deliver(feed, service, market.frames(500))
+        service.wait_for(lambda: set(tmp_path.glob("state/checkpoints/*.npz")) - saved)  # noqa: B023
+        deliver(feed, service, market.frames(100))
+        feed.send(market.frames(500))
+        service.kill()
+    with out.open("a") as file:
+        file.write('{"symbol":"a line that the kill cut sh')
+    assert "going on from the checkpoint" in start("--out", out, "--bar", "1s").stop()
+    rows = replayed(tmp_path)
+    assert len(rows) > 2000 and distinct(read_lines(out)) == distinct(rows)
+
+
+def test_sigterm_drains_and_keeps_a_bar_open_for_the_next_run(feed, start, tmp_path):
+    bars = ("-f", "volume_=volume", *TRADES, "--on", "bar", "--bar", "1h", "--out", tmp_path / "bars.csv")
+    service = start(*bars, "--report", tmp_path / "report.json")
+    deliver(feed, service, [*trades(1, 2), frame(trade(3601, s=10), trade(3610, s=10))])
+    service.stop()
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["events"], report["rows"], report["latency_us"]["total"]["count"]) == (4, 1, 4)
+    assert [row["volume_"] for row in replayed(tmp_path)] == [3]
+
+    service = start(*bars)
+    deliver(feed, service, [frame(trade(3620, s=5), trade(7210), trade(7211))])
+    service.stop(signal.SIGINT)
+    with (tmp_path / "bars.csv").open() as file:
+        assert [float(row["volume_"]) for row in csv.DictReader(file)] == [3, 25]
+
+
+def test_a_second_process_on_the_folder_is_refused(feed, start, tmp_path):
+    first = start(*SUMS, "--out", tmp_path / "rows.jsonl")
+    deliver(feed, first, trades(1, 2))
+    with Service(feed.url, *SUMS, "--state", tmp_path / "state", "--out", tmp_path / "rows.jsonl") as second:
+        assert "is in use by another warptape process" in second.wait(status=1)
+    deliver(feed, first, trades(3, 3))
+    first.stop()
+    assert [row["total"] for row in read_lines(tmp_path / "rows.jsonl")] == [None, None, 6]
+
+
+def test_a_refused_key_ends_the_run_with_the_servers_message(feed):
+    with Service(feed.url, *SUMS, POLYGON_API_KEY=f"not-{KEY}") as service:
+        assert "no such key" in service.wait(status=1)
+
+
+def test_parquet_rows_outlive_a_kill_and_a_restart(feed, start, tmp_path):
+    arguments = (*SUMS, "--out", tmp_path / "rows.parquet")
+    service = start(*arguments, WARPTAPE_STATE__PARQUET_EVERY="100ms")
+    deliver(feed, service, trades(1, 10))
+    service.wait_for(lambda: list(tmp_path.glob("state/checkpoints/*.npz")))
+    service.kill()
+    for first, end in ((11, Service.kill), (21, Service.stop), (31, Service.stop)):
+        deliver(feed, service := start(*arguments), trades(first, first + 9))
+        end(service)
+    rows = [row for path in tmp_path.glob("rows*.parquet") for row in pq.read_table(path).to_pylist()]
+    assert sorted(row["number"] for row in distinct(rows).values()) == list(range(1, 41))
+
+
+def test_new_features_set_the_old_file_aside_and_replay_gives_both(feed, start, tmp_path):
+    out = tmp_path / "rows.jsonl"
+    for first, features in ((1, SUMS), (6, ("-f", "mean=sma(size, 5)", *TRADES))):
+        deliver(feed, service := start(*features, "--out", out), trades(first, first + 4))
+        log = service.stop()
+    assert "rebuilding state from the journal" in log
+    assert [row["mean"] for row in read_lines(out)] == [4, 5, 6, 7, 8]
+    live_rows = read_lines(tmp_path / "rows.0001.jsonl") + read_lines(out)
+    assert replayed(tmp_path, "--report", tmp_path / "report.json") == live_rows
+    assert json.loads((tmp_path / "report.json").read_text())["rows"] == 10
+    warptape("replay", tmp_path / "state", "--out", tmp_path / "again.parquet")
+    assert [pq.read_table(path).num_rows for path in tmp_path.glob("again*.parquet")] == [5, 5]
+
+
+def test_sighup_changes_the_subscriptions_and_survives_a_bad_file(feed, start, tmp_path):
+    config = tmp_path / "live.toml"
+    config.write_text("subscribe = 'T.AAA,T.BBB'\n[features]\nx = 'price'")
+    service = start("-c", config)
+    config.write_text("subscribe = ")
+    service.process.send_signal(signal.SIGHUP)
+    service.wait_for_log("nothing has changed")
+    config.write_text("subscribe = 'T.AAA,Q.CCC'\n[features]\nx = 'size'")
+    service.process.send_signal(signal.SIGHUP)
+    service.wait_for(lambda: len(feed.requests) == 3)
+    assert sorted(feed.requests[1:]) == [("subscribe", ["Q.CCC"]), ("unsubscribe", ["T.BBB"])]
+    assert "the change to features needs a restart" in service.stop()
+
+
+def test_a_stalled_reader_costs_no_memory_and_no_row(feed, start, tmp_path):
+    market = SimulatedMarket(50, seed=2)
+    arguments = ("-f", "x=ema(mid, range(2, 18))", "--subscribe", "T.*,Q.*", "--on", "event", "--out", "-")
+    service = start(*arguments, stdout=subprocess.PIPE, WARPTAPE_STATE__DRAIN_MAX="2s")
+
+    def memory_after(frames):
+        """The frames are sent 100 as one, which is quicker."""
+        small = market.frames(frames)
+        joined = (b",".join(each[1:-1] for each in small[at : at + 100]) for at in range(0, frames, 100))
+        deliver(feed, service, [b"[%b]" % each for each in joined])
+        return psutil.Process(service.process.pid).memory_info().rss
+
+    full = memory_after(80_000)
+    service.wait_for(lambda: "not taking rows" in service.get("/readyz"))
+    assert memory_after(80_000) - full < 25e6, "80,000 frames are 70 MB"
+    assert "the next start sends them" in service.stop()
+    service.process.stdout.close()
+
+    service = start(*arguments[:-1], "none", "--report", tmp_path / "report.json")
+    service.wait_for(lambda: not service.metric("journal_backlog_bytes"))
+    service.stop()
+    assert json.loads((tmp_path / "report.json").read_text())["rows"] == 160_000 * 7
+
+
+def test_rows_wait_in_the_journal_through_broker_outages(feed, start, own_broker, topic, tmp_path):
+    arguments = (*SUMS, "--kafka", own_broker.address, "--topic", topic)
+    service = start(*arguments, WARPTAPE_STATE__DRAIN_MAX="3s")
+    deliver(feed, service, trades(1, 100))
+    own_broker.kill()
+    deliver(feed, service, trades(101, 200))
+    service.wait_for(lambda: "not taking rows" in service.get("/readyz"))
+    own_broker.start()
+    service.wait_for(lambda: not service.metric("unacknowledged_rows"))
+    own_broker.pause()
+    deliver(feed, service, trades(201, 300))
+    assert "100 rows unsent" in service.stop()
+    own_broker.resume()
+    start(*arguments).stop()
+    messages = own_broker.messages(topic)
+    rows = distinct(json.loads(message.value) for message in messages)
+    assert [row["number"] for row in rows.values()] == list(range(1, 301))
+    assert len({dict(message.headers)["epoch"] for message in messages}) == 1
+
+
+def test_the_real_day_reaches_a_kafka_consumer_whole(real_inputs, broker, topic, tmp_path):
+    day, report = real_inputs / "stocks.jsonl", tmp_path / "report.json"
+    features = ("-f", "trend=ema(price, 20)", "-f", "gap=spread", "--on", "trade", "--device", "cpu")
+    warptape("replay", day, *features, "--out", tmp_path / "expected.parquet", "--report", report)
+    expected, events = pq.read_table(tmp_path / "expected.parquet"), json.loads(report.read_text())["events"]
+    with subprocess.Popen([*COMMAND, "simulate", day, "--port", "0"], stdout=subprocess.PIPE) as simulator:
+        try:
+            url = f"ws://127.0.0.1:{int(simulator.stdout.readline())}/stocks"
+            kafka = ("--kafka", broker.address, "--topic", topic)
+            with Service(url, *features, *kafka, "--subscribe", "T.*,Q.*") as service:
+                service.wait_for(lambda: time.sleep(0.5) or service.metric("events_total") >= events)
+                service.stop()
+        finally:
+            simulator.kill()
+
+    def facts(rows):
+        return sorted([row[name] for name in ("symbol", "seq", "ts", "trend", "gap")] for row in rows)
+
+    assert events > 2_000_000
+    assert facts(json.loads(message.value) for message in broker.messages(topic)) == facts(
+        expected.to_pylist()
+    )
