@@ -44,7 +44,7 @@ class BatchBackend(ABC):
         self, network: Network, mode: int, window: int, *, arrays: ModuleType, units: int, pass_steps: int
     ) -> None:
         self._network, self._mode, self._window = network, mode, window
-        self._arrays, self._pass_steps = arrays, pass_steps
+        self._arrays, self.pass_steps = arrays, pass_steps
         self._history_rows = 0 if mode == CARRIED else window
         self._states_each = 0 if mode == FRESH else window
         self._progress = np.zeros(0, PROGRESS)
@@ -71,9 +71,9 @@ class BatchBackend(ABC):
     def score(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> NDArray[np.float32]:
         scores = np.full((len(instruments), self._network.outputs), np.nan, np.float32)
         self._reserve(int(instruments.max(initial=-1)) + 1)
-        for start in range(0, len(instruments), self._pass_steps):
-            part = slice(start, start + self._pass_steps)
-            self._execute(self._plan(instruments[part], inputs[part]), scores[part])
+        for start in range(0, len(instruments), self.pass_steps):
+            part = slice(start, start + self.pass_steps)
+            self._execute(self.plan(instruments[part], inputs[part]), scores[part])
         return scores
 
     def forget(self, instrument: int) -> None:
@@ -83,7 +83,8 @@ class BatchBackend(ABC):
         network, steps = self._network, self._progress["steps"]
         count = len(np.trim_zeros(steps, "b"))
         history = self._to_host(self._history[: count * self._history_rows])
-        carried = self._to_host(self._states[: count if self._mode == CARRIED else 0, :, :, : network.units])
+        states = self._to_host(self._states[: count if self._mode == CARRIED else 0])
+        carried = states[..., : network.units]
         carried[steps[: len(carried)] == 0] = 0
         return Memory(
             steps[:count].copy(), history.reshape(count, self._history_rows, network.inputs), carried
@@ -103,7 +104,7 @@ class BatchBackend(ABC):
         self._history, self._states = self._history[:0].copy(), self._states[:0].copy()
         self._progress = self._progress[:0]
 
-    def _plan(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> Pass:
+    def plan(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> Pass:
         arrivals, values, unsorted = self._arrivals, self._values, self._unsorted_runs
         count, run_count = plan(
             instruments, inputs, self._mode, self._window, self._progress, arrivals, values, unsorted
@@ -121,5 +122,5 @@ class BatchBackend(ABC):
 
 def grown(array: Any, rows: int, arrays: ModuleType = np) -> Any:
     result = arrays.zeros((rows, *array.shape[1:]), array.dtype)
-    result[: len(array)] = array
+    arrays.copyto(result[: len(array)], array)
     return result

@@ -19,6 +19,7 @@ from warptape.kernels.lstm.runs import MODES
 logger = logging.getLogger(__name__)
 
 WINDOW_MAX = 4096
+_RESIDENT_SYMBOLS_MAX = 64
 _SNAPSHOT_FORMAT = 1
 _PRECISIONS = ("fp32", "fp16", "bf16", "fp8")
 _EXAMPLE_TOLERANCE = 1e-3
@@ -116,11 +117,21 @@ class Scorer:
 
     def _open(self, imported: Imported, precision: str, tolerance: float) -> tuple[Backend, str]:
         spec = self._spec
-        if precision != "fp32":
-            logger.warning("Model %r: the CPU has no %s, so it runs in fp32", spec.name, precision)
-        backend = CpuBackend(imported.network, MODES[spec.mode], self._window)
-        _verify(backend, imported)
-        return backend, "fp32"
+        network, error = imported.network, 0.0
+        backend: Backend
+        if self._device == "gpu":
+            from warptape.kernels.lstm.gpu.opening import choose_precision, open_backend
+
+            precision, error = choose_precision(spec, network, self._window, precision, tolerance)
+            backend = open_backend(spec, network, self._window, precision)
+        else:
+            if precision != "fp32":
+                logger.warning("Model %r: the CPU has no %s; stepping up to fp32", spec.name, precision)
+            if spec.resident:
+                logger.warning("Model %r: only a GPU has a resident kernel; scoring in batches", spec.name)
+            backend, precision = CpuBackend(network, MODES[spec.mode], self._window), "fp32"
+        _verify(backend, imported, error)
+        return backend, precision
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:
@@ -135,18 +146,20 @@ def _check_settings(spec: ModelSpec) -> None:
         raise WarptapeError("name the features that are its inputs")
     if spec.mode != "carried" and not 1 <= spec.window <= WINDOW_MAX:
         raise WarptapeError(f"its window must be from 1 to {WINDOW_MAX} steps, not {spec.window}")
-    if spec.resident and not spec.symbols:
-        raise WarptapeError("a resident model must name its symbols")
+    if spec.resident and not 0 < len(spec.symbols or ()) <= _RESIDENT_SYMBOLS_MAX:
+        raise WarptapeError(f"a resident model must name its symbols, at most {_RESIDENT_SYMBOLS_MAX}")
 
 
 def _version(onnx: bytes) -> int:
     return int.from_bytes(hashlib.sha256(onnx).digest()[:3], "big")
 
 
-def _verify(backend: Backend, imported: Imported) -> None:
+def _verify(backend: Backend, imported: Imported, precision_error: float) -> None:
     """Score the example with the very kernels that will serve, which also warms them up."""
     _, example, expected = imported
     scores = backend.score(np.zeros(len(example), np.int32), example)[-1]
     backend.forget(0)
-    if not np.abs(scores - expected).max() <= _EXAMPLE_TOLERANCE * max(1, np.abs(expected).max()):
+    tolerance = _EXAMPLE_TOLERANCE * max(1, np.abs(expected).max()) + 4 * precision_error
+    if not np.abs(scores - expected).max() <= tolerance:
+        backend.close()
         raise WarptapeError(f"on a random window it scores {scores}, but ONNX's reference gives {expected}")

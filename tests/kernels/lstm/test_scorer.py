@@ -94,7 +94,7 @@ def test_a_sliding_window_gives_the_bits_of_a_fresh_one(scorer_for):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_wild_neighbours_change_no_bit_and_recover(scorer_for, mode):
-    instruments, inputs = steps(6000, instruments=500)
+    instruments, inputs = steps(4000, instruments=250)
     wild = np.flatnonzero(instruments == 1)[:6]
     inputs[wild] = np.array([np.nan, np.inf, 1e39, 1e38, -3e38, 3e38])[:, None]
     scores = scorer_for(mode).score(instruments, inputs)

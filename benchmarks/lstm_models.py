@@ -1,0 +1,38 @@
+"""The three model shapes of the LSTM benchmarks, with random weights, and their PyTorch twins."""
+
+from functools import cache
+
+import numpy as np
+
+from tests.support.models import lstm_model
+from warptape.kernels.lstm.importer.model import import_model
+
+SHAPES = {"small": (128, (96,) * 2, 64), "medium": (192, (160,) * 3, 96), "large": (512, (736,) * 4, 128)}
+"""Inputs, units of each layer, and window."""
+
+
+def onnx_of(shape):
+    return lstm_model(*SHAPES[shape][:2])
+
+
+@cache
+def network_of(shape):
+    return import_model(onnx_of(shape), SHAPES[shape][0], window=2).network
+
+
+def torch_twin(shape, dtype):
+    """A function from [window, batch, inputs] to scores, on the GPU through cuDNN."""
+    import torch
+
+    network = network_of(shape)
+    lstm = torch.nn.LSTM(network.inputs, network.units, len(network.layers)).requires_grad_(False)
+    for layer, (input_weights, recurrent_weights, input_bias, recurrent_bias) in zip(
+        network.layers, lstm.all_weights, strict=True
+    ):
+        for target, source in zip((input_weights, recurrent_weights, input_bias), layer, strict=True):
+            reordered = source[..., [0, 2, 3, 1], :].reshape(*source.shape[:-2], -1)
+            target.copy_(torch.from_numpy(np.ascontiguousarray(reordered.T)))
+        recurrent_bias.zero_()
+    lstm = lstm.to("cuda", dtype).eval()
+    weights, bias = (torch.tensor(part, device="cuda", dtype=dtype) for part in network.head[0][1:3])
+    return torch.inference_mode()(lambda windows: lstm(windows)[0][-1] @ weights + bias)

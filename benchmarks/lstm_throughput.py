@@ -1,0 +1,93 @@
+"""Fresh windows a second and per joule, and their error, beside cuDNN. Needs torch and nvidia-ml-py.
+
+Both sides start from whole windows in the GPU's memory, and reuse nothing between windows.
+"""
+
+import time
+
+import cupy
+import numpy as np
+import pynvml
+import torch
+
+from benchmarks.harness import Figure, best_seconds, publish
+from benchmarks.lstm_models import SHAPES, network_of, torch_twin
+from warptape.kernels.lstm.backend import Memory
+from warptape.kernels.lstm.gpu.batch import GpuBackend
+from warptape.kernels.lstm.gpu.program import current_card
+from warptape.kernels.lstm.gpu.source import ELEMENTS, Layout
+from warptape.kernels.lstm.runs import FRESH
+
+CUDNN_BATCHES = {"small": range(10, 18), "medium": range(10, 17), "large": range(9, 15)}
+"""As powers of two."""
+CHECKED_WINDOWS = 256
+SUSTAINED_SECONDS = 0.8
+
+
+def sustained(work, windows):
+    """Windows a second, and per joule that the whole card uses."""
+    card, rounds = pynvml.nvmlDeviceGetHandleByIndex(0), 0
+    work()
+    start, millijoules = time.perf_counter(), pynvml.nvmlDeviceGetTotalEnergyConsumption(card)
+    while (seconds := time.perf_counter() - start) < SUSTAINED_SECONDS:
+        work()
+        rounds += 1
+    joules = (pynvml.nvmlDeviceGetTotalEnergyConsumption(card) - millijoules) / 1000
+    return rounds * windows / seconds, rounds * windows / joules
+
+
+def figures(shape, subject, rates, scores, exact):
+    yield Figure(f"{shape}: fresh windows", subject, rates[0], "/s")
+    yield Figure(f"{shape}: fresh windows per joule", subject, rates[1], "/J")
+    yield Figure(f"{shape}: largest error against float64", subject, np.abs(scores - exact).max(), "")
+
+
+def cudnn(shape, checked, exact):
+    inputs, _, window = SHAPES[shape]
+    model, rates = torch_twin(shape, torch.float16), {}
+
+    def work_on(batch):
+        windows = torch.randn(window, batch, inputs, device="cuda", dtype=torch.float16)
+        return lambda: (model(windows), torch.cuda.synchronize())
+
+    for batch in (2**power for power in CUDNN_BATCHES[shape]):
+        rates[batch] = batch / best_seconds(work_on(batch), 3, time.perf_counter)
+        yield Figure(f"{shape}: fresh windows, best of 3", f"cuDNN fp16, batch {batch}", rates[batch], "/s")
+    best = max(rates, key=rates.get)
+    scores = model(checked.half()).float().cpu().numpy()
+    yield from figures(shape, f"cuDNN fp16, batch {best}", sustained(work_on(best), best), scores, exact)
+    torch.cuda.empty_cache()
+
+
+def warptape(shape, precision, checked, exact):
+    inputs, _, window = SHAPES[shape]
+    backend = GpuBackend(Layout(network_of(shape), window, precision, current_card()), FRESH)
+    batch = backend.pass_steps
+    windows = torch.randn(batch, window, inputs, device="cuda")
+    windows[:CHECKED_WINDOWS] = checked.transpose(0, 1)
+    instruments, last_steps = np.arange(batch, dtype=np.int32), windows[:, -1].double().cpu().numpy()
+    backend.load(Memory(np.full(batch, window - 1), cupy.asarray(windows), np.zeros(0)))
+    scores = backend.score(instruments, last_steps)[:CHECKED_WINDOWS]
+    seconds = best_seconds(lambda: backend.score(instruments, last_steps), 3, time.perf_counter)
+    work = backend.plan(instruments, last_steps)
+    with backend.stream:
+        rates = sustained(lambda: (backend.launch(work), backend.stream.synchronize()), batch)
+    subject = f"warptape {precision}, batch {batch}"
+    yield from figures(shape, subject, rates, scores, exact)
+    yield Figure(f"{shape}: fresh windows, host to host", subject, batch / seconds, "/s")
+
+
+def measure():
+    pynvml.nvmlInit()
+    torch.manual_seed(0)
+    for shape, (inputs, _, window) in SHAPES.items():
+        checked = torch.randn(window, CHECKED_WINDOWS, inputs, device="cuda")
+        exact = torch_twin(shape, torch.float64)(checked.double()).cpu().numpy()
+        yield from cudnn(shape, checked, exact)
+        for precision in ELEMENTS:
+            yield from warptape(shape, precision, checked, exact)
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
+if __name__ == "__main__":
+    publish("lstm_throughput", measure(), gpu=True)

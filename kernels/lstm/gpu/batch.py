@@ -1,0 +1,148 @@
+"""The throughput path: every run of a batch in one pass over the GPU."""
+
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.lstm.backend import BatchBackend, Memory, Pass
+from warptape.kernels.lstm.gpu.program import (
+    address,
+    compile_for_hopper,
+    compile_kernel,
+    mapped,
+    pointers,
+    upload_model,
+)
+from warptape.kernels.lstm.gpu.source import TILE_FILES, Layout
+from warptape.kernels.lstm.gpu.wavefront import Wavefront, suits_wavefront
+from warptape.kernels.lstm.runs import RUN, SLIDING
+
+_SCRATCH_BYTES_MAX = 2**31
+_RUNS_MAX = 2**18
+_FINISH_THREADS = 64
+_WAVEFRONT_RUNS = 8192
+
+
+class Tiles:
+    """Makes runs with `batch.cu`, in one launch."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self.weights = layout, layout.weights
+        self._narrow, self._wide = layout.narrow_tiling(), layout.wide_tiling()
+        sources = {
+            tiling: layout.source((*TILE_FILES, "batch.cu"), tiling) for tiling in (self._narrow, self._wide)
+        }
+        self._kernels = {
+            tiling: compile_kernel(source, "make_runs", tiling.rows * layout.operand_row_bytes)
+            for tiling, source in sources.items()
+        }
+        self.finish = compile_kernel(sources[self._narrow], "finish")
+        self.pass_steps = min(
+            self._wide.rows * self._wide.blocks_per_sm * layout.card.multiprocessors,
+            _SCRATCH_BYTES_MAX // (layout.window * layout.sequence_row_bytes),
+        )
+
+    def scratch_bytes(self, work: Pass) -> int:
+        return work.run_steps * self._layout.sequence_row_bytes
+
+    def launch(self, model: NDArray, buffers: NDArray, runs: NDArray) -> None:
+        fills_the_card = len(runs) > 2 * self._narrow.rows * self._layout.card.multiprocessors
+        tiling = self._wide if fills_the_card else self._narrow
+        grid, arguments = (
+            (-(-len(runs) // tiling.rows),),
+            (model, buffers, address(runs), np.int32(len(runs))),
+        )
+        shared_bytes = tiling.rows * self._layout.operand_row_bytes
+        self._kernels[tiling](grid, (32 * tiling.warps,), arguments, shared_mem=shared_bytes)
+
+
+class Waves:
+    """Makes runs with `wavefront.cu`, in a launch for each step."""
+
+    pass_steps = _WAVEFRONT_RUNS
+
+    def __init__(self, layout: Layout) -> None:
+        self._wavefront = wavefront = Wavefront(layout)
+        self.weights, self._levels = wavefront.weights, len(layout.network.layers) + 1
+        self._advance = compile_for_hopper(wavefront.source(), "advance", wavefront.shared_bytes)
+        self.finish = compile_for_hopper(wavefront.source(), "finish")
+        self._runs = cupy.empty(self.pass_steps * RUN.itemsize, np.uint8)
+
+    def scratch_bytes(self, work: Pass) -> int:
+        return self._tiles(min(len(work.runs), self.pass_steps)) * self._wavefront.tile_bytes
+
+    def launch(self, model: NDArray, buffers: NDArray, runs: NDArray) -> None:
+        wavefront = self._wavefront
+        for start in range(0, len(runs), self.pass_steps):
+            part = runs[start : start + self.pass_steps]
+            self._runs.data.copy_from_host_async(part.ctypes.data, part.nbytes)
+            grid, block = (
+                (wavefront.unit_blocks, self._tiles(len(part)), self._levels),
+                (32 * wavefront.shape.warps,),
+            )
+            arguments = model, buffers, self._runs, np.int32(len(part))
+            for launch in np.arange(part[0]["steps"] + self._levels - 1, dtype=np.int32):
+                self._advance(grid, block, (*arguments, launch), shared_mem=wavefront.shared_bytes)
+
+    def _tiles(self, runs: int) -> int:
+        return -(-runs // self._wavefront.rows)
+
+
+class GpuBackend(BatchBackend):
+    def __init__(self, layout: Layout, mode: int) -> None:
+        self.stream, network = cupy.cuda.Stream(non_blocking=True), layout.network
+        with self.stream:
+            self._runner = Waves(layout) if suits_wavefront(layout) else Tiles(layout)
+            steps = min(self._runner.pass_steps, _RUNS_MAX // (layout.window if mode == SLIDING else 1))
+            super().__init__(network, mode, layout.window, arrays=cupy, units=layout.units, pass_steps=steps)
+            self._weights = upload_model(layout, self._runner.weights())
+            self._device_values = cupy.empty((steps, network.inputs), np.float32)
+            self._tops = cupy.empty((steps, layout.units), np.float32)
+            self._scratch = cupy.empty(0, np.uint8)
+        self._model = pointers(*self._weights)
+        self._scores = mapped(steps * network.outputs, np.float32).reshape(steps, -1)
+
+    def score(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> NDArray[np.float32]:
+        try:
+            with self.stream:
+                return super().score(instruments, inputs)
+        except cupy.cuda.memory.OutOfMemoryError:
+            raise WarptapeError("the GPU has no memory left for a model: score fewer symbols") from None
+
+    def save(self) -> Memory:
+        with self.stream:
+            return super().save()
+
+    def load(self, memory: Memory) -> None:
+        with self.stream:
+            super().load(memory)
+
+    def launch(self, work: Pass) -> None:
+        """Start the kernels of a pass whose values are on the device."""
+        if (scratch_bytes := self._runner.scratch_bytes(work)) > len(self._scratch):
+            self._scratch = cupy.empty(1 << (scratch_bytes - 1).bit_length(), np.uint8)
+        buffers = pointers(self._device_values, self._history, self._states, self._scratch, self._tops)
+        for runs in (work.runs[: work.early_runs], work.runs[work.early_runs :]):
+            if len(runs):
+                self._runner.launch(self._model, buffers, runs)
+        arguments = self._model, buffers, address(work.arrivals), address(self._scores)
+        self._runner.finish((len(work.arrivals),), (_FINISH_THREADS,), arguments)
+
+    def _execute(self, work: Pass, scores: NDArray[np.float32]) -> None:
+        if len(work.arrivals):
+            self._scores[: len(scores)] = np.nan
+            self._device_values.data.copy_from_host_async(
+                work.values.ctypes.data, work.values.nbytes, self.stream
+            )
+            self.launch(work)
+            self.stream.synchronize()
+            scores[:] = self._scores[: len(scores)]
+
+    def _allocate(self, count: int, dtype: Any) -> NDArray:
+        return mapped(count, dtype)
+
+    def _to_host(self, array: Any) -> NDArray:
+        return array.get()

@@ -1,0 +1,89 @@
+// The matrix product of `tile.cu`.
+//
+// A warp computes the four gates of a group of 8 units, for all ROWS rows of a tile. Lane l holds
+// units 2 * (l % 4) and the next, in row l / 4 of each band of 8 rows. That is how tensor cores
+// deal out their results; FP32 follows suit, so that everything else is shared.
+
+constexpr int BAND_ROWS = 8, BANDS = ROWS / BAND_ROWS;
+using Sums = float2[BANDS][GATES];
+
+#if defined(FP32)
+
+constexpr int CHUNK_BYTES = 16, FRAGMENT_PIECES = 8, PIECE_LANES = 4;
+
+// Adds CHUNK_BYTES of each row, times a fragment of weights.
+template <int PITCH>
+__device__ void multiply_chunk(Sums &sums, const char *chunk, const float4 (&fragment)[FRAGMENT_PIECES]) {
+#pragma unroll
+  for (int band = 0; band < BANDS; band++) {
+    const float4 four = *(const float4 *)(chunk + (band * BAND_ROWS + threadIdx.x % 32 / 4) * PITCH);
+    const float operands[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int piece = 0; piece < FRAGMENT_PIECES; piece++) {
+      const float operand = operands[piece / 2];
+      const float4 weights = fragment[piece];
+      float2 &even = sums[band][piece % 2 * 2], &odd = sums[band][piece % 2 * 2 + 1];
+      even = {fmaf(operand, weights.x, even.x), fmaf(operand, weights.y, even.y)};
+      odd = {fmaf(operand, weights.z, odd.x), fmaf(operand, weights.w, odd.y)};
+    }
+  }
+}
+
+#else
+
+constexpr int CHUNK_BYTES = 32, FRAGMENT_PIECES = 2, PIECE_LANES = 32;
+
+template <int PITCH>
+__device__ void multiply_chunk(Sums &sums, const char *chunk, const float4 (&fragment)[FRAGMENT_PIECES]) {
+  const int lane = threadIdx.x % 32;
+  const unsigned address = __cvta_generic_to_shared(chunk + lane % 16 * PITCH + lane / 16 * 16);
+#pragma unroll
+  for (int band = 0; band < BANDS; band += 2) {
+    unsigned a[4];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+                 : "r"(address + band * BAND_ROWS * PITCH));
+#pragma unroll
+    for (int gate = 0; gate < GATES; gate++) {
+      const float4 piece = fragment[gate / 2];
+      float2 &upper = sums[band][gate], &lower = sums[band + 1][gate];
+      asm("mma.sync.aligned.m16n8" DEPTH ".row.col.f32." ELEMENT "." ELEMENT ".f32"
+          " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(upper.x), "+f"(upper.y), "+f"(lower.x), "+f"(lower.y)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(__float_as_uint(gate % 2 ? piece.z : piece.x)),
+            "r"(__float_as_uint(gate % 2 ? piece.w : piece.y)));
+    }
+  }
+}
+
+#endif
+
+constexpr int FRAGMENT_SIZE = FRAGMENT_PIECES * PIECE_LANES;
+
+// sums += operands @ weights. Weights go from the cache straight to registers, AHEAD chunks early.
+template <int CHUNKS, int PITCH>
+__device__ void multiply(Sums &sums, const char *operands, const float4 *__restrict__ weights) {
+  float4 fragments[AHEAD][FRAGMENT_PIECES];
+  weights += threadIdx.x % PIECE_LANES;
+  const auto fetch = [&](int slot, int chunk) {
+#pragma unroll
+    for (int piece = 0; piece < FRAGMENT_PIECES; piece++)
+      fragments[slot][piece] = __ldg(weights + chunk * FRAGMENT_SIZE + piece * PIECE_LANES);
+  };
+#pragma unroll
+  for (int slot = 0; slot < AHEAD; slot++) fetch(slot, slot);
+  int chunk = 0;
+#pragma unroll 1
+  for (; chunk + 2 * AHEAD <= CHUNKS; chunk += AHEAD) {
+#pragma unroll
+    for (int slot = 0; slot < AHEAD; slot++) {
+      multiply_chunk<PITCH>(sums, operands + (chunk + slot) * CHUNK_BYTES, fragments[slot]);
+      fetch(slot, chunk + slot + AHEAD);
+    }
+  }
+#pragma unroll
+  for (int rest = 0; rest < AHEAD + CHUNKS % AHEAD; rest++) {
+    multiply_chunk<PITCH>(sums, operands + (chunk + rest) * CHUNK_BYTES, fragments[rest % AHEAD]);
+    if (rest < CHUNKS % AHEAD) fetch(rest, chunk + rest + AHEAD);
+  }
+}
