@@ -54,13 +54,13 @@ class Changes:
                 continue
             if any(len({each.onnx for each in models if each.name == now.name}) > 1 for models in (old, new)):
                 raise WarptapeError(f"different models are called {now.name!r}, so none can be swapped")
-            if (count := _count_scores(now)) != _count_scores(was):
+            if (count := count_scores(now)) != count_scores(was):
                 raise WarptapeError(f"the new model {now.name!r} gives {count} scores, unlike the old one")
             swaps[now.name] = now.onnx
         return settings, swaps
 
 
-def _count_scores(model: ModelSpec) -> int:
+def count_scores(model: ModelSpec) -> int:
     """Import the model, so that a bad file never reaches the journal."""
     from warptape.kernels.lstm.importer.model import import_model
 

@@ -16,11 +16,13 @@ from warptape.monitor import FeedStatus, Monitor
 from warptape.outputs import open_sinks
 from warptape.service.changes import Changes
 from warptape.service.checkpoints import Checkpoint
+from warptape.service.epochs import Epoch
 from warptape.service.files import OutputFiles
 from warptape.service.keeper import Keeper
 from warptape.service.playback import time_of
 from warptape.service.recovery import Recovery
 from warptape.settings import Settings
+from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.pipeline import Pipeline, tune_interpreter
 from warptape.stream.rejects import Rejects
@@ -72,7 +74,7 @@ class LiveRun:
         if settings.state.folder:
             self._keeper = Keeper(settings.state, journal, self._files)
             await self._keeper.apply_limits()
-        recovery = Recovery(settings, journal)
+        recovery = self._open_recovery(journal)
         bar_ns = math.gcd(*(output.bar for output in settings.all_outputs().values()))
         self._recorder = Recorder(settings.feed.connection(bar_ns), journal, instruments, rejects)
         # In a thread, so that health checks are answered meanwhile.
@@ -80,8 +82,7 @@ class LiveRun:
             recovery.open, instruments, rejects, self._recorder.vendor
         )
         engine = stack.enter_context(closing(self._playback.engine))
-        sinks = open_sinks(settings, engine.schemas, epoch.name, self._files.open_sink)
-        self._pipeline = Pipeline(engine, self._monitor.tap(engine.schemas, sinks))
+        self._pipeline = self._open_pipeline(engine, epoch)
         await self._pipeline.start()
         stack.push_async_callback(self._pipeline.close, settings.state.drain_max / SECOND_NS)
         self._files.prepare(epoch.files, recovery.files_written_last)
@@ -90,6 +91,14 @@ class LiveRun:
         log.info("epoch %s", epoch.name)
         self._changes = Changes(settings, epoch, self._recorder)
         self._follower = stack.enter_context(closing(journal.follow(self._playback.position)))
+
+    def _open_recovery(self, journal: Journal) -> Recovery:
+        """The ingest role overrides this and `_open_pipeline`."""
+        return Recovery(self._settings, journal)
+
+    def _open_pipeline(self, engine: Engine, epoch: Epoch) -> Pipeline:
+        sinks = open_sinks(self._settings, engine.schemas, epoch.name, self._files.open_sink)
+        return Pipeline(engine, self._monitor.tap(engine.schemas, sinks))
 
     async def _play(self) -> None:
         playback, follower = self._playback, self._follower

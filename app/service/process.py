@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from collections.abc import Awaitable, Callable
 
 from warptape.monitor import Monitor, serving
 from warptape.outputs import check_destinations
@@ -9,8 +10,11 @@ from warptape.service.live import LiveRun
 
 _SECOND_INTERRUPT_AFTER_S = 1  # a terminal and a launcher may each pass on the same Ctrl-C
 
+Run = Callable[[asyncio.Event, asyncio.Event], Awaitable[None]]
+"""Another role's `LiveRun.run`."""
 
-async def serve(monitor: Monitor, stop: asyncio.Event | None = None) -> None:
+
+async def serve(monitor: Monitor, stop: asyncio.Event | None = None, run: Run | None = None) -> None:
     """Run the service with the monitor's settings until `stop` is set, or SIGTERM or SIGINT comes."""
     check_destinations(monitor.settings)
     loop, stopping, reread = asyncio.get_running_loop(), stop or asyncio.Event(), asyncio.Event()
@@ -23,4 +27,4 @@ async def serve(monitor: Monitor, stop: asyncio.Event | None = None) -> None:
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     loop.add_signal_handler(signal.SIGHUP, reread.set)
     async with serving(monitor):
-        await LiveRun(monitor.settings, monitor).run(stopping, reread)
+        await (run or LiveRun(monitor.settings, monitor).run)(stopping, reread)

@@ -10,6 +10,7 @@ from warptape.connectors.live.entries import Configuration
 from warptape.connectors.live.journal import Journal
 from warptape.connectors.live.reader import JournalReader
 from warptape.engines import open_engine
+from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import SECOND_NS
 from warptape.service.checkpoints import Checkpoint, Checkpoints
 from warptape.service.epochs import Epoch, have_equal_weights, with_weights
@@ -63,13 +64,13 @@ class Recovery:
             and have_equal_weights(last.current_features, features)
         ):
             as_begun = with_weights(features, last.replaced)
-            engine = open_engine(self._settings, as_begun, instruments, rejects)
+            engine = self._open_engine(as_begun, instruments, rejects)
             if engine.fingerprint == last.fingerprint and (playback := self._resume(engine, last, vendor)):
                 return playback, last
             if last.swapped:
                 engine.close()
                 engine = None
-        engine = engine or open_engine(self._settings, features, instruments, rejects)
+        engine = engine or self._open_engine(features, instruments, rejects)
         epoch = Epoch(
             features=features,
             fingerprint=engine.fingerprint,
@@ -83,6 +84,9 @@ class Recovery:
         if state_from < epoch.rows_from:
             log.info("rebuilding state from the journal, which reaches back to %s", self._time_at(state_from))
         return Playback(engine, epoch, state_from, vendor), epoch
+
+    def _open_engine(self, features: FeatureSet, instruments: Instruments, rejects: Rejects) -> Engine:
+        return open_engine(self._settings, features, instruments, rejects)
 
     def _resume(self, engine: Engine, last: Epoch, vendor: str) -> Playback | None:
         checkpoint = self._checkpoint

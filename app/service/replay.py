@@ -108,7 +108,7 @@ def _as_recorded(
     if epoch.state_from < start:
         checkpoint = checkpoint or _oldest_checkpoint(folder, start, epoch.begun_at)
         _start_late(folder, playback, checkpoint)
-    return Leg(folder, playback, _with_outputs(settings, epoch.features), is_to_the_end=False)
+    return Leg(folder, playback, with_outputs(settings, epoch.features), is_to_the_end=False)
 
 
 def _other_features(folder: Path, settings: Settings, start: int, checkpoint: Checkpoint | None) -> Leg:
@@ -166,7 +166,7 @@ def _first_epoch(folder: Path) -> Epoch:
     raise WarptapeError(f"{folder} no longer says what its features were: name some with -c or -f")
 
 
-def _with_outputs(settings: Settings, features: FeatureSet) -> Settings:
+def with_outputs(settings: Settings, features: FeatureSet) -> Settings:
     """Settings whose --out and --topic serve the recorded outputs."""
     outputs = {
         each.name: OutputSection(features=dict(each.features), on=each.on) for each in features.outputs

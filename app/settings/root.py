@@ -11,7 +11,15 @@ from warptape.kernels.records import SECOND_NS
 from warptape.logs import LogFormat, LogLevel
 from warptape.settings.feed import FeedSection
 from warptape.settings.kafka import KafkaSection
-from warptape.settings.outputs import MAIN_OUTPUT, NO_FILE, SHARED_KEYS, STDOUT, OutputName, OutputSection
+from warptape.settings.outputs import (
+    MAIN_OUTPUT,
+    NO_FILE,
+    SHARED_KEYS,
+    STDOUT,
+    OutputName,
+    OutputSection,
+    Topic,
+)
 from warptape.settings.state import StateSection
 from warptape.settings.values import DurationNs, FilePath, Section, host_and_port
 from warptape.stream.instruments import INSTRUMENTS_MAX
@@ -37,12 +45,17 @@ class HealthSection(Section):
     stuck_max: DurationNs = 60 * SECOND_NS
 
 
+class ScaleSection(Section):
+    topic: Topic = "warptape-events"
+    group_timeout: DurationNs = Field(default=10 * SECOND_NS, ge=SECOND_NS, le=3600 * SECOND_NS)
+
+
 class Settings(OutputSection):
     """Made by `load_settings`. The keys of an output, at the top, describe the main output."""
 
     version: Literal[1] = 1
     functions: dict[str, str] = Field(default_factory=dict)
-    outputs: dict[OutputName, OutputSection] = Field(default_factory=dict)
+    outputs: dict[OutputName, OutputSection, Topic] = Field(default_factory=dict)
     grace: DurationNs = FeatureSet.grace_ns
     calendar: str = FeatureSet.calendar
 
@@ -53,6 +66,8 @@ class Settings(OutputSection):
 
     feed: FeedSection = Field(default_factory=FeedSection)
     state: StateSection = Field(default_factory=StateSection)
+    role: Literal["all", "ingest", "worker"] = "all"
+    scale: ScaleSection = Field(default_factory=ScaleSection)
     symbol: str | None = None
     timezone: str | None = None
     columns: dict[str, str] = Field(default_factory=dict)

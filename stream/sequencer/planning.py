@@ -47,7 +47,7 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
         kind = event.kind
         if kind == records.GAP or kind == records.RESET:
             return index + 1, market_events, kind
-        is_timely = _advance_clock(desk, event)
+        is_timely = advance_clock(desk, event)
         if desk.next_due_ts <= desk.clock_ts and not close_due_bars(desk, event.received_ts):
             return index, market_events, 0
         if kind == records.END:
@@ -70,7 +70,7 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
 
 
 @subroutine
-def _advance_clock(desk: Any, event: Any) -> bool:
+def advance_clock(desk: Any, event: Any) -> bool:
     """Returns whether the event's time is believed."""
     if event.kind == records.END:
         for index in range(desk.length_count * desk.open_bars_max):

@@ -1,0 +1,223 @@
+"""One partition of the events topic on a worker: its engine, and its place in the events."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from aiokafka import ConsumerRecord
+
+from warptape.connectors.kafka.event_batches import Assembler, EventBatch, decode_events
+from warptape.connectors.kafka.messages import Partitioner
+from warptape.engines import open_engine
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import ALL_INSTRUMENTS, EVENT, GAP, Records
+from warptape.outputs import open_sinks
+from warptape.scale.tally import Tally
+from warptape.service.epochs import Epoch
+from warptape.service.replay import with_outputs
+from warptape.stream.checkpoint import Arrays
+from warptape.stream.edges import Sink
+from warptape.stream.engine import Engine
+from warptape.stream.instruments import Instruments
+from warptape.stream.pipeline import Pipeline
+from warptape.stream.rows import Rows
+
+log = logging.getLogger(__name__)
+
+_GAP = np.zeros(1, EVENT)
+_GAP["kind"], _GAP["instrument"] = GAP, ALL_INSTRUMENTS
+
+
+class Partition:
+    """Its state depends on the topic's messages alone, so any worker can go on from any checkpoint."""
+
+    def __init__(self, number: int, tally: Tally) -> None:
+        self.number = number
+        self.offset = 0
+        """Of the message after the last whole batch."""
+        self.sent_ms = 0
+        """When the ingest process sent that batch."""
+        self.fault: str | None = None
+        self._tally = tally
+        self._assembler = Assembler()
+        self._pipeline: Pipeline | None = None
+        self._epoch: Epoch
+        self._rows_epoch = ""
+        self._partitions = self._position = 0
+        self._is_muted = False
+
+    async def restore(self, description: Mapping[str, Any], arrays: Arrays) -> None:
+        self._epoch = Epoch.parse(description["epoch"])
+        engine = await self._open_engine()
+        if engine.fingerprint != description["fingerprint"]:
+            log.warning("partition %d: the checkpoint is of another release, and is passed over", self.number)
+            engine.close()
+            return
+        await asyncio.to_thread(engine.restore, arrays)
+        self.offset, self._position, self._partitions = description["place"]
+        await self._publish(engine, description["rows_epoch"])
+
+    async def take(self, messages: Sequence[ConsumerRecord]) -> None:
+        for message in messages:
+            try:
+                batch = self._assembler.add(message)
+            except (ValueError, TypeError):
+                where = f"topic {message.topic}, partition {self.number}, offset {message.offset}"
+                self._tally.rejects.add("not_an_event_batch", 1, where)
+                continue
+            if batch:
+                await self._play(batch)
+                self.offset, self.sent_ms = message.offset + 1, message.timestamp
+
+    def capture(self) -> Awaitable[tuple[dict[str, Any], Arrays]] | None:
+        """Call between takes. Gives the state as it is now, once Kafka has acknowledged its rows."""
+        if not (pipeline := self._pipeline):
+            return None
+        description = {
+            "epoch": self._epoch.model_dump_json(),
+            "rows_epoch": self._rows_epoch,
+            "fingerprint": pipeline.engine.fingerprint,
+            "place": (self.offset, self._position, self._partitions),
+        }
+        arrays, acknowledged = pipeline.call(pipeline.engine.snapshot), pipeline.acknowledged()
+
+        async def complete() -> tuple[dict[str, Any], Arrays]:
+            await acknowledged
+            return description, await arrays
+
+        return complete()
+
+    async def close(self) -> None:
+        """Rows that are not yet sent are made again by whoever goes on from the last checkpoint."""
+        if pipeline := self._pipeline:
+            try:
+                await self._stop_publishing(pipeline)
+            finally:
+                pipeline.engine.close()
+
+    async def _play(self, batch: EventBatch) -> None:
+        head = batch.head
+        if not (self._pipeline and head.epoch == self._epoch.name):
+            if head.kind != "epoch":
+                return self._pass_over(head.records)
+            await self._begin(batch)
+        elif head.position > self._position:
+            await self._skip_to(head.position)
+        if (repeats := self._position - head.position) and repeats >= head.records:
+            return
+        assert self._pipeline
+        if head.kind == "epoch":
+            await self._swap_models(self._pipeline, Epoch.parse(batch.body))
+        else:
+            if self._is_muted != (head.kind == "muted"):
+                self._is_muted = not self._is_muted
+                self._pipeline.mute(self._is_muted)
+            events = decode_events(batch.body, self._pipeline.engine.instruments)
+            await self._pipeline.pour(_Events(events[repeats:]), live=True)
+        self._position = head.position + head.records
+
+    async def _begin(self, batch: EventBatch) -> None:
+        """Start on a new epoch, with no state."""
+        if self._pipeline:
+            await self._pipeline.acknowledged()
+        await self.close()
+        self._epoch = Epoch.parse(batch.body).model_copy(update={"swapped": {}})
+        self._partitions, self._position, self.fault = batch.head.partitions, 0, None
+        await self._publish(await self._open_engine(), self._epoch.name)
+        if batch.head.position:
+            await self._skip_to(batch.head.position)
+
+    async def _skip_to(self, position: int) -> None:
+        """Rows from here on are not those that these `seq` may once have had, so they need a new epoch."""
+        pipeline = self._pipeline
+        assert pipeline
+        lost, self._position = position - self._position, position
+        rows_epoch = f"{self._epoch.name}-{position}"
+        log.error(
+            "partition %d: Kafka no longer has %s events that it needs; its rows go on in epoch %s",
+            *(self.number, f"{lost:,}", rows_epoch),
+        )
+        self._tally.rejects.add("lost_from_topic", lost)
+        await pipeline.acknowledged()
+        await self._stop_publishing(pipeline)
+        await (await self._publish(pipeline.engine, rows_epoch)).pour(_Events(_GAP))
+
+    def _pass_over(self, records: int) -> None:
+        fault = (
+            f"partition {self.number} has no checkpoint, and Kafka no longer has the start of its events: "
+            "restart the ingest process, which says again what to compute"
+        )
+        if fault != self.fault:
+            log.error("%s", fault)
+        self.fault = fault
+        self._tally.rejects.add("before_epoch", records)
+
+    async def _swap_models(self, pipeline: Pipeline, epoch: Epoch) -> None:
+        for name, onnx in epoch.swapped.items() - self._epoch.swapped.items():
+            try:
+                await pipeline.call(partial(pipeline.engine.swap_model, name, onnx))
+                log.info("partition %d: the model %r has new weights", self.number, name)
+            except WarptapeError as error:
+                log.error("%s; it keeps the weights that it had", error)
+        self._epoch = epoch
+
+    async def _open_engine(self) -> Engine:
+        """In a thread, so that the group's heartbeats go on."""
+        settings, instruments = self._tally.settings, Instruments(self._epoch.instruments_max)
+        return await asyncio.to_thread(
+            open_engine, settings, self._epoch.features, instruments, self._tally.rejects
+        )
+
+    async def _publish(self, engine: Engine, rows_epoch: str) -> Pipeline:
+        settings = self._tally.settings
+        if settings.all_outputs().keys() != {schema.name for schema in engine.schemas}:
+            settings = with_outputs(settings, self._epoch.features)
+        sinks = {
+            name: [_OwnRows(sink, self.number, self._partitions) for sink in sinks]
+            for name, sinks in open_sinks(settings, engine.schemas, rows_epoch).items()
+        }
+        pipeline = Pipeline(engine, sinks)
+        await pipeline.start()
+        self._pipeline, self._rows_epoch, self._is_muted = pipeline, rows_epoch, False
+        self._tally.add(pipeline)
+        return pipeline
+
+    async def _stop_publishing(self, pipeline: Pipeline) -> None:
+        self._pipeline = None
+        try:
+            await pipeline.close(0)
+        finally:
+            self._tally.retire(pipeline)
+
+
+class _Events:
+    def __init__(self, events: Records) -> None:
+        self._left = events.view(np.uint8)  # NumPy copies records field by field, and bytes all at once
+
+    def read_into(self, events: Records) -> int:
+        size_bytes = min(events.nbytes, len(self._left))
+        events.view(np.uint8)[:size_bytes], self._left = self._left[:size_bytes], self._left[size_bytes:]
+        return size_bytes // EVENT.itemsize
+
+
+class _OwnRows:
+    """A sink that leaves out symbols that are here only because features name them."""
+
+    def __init__(self, sink: Sink, number: int, partitions: int) -> None:
+        self._sink, self._number, self._partitioner = sink, number, Partitioner(partitions)
+
+    async def start(self) -> None:
+        await self._sink.start()
+
+    async def send(self, rows: Rows) -> Awaitable[None]:
+        own = np.flatnonzero(self._partitioner.by_row(rows) == self._number)
+        if len(own) < len(rows):
+            rows = replace(rows, header=rows.header.take(own), values=rows.values.take(own, axis=0))
+        return await self._sink.send(rows)
+
+    async def close(self, timeout_s: float) -> int:
+        return await self._sink.close(timeout_s)

@@ -1,0 +1,141 @@
+"""Splits the events by symbol, so that an engine on each part gives the rows of one engine on all.
+
+Other symbols' events reach a row only through the clock and through features that name them. So a
+partition gets its own symbols, the named ones, and a CLOCK record wherever others have moved the time.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.connectors.kafka.messages import partition_of
+from warptape.kernels import records
+from warptape.kernels.addresses import address_of
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.compiler import compile_features
+from warptape.kernels.features.exchanges import CrossSection, OtherSymbol
+from warptape.kernels.features.spec import FeatureSet
+from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, NO_TIME, Records
+from warptape.service.changes import count_scores
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+from warptape.stream.sequencer.layout import DESK, NEVER, desk_at
+from warptape.stream.sequencer.planning import advance_clock
+
+EVERY = -1
+"""The target of a record for all partitions. Arrays by target keep its entry last."""
+
+
+class Router:
+    """Stands where the live service has its engine, and is checkpointed in the same way."""
+
+    device = "cpu"
+
+    def __init__(
+        self, features: FeatureSet, instruments: Instruments, rejects: Rejects, partitions: int
+    ) -> None:
+        self.instruments, self.rejects, self.partitions = instruments, rejects, partitions
+        self.event_count = 0
+        self.swap_model: Callable[[str, bytes], None]
+        """Set by whoever passes new weights on."""
+        scores = {
+            (out.name, model.name): count_scores(model) for out in features.outputs for model in out.models
+        }
+        program = compile_features(features, scores)
+        operations = [exchange.operation for phase in program.phases for exchange in phase.exchanges]
+        if any(isinstance(operation, CrossSection) for operation in operations):
+            raise WarptapeError(
+                "rank and the cross_ functions compare all symbols, and a worker sees only some: "
+                "drop the features that use them, or run as one process"
+            )
+        self.fingerprint = f"{program.fingerprint}/{partitions}"
+        self._named = {operation.name for operation in operations if isinstance(operation, OtherSymbol)}
+        periods_ns = {*program.bar_lengths_ns, *(output.conflate_ns for output in program.outputs)}
+        self._periods_ns = np.array(sorted(periods_ns - {0}), np.int64)
+        self._desk = np.zeros(1, DESK)
+        self._desk["grace_ns"] = features.grace_ns
+        self._counts = np.zeros(partitions + 1, np.int64)
+        self._known_ts = np.zeros(partitions + 1, np.int64)
+        self._homes, self._home_count = np.zeros(instruments.limit, np.int32), 0
+        self.route(np.zeros(0, EVENT))
+
+    def positions(self) -> NDArray[np.int64]:
+        """How many records each partition has had."""
+        return self._counts[:EVERY] + self._counts[EVERY]
+
+    def count_swap(self) -> None:
+        self._counts[EVERY] += 1
+
+    def route(self, events: Records) -> tuple[Records, NDArray[np.int32]]:
+        """The records to publish, and the target of each. They do not depend on how events are grouped."""
+        for symbol, venue in self.instruments.names[self._home_count :]:
+            is_named = symbol in self._named or f"{symbol}@{venue}" in self._named
+            self._homes[self._home_count] = EVERY if is_named else partition_of(symbol, self.partitions)
+            self._home_count += 1
+        routed, targets = np.zeros(2 * len(events), EVENT), np.empty(2 * len(events), np.int32)
+        state = (address_of(self._desk), self._periods_ns, self._homes, self._known_ts, self._counts)
+        count, market_events = _route(events, routed, targets, *state)
+        self.event_count += market_events
+        return routed[:count], targets[:count]
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        clock = np.array([self._desk[name][0] for name in _CLOCK_FIELDS])
+        return {"clock": clock, "counts": self._counts.copy(), "known_ts": self._known_ts.copy()}
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        for name, value in zip(_CLOCK_FIELDS, arrays["clock"], strict=True):
+            self._desk[name] = value
+        self._counts[:], self._known_ts[:] = arrays["counts"], arrays["known_ts"]
+
+    def close(self) -> None:
+        pass
+
+
+_CLOCK_FIELDS = ("greatest_ts", "clock_ts", "next_due_ts")
+
+
+@kernel
+def _route(
+    events: Records,
+    routed: Records,
+    targets: NDArray[np.int32],
+    desk_address: int,
+    periods_ns: NDArray[np.int64],
+    homes: NDArray[np.int32],
+    known_ts: NDArray[np.int64],
+    counts: NDArray[np.int64],
+) -> tuple[int, int]:
+    desk, count, market_events = desk_at(desk_address, 0), 0, 0
+    for event in events:
+        kind = event.kind
+        target = EVERY if event.instrument == ALL_INSTRUMENTS else homes[event.instrument]
+        is_marker = kind == records.GAP or kind == records.RESET
+        tells_time = not is_marker and advance_clock(desk, event) and event.ts == desk.greatest_ts
+        if desk.clock_ts >= desk.next_due_ts:
+            # Bars close everywhere, and their rows bear this event's arrival time.
+            desk.next_due_ts = NEVER
+            for period_ns in periods_ns:
+                desk.next_due_ts = min(desk.next_due_ts, (desk.clock_ts // period_ns + 1) * period_ns)
+            _write_clock(routed[count], desk.greatest_ts, event.received_ts)
+            targets[count], known_ts[EVERY], count = EVERY, desk.greatest_ts, count + 1
+        if kind == CLOCK:
+            continue
+        if not tells_time and max(known_ts[target], known_ts[EVERY]) < desk.greatest_ts:
+            # Whether this event is late depends on times that its partition has not seen.
+            _write_clock(routed[count], desk.greatest_ts, NO_TIME)
+            targets[count], count = target, count + 1
+        routed[count] = event
+        targets[count], known_ts[target], count = target, desk.greatest_ts, count + 1
+        is_whole = kind < records.LEVEL or (kind == records.LEVEL and event.flags & records.ENDS_MESSAGE != 0)
+        market_events += is_whole and not event.flags & records.WARM_UP
+    for target in targets[:count]:
+        counts[target] += 1
+    return count, market_events
+
+
+@subroutine
+def _write_clock(record: Any, ts: int, received_ts: int) -> None:
+    record.kind, record.instrument, record.ts, record.received_ts = CLOCK, ALL_INSTRUMENTS, ts, received_ts

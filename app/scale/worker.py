@@ -1,0 +1,139 @@
+"""The worker role: computes the partitions that the consumer group gives it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Any
+
+from warptape.connectors.kafka.group import Member
+from warptape.kernels.records import SECOND_NS
+from warptape.monitor import FeedStatus
+from warptape.scale.checkpoints import PartitionCheckpoints
+from warptape.scale.partition import Partition
+from warptape.scale.tally import Tally
+from warptape.stream.checkpoint import Arrays
+from warptape.stream.pipeline import tune_interpreter
+
+log = logging.getLogger(__name__)
+
+_SAVING_SHARE = 0.75  # of the time allowed for draining
+
+
+class Worker:
+    def __init__(self, tally: Tally) -> None:
+        self._tally, self._settings = tally, tally.settings
+        self._saving_s = self._settings.state.drain_max / SECOND_NS * _SAVING_SHARE
+        kafka, scale = self._settings.kafka.connection(), self._settings.scale
+        self._member = Member(
+            kafka, scale.topic, scale.group_timeout / SECOND_NS, self._hand_over, self._saving_s
+        )
+        self._share = self._member.share
+        self._held: dict[int, Partition] = {}
+        self._saved: dict[int, int] = {}
+        """The offset of each held partition's last checkpoint."""
+        self._between_fetches, self._one_save = asyncio.Lock(), asyncio.Lock()
+        self._saving_fault: str | None = None
+
+    async def run(self, stop: asyncio.Event, reread: asyncio.Event) -> None:
+        """Run until told to stop, or raise what stopped it."""
+        self._checkpoints(0).folder.parent.mkdir(parents=True, exist_ok=True)
+        self._tally.begin(self._feed_status)
+        tune_interpreter()
+        tasks = [asyncio.create_task(work) for work in (self._work(), self._keep(), stop.wait())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            self._tally.phase = "stopping"
+            for ended in done:
+                ended.result()
+            await self._hand_over()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            await asyncio.gather(*(each.close() for each in self._held.values()), return_exceptions=True)
+            await self._member.leave()
+
+    async def _work(self) -> None:
+        await self._member.join()
+        while True:
+            fetched = await self._member.fetch()
+            async with self._between_fetches:
+                if self._tally.phase == "stopping":
+                    return
+                if self._member.share is not self._share:
+                    await self._take_up_share()
+                    continue
+                for number, messages in fetched.items():
+                    await self._held[number].take(messages)
+
+    async def _take_up_share(self) -> None:
+        share = self._member.share
+        # After a missed generation, another worker has taken these partitions further.
+        kept = share.partitions if share.generation == self._share.generation + 1 else frozenset()
+        for number in self._held.keys() - kept:
+            await self._held.pop(number).close()
+        for number in sorted(share.partitions - self._held.keys()):
+            self._held[number] = partition = Partition(number, self._tally)
+            if checkpoint := await asyncio.to_thread(self._checkpoints(number).load):
+                await partition.restore(*checkpoint)
+            self._saved[number] = partition.offset
+        self._share = share
+        self._member.seek(offsets := {number: each.offset for number, each in sorted(self._held.items())})
+        places = ", ".join(f"{number} from offset {offset}" for number, offset in offsets.items())
+        log.info("generation %d: %s", share.generation, f"partitions {places}" if places else "no partitions")
+
+    async def _keep(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.state.checkpoint_every / SECOND_NS)
+            await self._save_all()
+
+    async def _hand_over(self) -> None:
+        """Spare the next owners from computing rows again. They lose nothing if there is no time to."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._save_all(), self._saving_s)
+
+    async def _save_all(self) -> None:
+        async with self._one_save:
+            async with self._between_fetches:
+                generation = self._share.generation
+                saves = [
+                    self._save(generation, number, partition.offset, capture)
+                    for number, partition in self._held.items()
+                    if partition.offset != self._saved.get(number) and (capture := partition.capture())
+                ]
+            self._saving_fault = None
+            # A partition that is closed meanwhile cancels its own save.
+            for outcome in await asyncio.gather(*saves, return_exceptions=True):
+                if isinstance(outcome, Exception):
+                    raise outcome
+
+    async def _save(
+        self, generation: int, number: int, offset: int, capture: Awaitable[tuple[dict[str, Any], Arrays]]
+    ) -> None:
+        checkpoints, state = self._checkpoints(number), await capture
+        try:
+            spare = await asyncio.to_thread(checkpoints.save, generation, offset, *state)
+            self._saved[number] = offset
+            if await self._member.confirm(generation, number, offset):
+                await asyncio.to_thread(checkpoints.delete, spare)
+        except OSError as error:
+            self._saving_fault = f"cannot write a checkpoint in {checkpoints.folder}: {error.strerror}"
+            log.error("%s", self._saving_fault)
+
+    def _checkpoints(self, number: int) -> PartitionCheckpoints:
+        assert self._settings.state.folder
+        return PartitionCheckpoints(self._settings.state.folder, self._settings.scale.topic, number)
+
+    def _feed_status(self) -> FeedStatus:
+        """A worker's feed is the events topic."""
+        held, now_s = list(self._held.values()), time.time()
+        behind = [each for each in held if each.sent_ms and self._member.is_behind(each.number, each.offset)]
+        latest_ms = max((each.sent_ms for each in held), default=0)
+        return FeedStatus(
+            fault=self._member.fault or next((each.fault for each in held if each.fault), None),
+            silent_s=now_s - latest_ms / 1000 if latest_ms else 0,
+            backlog_s=max((now_s - each.sent_ms / 1000 for each in behind), default=0),
+            journal_fault=self._saving_fault,
+        )

@@ -1,0 +1,121 @@
+"""One member of a Kafka consumer group. The broker alone decides who has which partition."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
+
+from warptape.connectors.kafka.cluster import MissingTopicError, explained, find_topic
+from warptape.connectors.kafka.settings import KafkaSettings
+from warptape.kernels.errors import WarptapeError
+
+log = logging.getLogger(__name__)
+
+_POLL_MS = 250
+_HEARTBEATS_PER_TIMEOUT = 10  # a member learns of a rebalance at its next heartbeat
+_LEAVE_TIMEOUT_S = 2
+
+
+class Share(NamedTuple):
+    """A member's partitions. Each rebalance begins the next generation."""
+
+    generation: int
+    partitions: frozenset[int]
+
+
+class Member(ConsumerRebalanceListener):
+    """The group has the topic's name. Offsets are the caller's: `seek` whenever `share` is a new object."""
+
+    def __init__(
+        self,
+        settings: KafkaSettings,
+        topic: str,
+        timeout_s: float,
+        hand_over: Callable[[], Awaitable[None]],
+        hand_over_s: float,
+    ) -> None:
+        """`hand_over` is awaited before each rebalance, and may take up to `hand_over_s`."""
+        self.share = Share(-1, frozenset())
+        self._settings, self._topic, self._timeout_ms = settings, topic, round(timeout_s * 1000)
+        self._hand_over, self._hand_over_ms = hand_over, round(hand_over_s * 1000)
+        self._consumer: AIOKafkaConsumer = None
+
+    @property
+    def fault(self) -> str | None:
+        if self._consumer is None:
+            return f"waiting for the topic {self._topic!r}"
+        if self._consumer._coordinator is None or self._consumer._coordinator.coordinator_id is None:
+            return f"Kafka at {self._settings.address} is not answering"
+        return None
+
+    async def join(self) -> None:
+        self._consumer = consumer = AIOKafkaConsumer(
+            bootstrap_servers=list(dict.fromkeys([await self._wait_for_topic(), *self._settings.servers])),
+            group_id=self._topic,
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            session_timeout_ms=self._timeout_ms,
+            heartbeat_interval_ms=self._timeout_ms // _HEARTBEATS_PER_TIMEOUT,
+            rebalance_timeout_ms=self._timeout_ms + self._hand_over_ms,
+            fetch_max_wait_ms=_POLL_MS,
+            **self._settings.client_options(),
+        )
+        async with explained(self._settings):
+            await consumer.start()
+        consumer.subscribe([self._topic], listener=self)
+
+    async def fetch(self) -> dict[int, list[ConsumerRecord]]:
+        """Whatever has arrived, by partition; nothing after a short wait."""
+        try:
+            found = await self._consumer.getmany(timeout_ms=_POLL_MS)
+        except errors.InvalidSessionTimeoutError:
+            raise WarptapeError(
+                "Kafka refuses this scale.group_timeout: brokers usually allow from 6s to 30m"
+            ) from None
+        except errors.KafkaError as error:
+            raise WarptapeError(f"cannot read Kafka's topic {self._topic!r} as a group: {error}") from error
+        return {partition.partition: messages for partition, messages in found.items()}
+
+    def seek(self, offsets: Mapping[int, int]) -> None:
+        """An offset that the topic no longer has stands for its first."""
+        for partition in self._consumer.assignment():
+            if partition.partition in offsets:
+                self._consumer.seek(partition, offsets[partition.partition])
+
+    def is_behind(self, partition: int, offset: int) -> bool:
+        key = TopicPartition(self._topic, partition)
+        return key in self._consumer.assignment() and offset < (self._consumer.highwater(key) or 0)
+
+    async def confirm(self, generation: int, partition: int, offset: int) -> bool:
+        """Commit the offset. The broker takes it only if no later generation has had the partition."""
+        try:
+            await self._consumer.commit({TopicPartition(self._topic, partition): offset})
+        except errors.KafkaError:
+            return False
+        return bool(self._consumer._coordinator.generation == generation)
+
+    async def leave(self) -> None:
+        if self._consumer:
+            await asyncio.wait([asyncio.create_task(self._consumer.stop())], timeout=_LEAVE_TIMEOUT_S)
+            await self._consumer._client.close()
+
+    async def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
+        await self._hand_over()
+
+    def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
+        numbers = frozenset(partition.partition for partition in assigned)
+        self.share = Share(self._consumer._coordinator.generation, numbers)
+
+    async def _wait_for_topic(self) -> str:
+        """Its writer creates it, and so decides how many partitions it has."""
+        is_first_try = True
+        while True:
+            try:
+                return (await find_topic(self._settings, self._topic, create=False)).server
+            except MissingTopicError as error:
+                if is_first_try:
+                    log.info("%s; waiting for the ingest process to create it", error)
+                is_first_try = False
+                await asyncio.sleep(1)
