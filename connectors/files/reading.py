@@ -36,6 +36,7 @@ class Reading:
     timezone: str | None
     columns: Mapping[str, str]
     bar_ns: int | None
+    needs_ordered_bars: bool = False
     closed: threading.Event = field(default_factory=threading.Event)
 
     def stop_if_closed(self) -> None:

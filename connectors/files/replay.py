@@ -37,12 +37,14 @@ def open_files(
     timezone: str | None = None,
     columns: Mapping[str, str] | None = None,
     bar_ns: int | None = None,
+    needs_ordered_bars: bool = False,
 ) -> "FileReplay":
     """Open files, folders and Arrow tables as one source, in time order.
 
     `symbol` names data that has no symbol column, and otherwise is a comma list of the symbols to keep.
     `columns` maps our names to the tables' own, as in `{"price": "px"}`. `bar_ns` is the length of bars
-    whose table does not show it. This call and the source's `read_into` raise WarptapeError for a bad file.
+    whose table does not show it. `needs_ordered_bars` refuses a table whose bars are unsorted or repeated.
+    This call and the source's `read_into` raise WarptapeError for a bad file.
     """
     if timezone:
         try:
@@ -50,7 +52,9 @@ def open_files(
         except (KeyError, ValueError, OSError):
             raise WarptapeError(f"unknown time zone {timezone!r}: use a name like America/New_York") from None
     symbols = tuple(name.strip() for name in (symbol or "").split(",") if name.strip())
-    reading = Reading(Instruments(instruments.limit), rejects, symbols, timezone, columns or {}, bar_ns)
+    reading = Reading(
+        Instruments(instruments.limit), rejects, symbols, timezone, columns or {}, bar_ns, needs_ordered_bars
+    )
     is_many = isinstance(paths, Iterable) and not isinstance(paths, str) and not _is_table(paths)
     inputs: Any = paths if is_many else [paths]
     files = [file for given in inputs for file in _open(given, reading)]

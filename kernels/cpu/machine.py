@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from warptape.kernels.addresses import record_of
 
-OPERANDS_MAX, RESULTS_MAX = 5, 3
+OPERANDS_MAX, RESULTS_MAX = 7, 3
 
 INSTRUCTION = np.dtype(
     [

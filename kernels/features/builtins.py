@@ -76,6 +76,7 @@ def builtins(setting: Setting) -> dict[str, Callable[..., Expr]]:
         "accumulate": partial(recurrence, recurrences.accumulate),
         "running_max": partial(recurrence, recurrences.running_max),
         "past_mean": past_mean,
+        "hold": hold,
         "bucket_imbalance": bucket_imbalance,
         "rolling_sum": rolling_sum,
         "sma": lambda x, n: moments(gated(x), n)[0],
@@ -208,6 +209,12 @@ def past_mean(x: Expr, slot: Expr, slots: Expr) -> Expr:
     if longest(count(slots)) > SEASON_SLOTS_MAX:
         raise ArgumentError(f"a season has at most {SEASON_SLOTS_MAX:,} slots")
     return recurrence(recurrences.past_mean, x, sample(slot, x), buffer_words=2 * longest(slots))
+
+
+def hold(price: Expr, *rules: Expr) -> Expr:
+    if any(rule.is_duration for rule in rules):
+        raise ArgumentError("this needs a number, not a duration")
+    return recurrence(recurrences.hold, price, *(sample(rule, price) for rule in rules))
 
 
 def bucket_imbalance(side: Expr, size: Expr, bucket_volume: Expr, n: Expr) -> Expr:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -27,6 +28,13 @@ COLUMNS_MAX = 16_384
 STATE_BYTES_MAX = 1 << 28
 """For one instrument."""
 HEADER_COLUMNS = ("symbol", "venue", "ts", "received_ts", "seq", "flags", "bar_start")
+
+
+@dataclass(frozen=True)
+class ReadOutput(OutputSpec):
+    """An output of expressions that were read from its `output_scope`, as research needs."""
+
+    expressions: tuple[Expr, ...] = ()
 
 
 def compile_features(features: FeatureSet, score_counts: Mapping[tuple[str, str], int]) -> Program:
@@ -82,6 +90,16 @@ def lay_out_state(nodes: list[Node]) -> NDArray[np.float64]:
 def _read_columns(
     features: FeatureSet, spec: OutputSpec, length_index: int, score_counts: Mapping[tuple[str, str], int]
 ) -> list[tuple[str, Expr]]:
+    if isinstance(spec, ReadOutput):
+        return [(f"x{index}", x) for index, x in enumerate(spec.expressions)]
+    scope = output_scope(features, spec, length_index, score_counts)
+    return [column for name in (*spec.features, *scope.others) for column in scope.columns(name).items()]
+
+
+def output_scope(
+    features: FeatureSet, spec: OutputSpec, length_index: int, score_counts: Mapping[tuple[str, str], int]
+) -> FeatureScope:
+    """What names mean in an output's formulas."""
     scope = FeatureScope(
         Setting(triggers.bar_close(length_index), features.calendar), spec.features, features.functions
     )
@@ -102,7 +120,7 @@ def _read_columns(
         scope.others[f"{model.name}_version"] = partial(
             _model_result, scope, model, mask, scores, [scores.results - 1]
         )
-    return [column for name in (*spec.features, *scope.others) for column in scope.columns(name).items()]
+    return scope
 
 
 def _model_result(

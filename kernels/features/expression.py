@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, reduce
@@ -22,6 +23,8 @@ from warptape.kernels.primitives import arithmetic
 from warptape.kernels.primitives.portable import Primitive, interpreted
 
 LANES_MAX = 4096
+lanes_allowed = ContextVar("lanes_allowed", default=LANES_MAX)
+"""A sweep raises it while it reads its formulas, as its grids never become columns."""
 
 Axis = tuple[str, ...]
 """The labels of a parameter grid. Equal grids go together, and different ones multiply."""
@@ -87,7 +90,7 @@ def constant(value: ArrayLike, axes: tuple[Axis, ...] = (), is_duration: bool = 
 def derive(op: Primitive | Form, *inputs: Expr, detail: Any = 0, **overrides: Any) -> Expr:
     """An expression that moves and changes with its inputs, unless `overrides` say otherwise."""
     axes = tuple(dict.fromkeys(axis for expr in inputs for axis in expr.axes))
-    if len(axes) > 1 and lane_count(axes) > LANES_MAX:
+    if len(axes) > 1 and lane_count(axes) > lanes_allowed.get():
         raise ArgumentError(
             f"these grids multiply to {lane_count(axes):,} columns; the limit is {LANES_MAX:,}"
         )

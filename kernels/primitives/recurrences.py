@@ -3,8 +3,8 @@
 import math
 from math import inf, nan
 
-from warptape.kernels.primitives.arithmetic import WHOLE_FROM, finite
-from warptape.kernels.primitives.portable import Pointer, primitive
+from warptape.kernels.primitives.arithmetic import WHOLE_FROM, finite, ties
+from warptape.kernels.primitives.portable import Pointer, portable, primitive
 
 
 @primitive(nan, nan, 0.0)
@@ -62,6 +62,44 @@ def past_mean(state: Pointer, buffer: Pointer, size: int, x: float, slot: float)
         buffer[2 * int(slot)] = count + 1.0
         buffer[2 * int(slot) + 1] = mean + (x - mean) / (count + 1.0)
     return state[0]
+
+
+@portable
+def reaches(x: float, level: float) -> bool:
+    return (x > level) | ties(x, level)
+
+
+@primitive(0.0, 0.0, nan, nan, nan, nan)
+def hold(
+    state: Pointer,
+    price: float,
+    entry: float,
+    exit_long: float,
+    exit_short: float,
+    stop_loss: float,
+    take_profit: float,
+    trailing_stop: float,
+) -> float:
+    """The position that entry and exit rules leave. Levels are kept as gains: prices times the side."""
+    if math.isnan(price):
+        return state[0]
+    held, barred_side, floor, target, best, trail = state[0], state[1], state[2], state[3], state[4], state[5]
+    side = 1.0 if held > 0.0 else (-1.0 if held < 0.0 else 0.0)
+    wanted_side = 1.0 if entry > 0.0 else (-1.0 if entry < 0.0 else 0.0)
+    gain = side * price
+    best = gain if gain > best else best
+    if side != 0.0 and (reaches(floor, gain) or reaches(gain, target) or reaches(best - trail, gain)):
+        held, barred_side = 0.0, side
+    barred_side = barred_side if barred_side == wanted_side else 0.0
+    if abs(exit_long if side > 0.0 else exit_short) > 0.0:
+        held = 0.0
+    if wanted_side != barred_side and not abs(exit_long if wanted_side > 0.0 else exit_short) > 0.0:
+        if not held * wanted_side > 0.0:
+            best = wanted_side * price
+            floor, target, trail = best - stop_loss, best + take_profit, trailing_stop
+        held = entry
+    state[0], state[1], state[2], state[3], state[4], state[5] = held, barred_side, floor, target, best, trail
+    return held
 
 
 @primitive(0.0, 0.0, 0.0, nan)

@@ -1,4 +1,4 @@
-"""The length of a table's bars, which only their starts can show."""
+"""What only the starts of a table's bars can show: their length and their order."""
 
 import logging
 from datetime import UTC, datetime, time
@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 
-from warptape.connectors.files.reading import Reading
+from warptape.connectors.files.reading import Blocks, Reading
 from warptape.connectors.files.tables.cells import labels
 from warptape.connectors.files.tables.table import Table
 from warptape.connectors.files.tables.times import DAY_NS
@@ -33,6 +33,24 @@ def bar_length_ns(table: Table, reading: Reading, starts: Records, symbols: pa.A
         raise WarptapeError(f"{table.name}: one bar for each symbol does not show their length: give --bar")
     log.info("%s: bars of %g s, timed by their starts", table.name, bar_ns / SECOND_NS)
     return bar_ns
+
+
+def refusing_disorder(blocks: Blocks, table: Table, reading: Reading) -> Blocks:
+    """Each instrument's bars must rise. Instruments may be mixed, or follow one another."""
+    latest = np.zeros(reading.instruments.limit, np.int64)
+    for block in blocks:
+        order = np.argsort(block["instrument"], kind="stable")
+        slots, starts = block["instrument"][order], block["detail"][order]
+        before = np.where(np.diff(slots, prepend=-1), latest[slots], np.roll(starts, 1))
+        for at in np.flatnonzero(starts <= before)[:1]:
+            this, earlier = (np.datetime64(int(ts[at]), "ns").astype("M8[s]") for ts in (starts, before))
+            fault = "is repeated" if starts[at] == before[at] else f"comes after that of {earlier}Z"
+            raise WarptapeError(
+                f"{table.name}: the bar of {reading.instruments.names[slots[at]][0]} at {this}Z {fault}; "
+                "bars must be sorted by time, oldest first, with none repeated"
+            )
+        latest[slots] = starts
+        yield block
 
 
 def _step_ns(starts: Records, instruments: Records) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from warptape.connectors.files.reading import Blocks, BlockSource, Reading
 from warptape.connectors.files.sorting import sorted_blocks, spilled
+from warptape.connectors.files.tables.bars import refusing_disorder
 from warptape.connectors.files.tables.books import MESSAGE_LEVELS_MAX, arrival, whole_messages
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.connectors.files.tables.table import Table
@@ -42,7 +43,7 @@ class TableReader(BlockSource):
         order, wild_from_ts = self._survey()
         self._table.progress = 0.0
         self._stage = "stream" if order == "rising" else "sort"
-        blocks = self._events.blocks() if order == "rising" else self._sorted(order == "falling")
+        blocks = self._blocks_as_stored() if order == "rising" else self._sorted(order == "falling")
         if self._events.has_books:
             refusal = f"{self._table.name}: more than {MESSAGE_LEVELS_MAX:,} levels share one time"
             blocks = whole_messages(blocks, WarptapeError(refusal))
@@ -50,6 +51,11 @@ class TableReader(BlockSource):
             if wild_from_ts < TIME_MAX_NS:
                 block["flags"][block["ts"] >= wild_from_ts] |= WILD_TIME
             yield block
+
+    def _blocks_as_stored(self) -> Blocks:
+        if self._reading.needs_ordered_bars and self._events.has_bars:
+            return refusing_disorder(self._events.blocks(), self._table, self._reading)
+        return self._events.blocks()
 
     def _survey(self) -> tuple[Order, int]:
         """The order of the rows, and the time from which they are wild. Disorder ends the pass early."""
@@ -73,7 +79,7 @@ class TableReader(BlockSource):
     def _sorted(self, is_newest_first: bool) -> Blocks:
         key = arrival if self._events.has_books else lambda events: events["ts"]
         reverse_ties = is_newest_first and not self._events.has_books
-        unsorted = self._tallied(self._events.blocks(), "read")
+        unsorted = self._tallied(self._blocks_as_stored(), "read")
         ordered = self._tallied(sorted_blocks(unsorted, key, reverse_ties), "sorted")
         return self._tallied(spilled(ordered), "given")
 
