@@ -55,7 +55,7 @@ class Settings(OutputSection):
 
     version: Literal[1] = 1
     functions: dict[str, str] = Field(default_factory=dict)
-    outputs: dict[OutputName, OutputSection, Topic] = Field(default_factory=dict)
+    outputs: dict[OutputName, OutputSection] = Field(default_factory=dict)
     grace: DurationNs = FeatureSet.grace_ns
     calendar: str = FeatureSet.calendar
 
