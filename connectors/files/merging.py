@@ -1,11 +1,10 @@
 """Several sources as one, by event time."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 
 import numpy as np
 
-from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks, BlockSource, ClosingSource, blocks_of
+from warptape.connectors.files.reading import BlockSource, ClosingSource, blocks_of
 from warptape.connectors.files.sorting import spilled
 from warptape.connectors.files.wild_times import FAR_AHEAD_NS
 from warptape.kernels.jit import kernel, subroutine
@@ -22,29 +21,36 @@ def merge(sources: Sequence[ClosingSource]) -> ClosingSource:
     if len(sources) == 1:
         return sources[0]
     if len(sources) <= OPEN_SOURCES_MAX:
-        return BlockSource(_merged(sources))
+        return _Merged(sources)
     groups = [sources[at : at + OPEN_SOURCES_MAX] for at in range(0, len(sources), OPEN_SOURCES_MAX)]
     return merge([BlockSource(spilled(blocks_of(merge(group)))) for group in groups])
 
 
-def _merged(sources: Sequence[ClosingSource]) -> Blocks:
-    buffers = np.empty((len(sources), _BUFFER_EVENTS), EVENT)
-    heads, counts, keys = np.zeros((3, len(sources)), np.int64)
-    block = np.empty(BLOCK_EVENTS, EVENT)
-    mid_message = _NONE
-    with ExitStack() as stack:
-        for source in sources:
-            stack.callback(source.close)
-        live = list(range(len(sources)))
-        while True:
-            for index in [index for index in live if heads[index] == counts[index]]:
-                heads[index], counts[index] = 0, sources[index].read_into(buffers[index])
-                if not counts[index]:
-                    live.remove(index)
-            if not live:
-                return
-            count, mid_message = _take_earliest(buffers, heads, counts, keys, mid_message, block)
-            yield block[:count]
+class _Merged:
+    def __init__(self, sources: Sequence[ClosingSource]) -> None:
+        self._sources = sources
+        self._live = dict(enumerate(sources))
+        self._buffers = np.empty((len(sources), _BUFFER_EVENTS), EVENT)
+        self._heads, self._counts, self._keys = np.zeros((3, len(sources)), np.int64)
+        self._mid_message = _NONE
+
+    def read_into(self, events: Records) -> int:
+        heads, counts = self._heads, self._counts
+        for index in [index for index in self._live if heads[index] == counts[index]]:
+            heads[index], counts[index] = 0, self._live[index].read_into(self._buffers[index])
+            if not counts[index]:
+                del self._live[index]
+        if not self._live:
+            self._buffers = np.empty((0, 0), EVENT)  # there may be many spent groups
+            return 0
+        count, self._mid_message = _take_earliest(
+            self._buffers, heads, counts, self._keys, self._mid_message, events
+        )
+        return int(count)
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.close()
 
 
 @kernel

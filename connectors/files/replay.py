@@ -106,10 +106,14 @@ class FileReplay:
 
     def _read_into(self, events: Records) -> int:
         self._reading.stop_if_closed()
-        while count := self._source.read_into(events):
-            if kept := self._keep_wanted(events[:count]):
-                self._has_events, self._last_ts = True, int(events["ts"][kept - 1])
-                return kept
+        kept = 0
+        while kept < len(events) and (count := self._source.read_into(events[kept:])):
+            kept += self._keep_wanted(events[kept : kept + count])
+            if 2 * kept > len(events):  # small batches are slow to compute
+                break
+        if kept:
+            self._has_events, self._last_ts = True, int(events["ts"][kept - 1])
+            return kept
         self._check_all_were_found()
         events[0] = (self._last_ts, NO_TIME, ALL_INSTRUMENTS, END, 0, 0, 0, np.nan)
         self._has_ended = True

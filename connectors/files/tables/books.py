@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from warptape.connectors.files.reading import Blocks, join, pick
+from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.records import ENDS_MESSAGE, NO_TIME, STARTS_SNAPSHOT, Records
 
 MESSAGE_LEVELS_MAX = 2_000_000
@@ -21,10 +22,8 @@ def whole_messages(blocks: Iterable[Records], refusal: Exception) -> Blocks:
     for block in blocks:
         if not len(block):
             continue
-        times = arrival(block)
-        earlier = np.flatnonzero(times != times[-1])
-        cut = earlier[-1] + 1 if len(earlier) else 0
-        if cut or (held and arrival(held[-1][-1:])[0] != times[0]):
+        cut = _last_instant(block)
+        if cut or (held and arrival(held[-1][-1:]) != arrival(block[:1])):
             yield _marked(join([*held, block[:cut]]))
             held = []
         held.append(block[cut:])
@@ -35,30 +34,51 @@ def whole_messages(blocks: Iterable[Records], refusal: Exception) -> Blocks:
 
 
 def _marked(levels: Records) -> Records:
-    times = arrival(levels)
-    is_later = times[1:] != times[:-1]
-    if (_changes(levels["instrument"]) & ~is_later).any():
-        levels = _side_by_side(levels, is_later)
-    flags = levels["flags"].copy()
-    in_snapshot = (flags & STARTS_SNAPSHOT) != 0
-    # The levels of a snapshot arrive together, but may each bear the time of their last change.
-    breaks = is_later | _changes(levels["instrument"]) | _changes(in_snapshot)
-    breaks |= _changes(levels["ts"]) & ~in_snapshot[1:]
-    flags[:-1] |= breaks * np.uint16(ENDS_MESSAGE)
-    flags[-1] |= ENDS_MESSAGE
-    flags[1:] &= ~(~breaks * np.uint16(STARTS_SNAPSHOT))
-    levels["flags"] = flags
+    if _are_interleaved(levels):
+        # Bring together each instrument's rows of one instant, at the place of its first.
+        instants = (np.diff(arrival(levels), prepend=0) != 0).cumsum() << 32 | levels["instrument"]
+        _, firsts, groups = np.unique(instants, return_index=True, return_inverse=True)
+        levels = pick(levels, np.argsort(firsts[groups], kind="stable"))
+    _mark(levels)
     return levels
 
 
-def _side_by_side(levels: Records, is_later: Records) -> Records:
-    """Bring together each instrument's rows of one instant, at the place of its first."""
-    instants = np.concatenate([[0], is_later.cumsum()])
-    _, firsts, groups = np.unique(
-        instants << 32 | levels["instrument"], return_index=True, return_inverse=True
-    )
-    return pick(levels, np.argsort(firsts[groups], kind="stable"))
+@subroutine
+def _arrive_together(one: Records, other: Records) -> bool:
+    return bool((one["received_ts"] or one["ts"]) == (other["received_ts"] or other["ts"]))
 
 
-def _changes(values: Records) -> Records:
-    return values[1:] != values[:-1]
+@kernel
+def _last_instant(levels: Records) -> int:
+    """Where the rows start that arrived with the last."""
+    start = len(levels) - 1
+    while start and _arrive_together(levels[start - 1], levels[start]):
+        start -= 1
+    return start
+
+
+@kernel
+def _are_interleaved(levels: Records) -> bool:
+    for at in range(1, len(levels)):
+        before, level = levels[at - 1], levels[at]
+        if before["instrument"] != level["instrument"] and _arrive_together(before, level):
+            return True
+    return False
+
+
+@kernel
+def _mark(levels: Records) -> None:
+    """The levels of a snapshot arrive together, but may each bear the time of their last change."""
+    levels[-1]["flags"] |= ENDS_MESSAGE
+    for at in range(len(levels) - 1, 0, -1):
+        before, level = levels[at - 1], levels[at]
+        in_snapshot = level["flags"] & STARTS_SNAPSHOT
+        if (
+            _arrive_together(before, level)
+            and before["instrument"] == level["instrument"]
+            and before["flags"] & STARTS_SNAPSHOT == in_snapshot
+            and (in_snapshot or before["ts"] == level["ts"])
+        ):
+            level["flags"] ^= in_snapshot
+        else:
+            before["flags"] |= ENDS_MESSAGE

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from warptape.connectors.files.tables.cells import from_numpy
+from warptape.connectors.files.tables.cells import from_numpy, to_numpy
+from warptape.connectors.scanning.compiling import inlined, scanner
 from warptape.connectors.scanning.machine import PADDING, address_of, byte_at, digit_run, word_at
 from warptape.connectors.scanning.values import eight_digits
-from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.records import Records
 
 # What to make of a column.
@@ -19,7 +19,8 @@ SKIP, TEXT, WHOLE, REAL = range(4)
 
 _NEWLINE, _RETURN, _QUOTE, _MINUS, _POINT, _BEYOND_ASCII = b'\n\r"-.\x80'
 _POWERS_OF_TEN = 10 ** np.arange(19)
-_PADDING_BYTES = len(PADDING)
+# A column, with the place, length and value of its last cell. The length includes the separator.
+_COLUMN = np.dtype([(name, np.int64) for name in ("kind", "text_index", "at", "length", "value")])
 
 
 def read_plain(
@@ -30,7 +31,9 @@ def read_plain(
     cells = np.empty((len(kinds), row_count), np.int64)
     letters = np.empty((kinds.count(TEXT), len(text)), np.uint8)
     ends = np.zeros((kinds.count(TEXT), row_count + 1), np.int32)
-    if not _scan(text, ord(separator), np.array(kinds), cells, cells.view(np.float64), letters, ends):
+    state = np.zeros(len(kinds), _COLUMN)
+    state["kind"], state["text_index"] = kinds, np.cumsum(np.equal(kinds, TEXT)) - 1
+    if not _scan(text, ord(separator), state, cells, cells.view(np.float64), letters, ends):
         return None
     columns, runs = {}, zip(ends, letters, strict=True)
     for place, kind in enumerate(kinds):
@@ -43,51 +46,54 @@ def read_plain(
 
 def _text_column(run_numbers: Records, ends: Records, letters: Records) -> pa.Array:
     runs = pa.StringArray.from_buffers(run_numbers[-1] + 1, pa.py_buffer(ends), pa.py_buffer(letters))
-    return runs if len(runs) == len(run_numbers) else runs.dictionary_encode().take(from_numpy(run_numbers))
+    if len(runs) == len(run_numbers):
+        return runs
+    distinct = runs.dictionary_encode()
+    indices = to_numpy(distinct.indices).astype(np.int64).take(run_numbers, mode="clip")
+    return pa.DictionaryArray.from_arrays(from_numpy(indices), distinct.dictionary, safe=False)
 
 
-@kernel
+@scanner
 def _scan(
     text: Records,
     separator: int,
-    kinds: Records,
+    columns: Records,
     cells: Records,
     reals: Records,
     letters: Records,
     ends: Records,
 ) -> bool:
-    """Equal text cells of successive rows are a run. Its text is kept once, and its cells get its number."""
+    """A cell that repeats the one above is not read again. Text cells get the number of their run."""
     at = address_of(text)
     for row in range(cells.shape[1]):
-        own = 0  # the place among text columns
-        for column in range(len(kinds)):
-            start = at
-            if kinds[column] == WHOLE:
-                value, at = _digits(at, 0)
-                cells[column, row], is_plain = value, 0 < at - start <= 19 and value >= 0
-            elif kinds[column] == REAL:
-                reals[column, row], at, is_plain = _real(at)
+        for place in range(len(columns)):
+            column, cell_at = columns[place], at
+            if column.kind == REAL:
+                reals[place, row], at, is_plain = _real(at)
+            elif row and _is_same(at, column.at, column.length):
+                cells[place, row], at = column.value, at + column.length
+                continue
+            elif column.kind == WHOLE:
+                column.value, at = _digits(at, 0)
+                cells[place, row], is_plain = column.value, 0 < at - cell_at <= 19 and column.value >= 0
             else:
                 start, end, at, is_plain = _text(at, separator)
-                if kinds[column] == TEXT:
-                    run, length = cells[column, row - 1] if row else -1, end - start
-                    used = ends[own, run + 1]
-                    kept_at = address_of(letters) + own * len(text) + used - length
-                    if not (row and used - ends[own, run] == length and _is_same(start, kept_at, length)):
-                        for offset in range(length):
-                            letters[own, used + offset] = byte_at(start + offset)
-                        run += 1
-                        ends[own, run + 1] = used + length
-                    cells[column, row], own = run, own + 1
-            is_last = column == len(kinds) - 1
+                if column.kind == TEXT:
+                    cells[place, row] = column.value = column.value + (row > 0)
+                    used = ends[column.text_index, column.value]
+                    for offset in range(end - start):
+                        letters[column.text_index, used + offset] = byte_at(start + offset)
+                    ends[column.text_index, column.value + 1] = used + end - start
+            is_last = place == len(columns) - 1
             at += is_last and byte_at(at) == _RETURN
             if not is_plain or byte_at(at) != (_NEWLINE if is_last else separator):
                 return False
             at += 1
-    return at == address_of(text) + len(text) - _PADDING_BYTES
+            column.at, column.length = cell_at, at - cell_at
+    return True
 
 
-@subroutine
+@inlined
 def _digits(at: int, value: int) -> tuple[int, int]:
     count = 8
     while count == 8:
@@ -97,7 +103,7 @@ def _digits(at: int, value: int) -> tuple[int, int]:
     return value, at
 
 
-@subroutine
+@inlined
 def _real(start: int) -> tuple[float, int, bool]:
     """The value, NaN for an empty cell; where it ends; and whether it is plain."""
     is_negative = byte_at(start) == _MINUS
@@ -111,7 +117,7 @@ def _real(start: int) -> tuple[float, int, bool]:
     return -real if is_negative else real, end, True
 
 
-@subroutine
+@inlined
 def _text(at: int, separator: int) -> tuple[int, int, int, bool]:
     """Where the text starts and ends, inside any quotes; where its cell ends; and whether it is plain."""
     is_quoted = byte_at(at) == _QUOTE
@@ -122,7 +128,7 @@ def _text(at: int, separator: int) -> tuple[int, int, int, bool]:
     return start, end, end + is_quoted, not is_quoted or byte_at(end) == _QUOTE
 
 
-@subroutine
+@inlined
 def _is_same(one: int, other: int, length: int) -> bool:
     while length >= 8 and word_at(one) == word_at(other):
         one, other, length = one + 8, other + 8, length - 8
