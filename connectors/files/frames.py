@@ -79,7 +79,7 @@ class FrameReader:
         self._decoder = _open_decoder(self._is_polygon, self._reading)
         self._decoder.where = f"{path}, written one item to a line," if self._is_array else str(path)
         chunks = _items_as_lines(self._file, rejects) if self._is_array else self._file.chunks()
-        first_line = 1
+        first_line, before = 1, rejects.counts()
         for block in whole_lines(chunks, path):
             self._reading.stop_if_closed()
             if self._unwrap:
@@ -92,7 +92,11 @@ class FrameReader:
             yield True
         self._decoder = None
         if not self._has_events:
-            raise UnusableFile(f"{path}: its frames hold no usable trade, quote, bar or book")
+            faults = ", ".join(
+                reason for reason, count in rejects.counts().items() if count > before.get(reason, 0)
+            )
+            cause = f" (rejected as {faults})" if faults else ""
+            raise UnusableFile(f"{path}: its frames hold no usable trade, quote, bar or book{cause}")
 
     def _unwrapped(self, unwrap: Unwrap, line: bytes, number: int) -> tuple[bytes, int]:
         try:

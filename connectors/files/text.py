@@ -36,9 +36,10 @@ class TextFile:
             stream = pa.CompressedInputStream(file, compression) if compression else file
             try:
                 chunk = stream.read(chunk_bytes).removeprefix(codecs.BOM_UTF8)
+                ends_lines_with_returns = chunk.count(b"\r", 0, 1 << 16) > 2 * chunk.count(b"\n", 0, 1 << 16)
                 while chunk:
                     self.progress = min(file.tell() / size_bytes, 1.0)
-                    yield chunk
+                    yield chunk.replace(b"\r", b"\n") if ends_lines_with_returns else chunk
                     chunk = stream.read(chunk_bytes)
             except OSError as error:
                 fault = f"the {compression} archive is truncated or damaged" if compression else "unreadable"
@@ -49,8 +50,7 @@ def whole_lines(chunks: Iterable[bytes], path: Path) -> Generator[bytes, None, N
     """The same bytes in blocks that each end with a line."""
     parts: list[bytes | memoryview] = []
     for chunk in chunks:
-        # A carriage return at the very end may be half of a Windows line end.
-        if cut := chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1:
+        if cut := chunk.rfind(b"\n") + 1:
             yield b"".join([*parts, memoryview(chunk)[:cut]])
             parts = []
         parts.append(chunk[cut:])

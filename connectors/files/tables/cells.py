@@ -14,10 +14,10 @@ UNREADABLE = np.inf
 
 _EMPTY = r"(?i)^(|nan|na|n/a|null|none)$"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_SPACES = r" '\x{a0}\x{202f}\x{2019}"
+SPACES = r" '\x{a0}\x{202f}\x{2019}"
 _GROUPED = {
-    ".": rf"^[-+]?[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+(\.\d*)?$",
-    ",": rf"^[-+]?[1-9]\d{{0,2}}([.{_SPACES}]\d{{3}})+(,\d*)?$",
+    ".": rf"^[-+]?[1-9]\d{{0,2}}([,{SPACES}]\d{{3}})+(\.\d*)?$",
+    ",": rf"^[-+]?[1-9]\d{{0,2}}([.{SPACES}]\d{{3}})+(,\d*)?$",
 }
 
 
@@ -128,7 +128,7 @@ def find_decimal_mark(columns: Iterable[pa.Array]) -> str | None:
         text = pc.utf8_trim_whitespace(to_text(column))
         marked += matches(text, "[.,]").sum()
         for mark, other in (".", ","), (",", "."):
-            has_mark = matches(text, rf"^[-+$\d{other}{_SPACES}]*[{mark}]\d+([eE][-+]?\d+)?$")
+            has_mark = matches(text, rf"^[-+$\d{other}{SPACES}]*[{mark}]\d+([eE][-+]?\d+)?$")
             votes[mark] += (has_mark & ~matches(text, _GROUPED[other])).sum()
     likeliest = max(votes, key=votes.__getitem__)
     return likeliest if 10 * votes[likeliest] > marked else None

@@ -1,10 +1,13 @@
 """What a table holds, told from the names of its columns."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 
 from warptape.connectors.files.reading import UnusableFile
 from warptape.kernels.errors import WarptapeError
+
+log = logging.getLogger(__name__)
 
 # For each of our names, the columns that it may be, best first.
 ALIASES = {
@@ -23,10 +26,10 @@ ALIASES = {
     "id": "trade_id id i",
     "facility": "facility trf_id trfi",
     "is_snapshot": "is_snapshot snapshot",
-    "bid": "bid bid_price best_bid bid_px bp",
-    "bid_size": "bid_size bid_amount bid_qty bid_quantity bid_volume bid_sz bs",
-    "ask": "ask ask_price best_ask ask_px offer ap",
-    "ask_size": "ask_size ask_amount ask_qty ask_quantity ask_volume ask_sz as",
+    "bid": "bid bid_price best_bid bid_px bid_px_00 bp",
+    "bid_size": "bid_size bid_amount bid_qty bid_quantity bid_volume bid_sz bid_sz_00 bs",
+    "ask": "ask ask_price best_ask ask_px ask_px_00 offer ap",
+    "ask_size": "ask_size ask_amount ask_qty ask_quantity ask_volume ask_sz ask_sz_00 as",
     "open": "open o",
     "high": "high h",
     "low": "low l",
@@ -83,10 +86,17 @@ def choose_columns(where: str, names: Sequence[str], mapping: Mapping[str, str])
     found = find_columns(names, mapping)
     if "time" not in found and "date" in found:
         found["time"] = found.pop("date")
-    plain_names = set(map(plain_name, names))
-    if "price" in found and not mapping and (plain_names & {"action", "orderid"}) and "id" not in found:
-        raise UnusableFile(f"{where}: it lists single orders; books are read only as level-2 changes")
     kinds = [kind for kind, needed in _NEEDED.items() if all(ours in found for ours in needed)]
+    marks = [
+        name for name in names if plain_name(name) in ("action", "orderid") and name not in mapping.values()
+    ]
+    if "trades" in kinds and marks and "id" not in found and "price" not in mapping:
+        doubt = f"{where}: its column {marks[0]!r} suggests single orders, not trades or level-2 changes"
+        advice = "if they are trades, name their price column under [columns]"
+        kinds.remove("trades")
+        if not kinds:
+            raise UnusableFile(f"{doubt}; {advice}")
+        log.warning("%s, so only its %s are read; %s", doubt, kinds[0], advice)
     if not kinds and plain_name(found.get("price", "")) == "value":
         kinds = ["trades"]  # an index has values, but no sizes
     if not kinds or "time" not in found:

@@ -49,9 +49,7 @@ class Naming:
     """
 
     def __init__(self, reading: Reading, symbol: str | None, all_crypto: bool, has_books: bool) -> None:
-        self.markets = np.zeros(
-            reading.instruments.limit + 3, np.uint8
-        )  # by slot; the spare ones are for faults
+        self.markets = np.zeros(reading.instruments.limit - BAD_SYMBOL, np.uint8)  # by slot, or by fault
         self._instruments = reading.instruments
         self._wanted = set(map(canonical_symbol, reading.symbols))
         self._symbol = symbol

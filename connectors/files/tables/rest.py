@@ -31,9 +31,8 @@ def rest_table(file: TextFile) -> MemoryTable:
     keys = list({key: None for row in rows for key in row})
     if not {"time", "date"} & (found := find_columns(keys, {})).keys() or len(found) < 3:
         raise UnusableFile(f"{file.path}: {_why_not(document)}")
-    is_grouped_daily = {"T", "o", "t"} <= set(keys) and len({str(row.get("T")) for row in rows}) == len(
-        rows
-    ) > 1
+    tickers = {str(row.get("T")) for row in rows}
+    is_grouped_daily = {"T", "o", "t"} <= set(keys) and len(tickers) == len(rows) > 1
     for row in rows:
         if is_grouped_daily:
             row["t"] = _start_of_day_ms(row)
@@ -71,7 +70,7 @@ def _rows(page: Row) -> list[Row]:
         return [page]
     rows = page.get("results") or page.get("ticks") or []
     named = {"ticker": symbol} if (symbol := page.get("ticker") or page.get("symbol")) else {}
-    return [row | {} if "T" in row else named | row for row in rows]
+    return [row if "T" in row else named | row for row in rows]
 
 
 def _book_rows(book: Row) -> list[Row]:
@@ -105,4 +104,4 @@ def _why_not(document: Any) -> str:
             return f"this is an error reply: {str(message)[:200]!r}"
         if "status" in document and not document.get("results"):
             return "this reply has no results"
-    return "this JSON holds no trades, quotes or bars, as frames or as a reply of Polygon's"
+    return "this JSON is neither Polygon or Coinbase frames, nor Polygon's reply with trades, quotes or bars"

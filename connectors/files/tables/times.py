@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from warptape.connectors.files.tables.cells import (
+    SPACES,
     AmbiguousCell,
     from_numpy,
     is_text,
@@ -158,6 +159,8 @@ def _from_floats(counts: Records) -> Records:
 
 
 def _from_written_epochs(text: pa.Array) -> Records:
+    is_grouped = pc.match_substring_regex(text, rf"^\d{{1,3}}([.,{SPACES}]\d{{3}}){{3,6}}$")
+    text = pc.if_else(is_grouped, pc.replace_substring_regex(text, r"\D", ""), text)
     parts = pc.extract_regex(text, r"^(?P<whole>\d{1,18}|[1-8]\d{18})(?:[.,](?P<fraction>\d*))?$")
     whole = _whole(parts, "whole")
     ts = _from_epochs(whole) + _billionths(parts) * _unit_ns(whole) // SECOND_NS

@@ -29,9 +29,8 @@ BOOK_SIDES = {"bid": 1, "bids": 1, "ask": -1, "asks": -1, "offer": -1}
 _SIDES = BOOK_SIDES | dict.fromkeys(["buy", "b", "1", "+1", "1.0"], 1)
 _SIDES |= dict.fromkeys(["sell", "s", "a", "-1", "-1.0"], -1)
 _SIDES |= dict.fromkeys(["", "unknown", "none", "n", "0", "0.0"], 0)
-_TRUTHS = dict.fromkeys(["true", "t", "yes", "1", "1.0"], 1) | dict.fromkeys(
-    ["false", "f", "no", "0", "0.0", ""], 0
-)
+_TRUTHS = dict.fromkeys(["true", "t", "yes", "1", "1.0"], 1)
+_TRUTHS |= dict.fromkeys(["false", "f", "no", "0", "0.0", ""], 0)
 _UNKNOWN_WORD = 2
 _NOT_NEW_TRADES = (10, 11, 12)  # records of a cancellation, an error and a correction
 _CRYPTO_SIDES = {1: -1, 2: 1}  # by condition

@@ -252,6 +252,7 @@ def test_clean_tables_are_read_without_pandas_or_duckdb(tmp_path):
         ("polygon/rest_client/v3_quotes*", "AAPL", 20, None),
         ("polygon/rest_client/v3_trades*", "AAPL", 2, None),
         ("polygon/rest_client/v2_aggs*", "AAPL", 2, DAY),
+        ("databento/ARL_mbp*", "ARL", 3928, None),
         ("bars/SPY*", "SPY", 102_236, 60),
         ("bars/FXY*", "FXY", 78_974, 60),
         ("bars/DBB*", "DBB", 38_964, 60),
@@ -273,7 +274,7 @@ def test_real_files_load_whole(real_data, pattern, symbol, count, bar_s):
             "polygon/flatfile/stocks_minute_candlesticks_example.csv",
             r"line 2: window_start '\d{17}' is not a",
         ),
-        ("polygon/conditions_stocks_2026.json", "no trades, quotes or bars"),
+        ("polygon/conditions_stocks_2026.json", "nor Polygon's reply with trades, quotes or bars"),
         ("databento/ARL_mbo.csv.gz", "single orders"),
     ],
 )

@@ -112,6 +112,10 @@ def test_real_coinbase_recordings_give_the_same_levels_wrapped_or_bare(real_data
         (b"time,price,size\n1773151200,1\n", "no usable row.*line 2: malformed_row"),
         (b"time,price,size,price\n1773151200,1,1,1\n", "two columns are named 'price'"),
         (b'[{"ev":"status","status":"connected"}]\n', "no usable trade, quote, bar or book"),
+        (
+            b'[{"ev":"T","sym":"A","p":"1","s":1,"t":1773151200000}]\n',
+            "no usable trade.*rejected as bad_price",
+        ),
         (b'{"status":"ERROR","error":"Unknown API Key"}', "error reply: 'Unknown API Key'"),
         (b'{"status":"OK","results":null}', "no results"),
         (b'{"results":[{"t":1773151200000,', "not valid JSON at line 1"),
@@ -123,6 +127,20 @@ def test_a_bad_file_gets_a_message_with_its_name_and_the_cause(tmp_path, content
     with pytest.raises(WarptapeError, match=message) as error:
         read(path)
     assert str(path) in str(error.value)
+
+
+def test_coinbase_frames_with_old_mac_line_ends_lose_nothing(tmp_path):
+    match = {
+        "type": "match",
+        "product_id": "BTC-USD",
+        "side": "buy",
+        "size": "1",
+        "time": "2026-03-10T14:00:00Z",
+    }
+    frames = [match | {"trade_id": number, "price": str(number)} for number in (1, 2, 3)]
+    (path := tmp_path / "frames").write_bytes("\r".join(map(json.dumps, frames)).encode())
+    result = read(path)
+    assert (result.values(), result.rejected) == ([1, 2, 3], {})
 
 
 def test_a_missing_file_and_an_empty_folder_are_named(tmp_path):

@@ -29,6 +29,9 @@ SAVED = {
     "exponents": CLEAN.replace("1200", "1.2E+03"),
     "day first": CLEAN.replace("2026-03-10", "10/03/2026").replace("2026-03-13", "13/03/2026"),
     "month first": CLEAN.replace("2026-03-10", "3/10/2026").replace("2026-03-13", "3/13/2026"),
+    "grouped epochs": SEMICOLONS.replace("2026-03-10 14:00:00", "1,773,151,200,000").replace(
+        "2026-03-13 14:00:00", "1.773.410.400"
+    ),
     "date and time apart": CLEAN.replace("time", "date,time").replace(" 14", ",14"),
 }
 
