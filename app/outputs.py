@@ -45,7 +45,7 @@ def check_destinations(settings: Settings, inputs: Sequence[Path] = ()) -> None:
             raise WarptapeError(
                 f"cannot write the report {settings.report}: name a file in an existing folder"
             )
-    users = {_identity(path): "an input" for path in inputs}
+    users = {_identity(path): "an input" for given in inputs for path in (given, *given.rglob("*"))}
     for user, target in targets:
         identity = STDOUT if target == STDOUT else _identity(Path(target))
         if users.setdefault(identity, user) != user:

@@ -112,9 +112,11 @@ async def _play_all(
     recordings: Iterable[Recording], monitor: Monitor, pace: Pace | None
 ) -> signal.Signals | None:
     files = ReplayFiles()
-    for recording in recordings:
-        if stopped_by := await _play(recording, files, monitor, pace):
-            return stopped_by
+    with files.earlier:
+        for recording in recordings:
+            if stopped_by := await _play(recording, files, monitor, pace):
+                return stopped_by
+        files.earlier.discard()
     return None
 
 

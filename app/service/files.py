@@ -8,7 +8,7 @@ import re
 from collections.abc import Awaitable, Collection
 from pathlib import Path
 
-from warptape.connectors.sinks import open_file_sink
+from warptape.connectors.sinks import EarlierFiles, open_file_sink
 from warptape.kernels.features.schema import RowSchema
 from warptape.settings import Settings
 from warptape.settings.outputs import NO_FILE, STDOUT
@@ -65,6 +65,7 @@ class ReplayFiles:
 
     def __init__(self) -> None:
         self._opened: set[str] = set()
+        self.earlier = EarlierFiles()
 
     def open_sink(self, target: str, schema: RowSchema) -> Sink:
         path = Path(target)
@@ -72,7 +73,7 @@ class ReplayFiles:
         self._opened.add(target)
         if is_reopened and path.suffix.lower() != ".jsonl":
             log.info("the features change here: the rows so far are in %s", set_aside(path))
-        return open_file_sink(target, schema, append=is_reopened)
+        return open_file_sink(target, schema, append=is_reopened, earlier=self.earlier)
 
 
 class _ParquetParts:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from pathlib import Path
 
 from warptape.connectors.sinks.destination import STANDARD_OUTPUT, Destination
+from warptape.connectors.sinks.earlier import EarlierFiles
 from warptape.connectors.sinks.formats import WRITERS
 from warptape.connectors.sinks.sink import FileSink
 from warptape.kernels.errors import WarptapeError
@@ -13,10 +14,12 @@ from warptape.stream.edges import Sink
 from warptape.stream.rows import Rows
 
 
-def open_file_sink(target: str, schema: RowSchema, *, append: bool = False) -> Sink:
+def open_file_sink(
+    target: str, schema: RowSchema, *, append: bool = False, earlier: EarlierFiles | None = None
+) -> Sink:
     """A sink for a `.parquet`, `.csv` or `.jsonl` path, `-` (JSON lines on standard output) or `none`.
 
-    Only CSV and JSON lines can be appended to.
+    Only CSV and JSON lines can be appended to. A file that is replaced goes into `earlier`.
     """
     if target == "none":
         return NullSink()
@@ -26,7 +29,7 @@ def open_file_sink(target: str, schema: RowSchema, *, append: bool = False) -> S
             f"cannot tell how to write {target!r}: give a path that ends in {', '.join(WRITERS)}, "
             "or - for standard output, or none"
         )
-    return FileSink(Destination(target, append), WRITERS[suffix], schema)
+    return FileSink(Destination(target, append, earlier), WRITERS[suffix], schema)
 
 
 class NullSink:

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from warptape.connectors.sinks.earlier import EarlierFiles
 from warptape.kernels.errors import WarptapeError
 
 STANDARD_OUTPUT = "-"
@@ -16,8 +17,9 @@ STANDARD_OUTPUT = "-"
 class Destination(io.RawIOBase):
     """An unbuffered file that is not created, or emptied, until the first write."""
 
-    def __init__(self, target: str, append: bool = False) -> None:
+    def __init__(self, target: str, append: bool = False, earlier: EarlierFiles | None = None) -> None:
         self._append = append
+        self._earlier = earlier
         self._path = None if target == STANDARD_OUTPUT else Path(target).expanduser()
         self._file: BinaryIO | None = None
         self.name = target if self._path else "standard output"
@@ -65,6 +67,8 @@ class Destination(io.RawIOBase):
 
     def _open(self) -> BinaryIO:
         if self._path:
+            if self._earlier and self.exists() and not self._append:
+                self._earlier.keep(self._path)
             return self._path.open("ab" if self._append else "wb", buffering=0)
         # Below Python's buffer, which at exit would wait on a stalled pipe or complain of a closed one.
         return getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
