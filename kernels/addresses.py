@@ -8,6 +8,8 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -15,7 +17,7 @@ from warptape.kernels.records import EVENT, ROW, STEP
 
 
 def address_of(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])
+    return array.ctypes.data
 
 
 def pointer_to(kind: Any) -> Any:
@@ -47,6 +49,34 @@ def record_of(dtype: np.dtype[Any]) -> Any:
         return record(numba.int64, numba.int64), generate
 
     return cast
+
+
+@intrinsic
+def call(_context: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address, with a tuple of integers, and return its int."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64)] * len(arguments))
+        values = zip(cgutils.unpack_tuple(builder, args[1]), arguments, strict=True)
+        words = [context.cast(builder, value, given, numba.int64) for value, given in values]
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), words)
+
+    return numba.int32(numba.int64, arguments), generate
+
+
+@intrinsic
+def prefetch(_context: Any, address: Any) -> Any:
+    """Start to bring an address into the cache. Any address will do: it is not read."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        to_write, keep_nearest, is_data = (cgutils.int32_t(value) for value in (1, 3, 1))
+        builder.call(
+            function, [builder.inttoptr(args[0], cgutils.voidptr_t), to_write, keep_nearest, is_data]
+        )
+
+    return numba.void(numba.int64), generate
 
 
 floats_at, singles_at = pointer_to(numba.float64), pointer_to(numba.float32)

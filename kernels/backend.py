@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.addresses import address_of
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.program import Phase, Program
 from warptape.kernels.primitives import book
@@ -20,9 +21,16 @@ RunExchanges = Callable[[Phase, NDArray[np.float64]], None]
 """Fills the result ports of a phase's exchanges, in an array of steps by ports."""
 
 
-def plain_memory(size_bytes: int) -> NDArray[np.uint8]:
-    """Page-aligned, and taking up memory only where it is touched."""
-    return np.frombuffer(mmap.mmap(-1, max(size_bytes, 1), mmap.MAP_PRIVATE), np.uint8)[:size_bytes]
+Block = tuple[int, int]
+"""An address in memory from `Backend.allocate`, and a size in bytes."""
+
+
+def plain_memory(size_bytes: int, is_dense: bool = True) -> NDArray[np.uint8]:
+    """Page-aligned, and taking up memory only where it is touched: in huge pages, if it fills densely."""
+    if is_dense:  # NumPy asks the system for huge pages
+        memory = np.zeros(size_bytes + mmap.PAGESIZE, np.uint8)
+        return memory[-address_of(memory) % mmap.PAGESIZE :][:size_bytes]
+    return np.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE), np.uint8)
 
 
 class Backend(ABC):
@@ -30,12 +38,12 @@ class Backend(ABC):
 
     def __init__(self, program: Program, steps_max: int, instruments_max: int, book_levels_max: int) -> None:
         self.program = program
-        self.steps: Records = self.allocate(steps_max * STEP.itemsize).view(STEP)
+        self.steps: Records = self._stage(steps_max * STEP.itemsize).view(STEP)
         self.row_indexes = (
-            self.allocate(4 * len(program.outputs) * steps_max).view(np.int32).reshape(-1, steps_max)
+            self._stage(4 * len(program.outputs) * steps_max).view(np.int32).reshape(-1, steps_max)
         )
         """For each output and step, the row to write, or -1."""
-        self.book_faults = self.allocate(steps_max)
+        self.book_faults = self._stage(steps_max)
         """Row flags, set for the steps that end a book message."""
         self.instrument_count = 0
         self.books: dict[int, Any] = {}
@@ -48,23 +56,27 @@ class Backend(ABC):
         self._initial_state = self._reserve(len(program.initial_state))
         self._store(self._initial_state, program.initial_state)
         reserved = max(min(RESERVED_STATE_BYTES, self._spare_bytes() // 4) // program.initial_state.nbytes, 1)
-        self.state = self._reserve_state(min(reserved, instruments_max))
+        self._reserve_state(min(reserved, instruments_max))
 
-    @abstractmethod
     def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
-        """Host memory that this device reads and writes quickly."""
+        """Host memory for a ring."""
+        return plain_memory(size_bytes)
+
+    def _stage(self, size_bytes: int) -> NDArray[np.uint8]:
+        """Host memory that kernels use directly."""
+        return plain_memory(size_bytes)
 
     @abstractmethod
-    def run(self, count: int, results: Sequence[NDArray[Any]], exchange: RunExchanges | None) -> None:
-        """Run the first `count` steps, and write each output's values to its array in `results`."""
+    def run(self, count: int, results: Sequence[Block], exchange: RunExchanges | None) -> None:
+        """Run the first `count` steps, and write each output's values to its block in `results`."""
 
     @abstractmethod
     def warm_up(self) -> None:
         """Compile and load every kernel."""
 
     @abstractmethod
-    def _reserve(self, length: int, dtype: type = np.float64) -> Any:
-        """An array in the device's memory, with no set contents."""
+    def _reserve(self, length: int, dtype: type = np.float64, is_dense: bool = False) -> Any:
+        """An array in the device's memory, with no set contents. A dense one fills from its start."""
 
     @abstractmethod
     def _store(self, target: Any, values: Any) -> None:
@@ -83,11 +95,9 @@ class Backend(ABC):
     def admit(self, instrument_count: int) -> None:
         """Give state to the instruments that are new."""
         if instrument_count > len(self.state):
-            grown = self._reserve_state(
-                min(max(instrument_count, 2 * len(self.state)), self._instruments_max)
-            )
-            self._store(grown[: self.instrument_count], self.state[: self.instrument_count])
-            self.state = grown
+            kept = self.state[: self.instrument_count]
+            self._reserve_state(min(max(instrument_count, 2 * len(self.state)), self._instruments_max))
+            self._store(self.state[: len(kept)], kept)
         self.reset(self.instrument_count, instrument_count)
         self.instrument_count = instrument_count
 
@@ -141,12 +151,15 @@ class Backend(ABC):
     def _sides(self, instrument: int) -> Any:
         return self.books[instrument][book.BOOK_HEADER_WORDS :].reshape(2, self._side_words)
 
-    def _reserve_state(self, instrument_count: int) -> Any:
+    def _reserve_state(self, instrument_count: int) -> None:
         initial = self.program.initial_state
         self._check_room(
             instrument_count * initial.nbytes, f"the features of {instrument_count:,} instruments"
         )
-        return self._reserve(instrument_count * len(initial)).reshape(instrument_count, -1)
+        self.state: Any = self._reserve(instrument_count * len(initial), is_dense=True).reshape(
+            -1, len(initial)
+        )
+        self.state_address = self._address(self.state)
 
     def _check_room(self, size_bytes: int, purpose: str) -> None:
         if size_bytes > (spare_bytes := self._spare_bytes()):

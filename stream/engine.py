@@ -7,6 +7,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from warptape.kernels.addresses import address_of
 from warptape.kernels.backend import Backend
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.compiler import compile_features
@@ -81,7 +82,7 @@ class Engine:
             for index, output in enumerate(program.outputs)
             if output.conflate_ns
         }
-        self._shapes = [(len(schema.columns), np.dtype(schema.dtype)) for schema in self.schemas]
+        self._row_bytes = [len(schema.columns) * np.dtype(schema.dtype).itemsize for schema in self.schemas]
         self.result_bytes_max = self._result_bytes([steps_max] * len(self.schemas))
         self._own_results: NDArray[np.uint8] | None = None
         self._warm_up()
@@ -172,12 +173,14 @@ class Engine:
 
     def _run(self, plan: Plan, claim: Claim) -> tuple[Rows, ...]:
         memory, offset = claim(self._result_bytes(plan.row_counts)), 0
-        headers, results = [], []
-        for count, (columns, dtype) in zip(plan.row_counts, self._shapes, strict=True):
-            headers.append(np.ndarray(count, ROW, memory, offset))
-            offset += _aligned(count * ROW.itemsize)
-            results.append(np.ndarray((count, columns), dtype, memory, offset))
-            offset += _aligned(count * columns * dtype.itemsize)
+        address, rows, headers, results = address_of(memory), [], [], []
+        for index, count in enumerate(plan.row_counts):
+            schema, start = self.schemas[index], offset + _aligned(count * ROW.itemsize)
+            values = np.ndarray((count, len(schema.columns)), schema.dtype, memory, start)
+            rows.append(Rows(schema, self.instruments, np.ndarray(count, ROW, memory, offset), values))
+            headers.append(memory[offset : offset + count * ROW.itemsize])
+            results.append((address + start, values.nbytes))
+            offset = start + _aligned(values.nbytes)
         for slot in plan.new_books:
             self._backend.open_book(slot)
         if plan.step_count:
@@ -185,14 +188,12 @@ class Engine:
             self._backend.run(plan.step_count, results, exchange)
             if self._backend.books:
                 self._sequencer.flag_book_faults(self._backend.book_faults)
-        rows = []
-        for index, (header, values) in enumerate(zip(headers, results, strict=True)):
+        for index, header in enumerate(headers):
             self._sequencer.copy_headers(index, header)
-            if conflater := self._conflaters.get(index):
-                header, values = conflater.pass_on(
-                    header, values, self._sequencer["clock_ts"], plan.last_kind == END
-                )
-            rows.append(Rows(self.schemas[index], self.instruments, header, values))
+        for index, conflater in self._conflaters.items():
+            every, clock_ts = rows[index], self._sequencer["clock_ts"]
+            kept = conflater.pass_on(every.header, every.values, clock_ts, plan.last_kind == END)
+            rows[index] = Rows(every.schema, self.instruments, *kept)
         return tuple(rows)
 
     def _interrupt(self, event: Any) -> None:
@@ -204,10 +205,10 @@ class Engine:
                 model.forget(slot)
 
     def _result_bytes(self, row_counts: list[int]) -> int:
-        return sum(
-            _aligned(count * ROW.itemsize) + _aligned(count * columns * dtype.itemsize)
-            for count, (columns, dtype) in zip(row_counts, self._shapes, strict=True)
-        )
+        size_bytes = 0
+        for index, count in enumerate(row_counts):
+            size_bytes += _aligned(count * ROW.itemsize) + _aligned(count * self._row_bytes[index])
+        return size_bytes
 
     def _claim_own(self, size_bytes: int) -> NDArray[np.uint8]:
         if self._own_results is None:

@@ -6,17 +6,18 @@ from math import nan
 from typing import Any
 
 from warptape.kernels.addresses import floats_at, ints_at, longs_at, singles_at, step_at
-from warptape.kernels.cpu.machine import LOOP_SIGNATURE, instruction_at, member_at
-from warptape.kernels.jit import callback
+from warptape.kernels.cpu.machine import LOOP_SIGNATURE, column_at, instruction_at, member_at
+from warptape.kernels.jit import callback, subroutine
 from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, windows  # noqa: F401 (cache key)
 from warptape.kernels.primitives.portable import History, Primitive, at
 
+Loop = Callable[[int, int, int], None]
 FLOAT32_MAX = 3.4028234663852886e38
 
 _PRIMITIVE_LOOP = """
-def loop_of_{name}(address, count):
+def loop_of_{name}(address, members, count):
     own = instruction_at(address, 0)
-    members, lanes, size, table = own.members, own.lanes, own.size, floats_at(own.address)
+    lanes, size, table = own.lanes, own.size, floats_at(own.address)
     state_offset, buffer_offset = own.state, own.buffer
     {registers}
     for member in range({members}):
@@ -28,7 +29,7 @@ def loop_of_{name}(address, count):
 
 
 @cache
-def loop_address(work: Primitive | Callable[[int, int], None]) -> int:
+def loop_address(work: Primitive | Loop) -> int:
     compiled = callback(_loop_of(work) if isinstance(work, Primitive) else work, LOOP_SIGNATURE)
     _alive.append(compiled)
     return int(compiled.address)
@@ -72,7 +73,7 @@ def _loop_of(primitive: Primitive) -> Any:
     return namespace[f"loop_of_{primitive.name}"]
 
 
-def broadcast(address: int, count: int) -> None:
+def broadcast(address: int, members: int, count: int) -> None:
     own = instruction_at(address, 0)
     source, target, lanes = floats_at(own.operands[0]), floats_at(own.results[0]), own.lanes
     for member in range(count):
@@ -81,10 +82,10 @@ def broadcast(address: int, count: int) -> None:
             target[member * lanes + lane] = value
 
 
-def extend_history(address: int, count: int) -> None:
+def extend_history(address: int, members: int, count: int) -> None:
     own = instruction_at(address, 0)
     source, target, lanes = floats_at(own.operands[0]), floats_at(own.results[0]), own.lanes
-    members, state_offset, rings, ring_words = own.members, own.state, own.rings[0], own.ring_words[0]
+    state_offset, rings, ring_words = own.state, own.rings[0], own.ring_words[0]
     for member in range(count):
         state = floats_at(member_at(members, member).state)
         for lane in range(lanes):
@@ -93,11 +94,11 @@ def extend_history(address: int, count: int) -> None:
             state[state_offset + lane] = target[index] = pushed
 
 
-def hold(address: int, count: int) -> None:
+def hold(address: int, members: int, count: int) -> None:
     """Runs on the steps of the source and the target together, as `select` does."""
     own = instruction_at(address, 0)
     source, target, lanes = floats_at(own.operands[0]), floats_at(own.results[0]), own.lanes
-    members, state_offset, source_mask, target_mask = own.members, own.state, own.source_mask, own.target_mask
+    state_offset, source_mask, target_mask = own.state, own.source_mask, own.target_mask
     for index in range(count):
         member = member_at(members, index)
         held = at(floats_at(member.state), state_offset)
@@ -114,10 +115,10 @@ def hold(address: int, count: int) -> None:
         source, target = at(source, lanes * is_source), at(target, lanes * is_target)
 
 
-def select(address: int, count: int) -> None:
+def select(address: int, members: int, count: int) -> None:
     own = instruction_at(address, 0)
     source, target, lanes = floats_at(own.operands[0]), floats_at(own.results[0]), own.lanes
-    members, source_mask, target_mask = own.members, own.source_mask, own.target_mask
+    source_mask, target_mask = own.source_mask, own.target_mask
     for index in range(count):
         moves = member_at(members, index).moves
         is_source, is_target = int(moves & source_mask != 0), int(moves & target_mask != 0)
@@ -127,56 +128,69 @@ def select(address: int, count: int) -> None:
         source, target = at(source, lanes * is_source), at(target, lanes * is_target)
 
 
-def import_ports(address: int, count: int) -> None:
+def import_ports(address: int, members: int, count: int) -> None:
     own = instruction_at(address, 0)
     ports, target, lanes, width = floats_at(own.address), floats_at(own.results[0]), own.lanes, own.size
     for member in range(count):
-        first = member_at(own.members, member).index * width
+        first = member_at(members, member).index * width
         for lane in range(lanes):
             target[member * lanes + lane] = ports[first + lane]
 
 
-def export_ports(address: int, count: int) -> None:
+def export_ports(address: int, members: int, count: int) -> None:
     own = instruction_at(address, 0)
     ports, source, lanes, width = floats_at(own.address), floats_at(own.operands[0]), own.lanes, own.size
     for member in range(count):
-        first = member_at(own.members, member).index * width
+        first = member_at(members, member).index * width
         for lane in range(lanes):
             ports[first + lane] = source[member * lanes + lane]
 
 
-def write_float64(address: int, count: int) -> None:
-    """The second operand is the output's row indexes, and `buffer` is the first column."""
+def write_grid(address: int, members: int, count: int) -> None:
+    """`buffer` is the grid's first column, and `size` the width of a row."""
     own = instruction_at(address, 0)
-    source, row_indexes, lanes, width = (
-        floats_at(own.operands[0]),
-        ints_at(own.operands[1]),
-        own.lanes,
-        own.size,
-    )
-    members, column = own.members, at(floats_at(longs_at(own.address)[0]), own.buffer)
-    for member in range(count):
-        row = row_indexes[member_at(members, member).index]
-        if row < 0:
-            continue
-        if lanes == 1:
-            column[row * width] = source[member]
-        else:
-            for lane in range(lanes):
-                column[row * width + lane] = source[member * lanes + lane]
-
-
-def write_float32(address: int, count: int) -> None:
-    own = instruction_at(address, 0)
-    source, row_indexes, lanes, width = (
-        floats_at(own.operands[0]),
-        ints_at(own.operands[1]),
-        own.lanes,
-        own.size,
-    )
-    members, column = own.members, at(singles_at(longs_at(own.address)[0]), own.buffer)
+    source, lanes, width, first_column = floats_at(own.operands[0]), own.lanes, own.size, own.buffer
+    rows, row_indexes, is_float32 = longs_at(own.rows)[0], ints_at(own.row_indexes), own.is_float32
     for member in range(count):
         row = row_indexes[member_at(members, member).index]
         for lane in range(lanes if row >= 0 else 0):
-            value = source[member * lanes + lane]
-            column[row * width + lane] = value if abs(value) <= FLOAT32_MAX else nan
+            _put(rows, is_float32, row * width + first_column + lane, source[member * lanes + lane])
+
+
+def write_columns(address: int, members: int, count: int) -> None:
+    """Single columns are written together, so that each row is visited once. `lanes` counts them."""
+    own = instruction_at(address, 0)
+    columns, column_count, width = own.address, own.lanes, own.size
+    rows, row_indexes, is_float32 = longs_at(own.rows)[0], ints_at(own.row_indexes), own.is_float32
+    for member in range(count):
+        row = row_indexes[member_at(members, member).index]
+        for index in range(column_count if row >= 0 else 0):
+            column = column_at(columns, index)
+            _put(rows, is_float32, row * width + column.place, floats_at(column.register)[member])
+
+
+def hold_and_write_columns(address: int, members: int, count: int) -> None:
+    """As `hold` and then `write_columns`, for columns that move on other steps than their rows."""
+    own = instruction_at(address, 0)
+    columns, column_count, width, source_mask = own.address, own.lanes, own.size, own.source_mask
+    rows, row_indexes, is_float32 = longs_at(own.rows)[0], ints_at(own.row_indexes), own.is_float32
+    taken = 0
+    for position in range(count):
+        member = member_at(members, position)
+        state, row = floats_at(member.state), row_indexes[member.index]
+        if member.moves & source_mask:
+            for index in range(column_count):
+                column = column_at(columns, index)
+                state[column.held] = floats_at(column.register)[taken]
+            taken += 1
+        for index in range(column_count if row >= 0 else 0):
+            column = column_at(columns, index)
+            _put(rows, is_float32, row * width + column.place, state[column.held])
+
+
+@subroutine
+def _put(rows: int, is_float32: int, index: int, value: float) -> None:
+    if is_float32:
+        singles_at(rows)[index] = value if abs(value) <= FLOAT32_MAX else nan
+    else:
+        floats_at(rows)[index] = value

@@ -1,19 +1,21 @@
 """Assembles one phase of a program into a table of instructions."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.addresses import address_of
 from warptape.kernels.cpu import loops
-from warptape.kernels.cpu.machine import INSTRUCTION, MEMBER
+from warptape.kernels.cpu.machine import COLUMN, DOMAIN, INSTRUCTION, MEMBER
 from warptape.kernels.features.program import Node, Op, Phase, Program
 from warptape.kernels.primitives.portable import Primitive
 
+EVERY_CLASS = (1 << 32) - 1
 REGISTER_WORDS = 8192
+COLUMNS_PER_WRITE = 32
 CHUNK_STEPS_MAX = 256
 """Steps go through the whole table a chunk at a time, so that registers stay in the nearest caches."""
 
@@ -38,28 +40,44 @@ class Table:
     def __init__(self, program: Program, phase: Phase, buffers: Buffers) -> None:
         nodes = list(dict.fromkeys(node for task in phase.tasks for node in task.nodes))
         self._program, self._buffers = program, buffers
-        self.chunk_steps = max(min(REGISTER_WORDS // max(node.lanes for node in nodes), CHUNK_STEPS_MAX), 1)
-        self.history_triggers = 0
-        self._domains: dict[int, int] = {}
+        self._chunk_steps = max(min(REGISTER_WORDS // max(node.lanes for node in nodes), CHUNK_STEPS_MAX), 1)
+        self._history_triggers = 0
         self._lines: list[tuple[dict[str, Any], list[_Register], list[_Register]]] = []
         self._results: dict[Node, list[_Register]] = {}
         self._broadcasts: dict[tuple[Node, int], _Register] = {}
+        self._unwritten: defaultdict[tuple[int, int], list[Node]] = defaultdict(list)
+        readers = Counter(source for node in nodes for source in node.inputs)
+        written = [node.inputs[0] for node in nodes if node.op is Op.WRITE and node.lanes == 1]
+        self._held_for_rows = {node for node in written if node.op is Op.HOLD and readers[node] == 1}
         for node in nodes:
             self._assemble(node)
-        self.domains = np.array(list(self._domains), np.int64)
-        self.members = np.zeros((len(self._domains), self.chunk_steps + 1), MEMBER)
-        self.member_counts = np.zeros(len(self._domains), np.int64)
-        self.instructions = self._link()
+        for key in list(self._unwritten):
+            self._write_columns(*key)
+
+        # Wider domains come first, so that narrower ones can be picked out of their lists.
+        masks = sorted({EVERY_CLASS, *(line[0]["domain"] for line in self._lines)}, key=int.bit_count)[::-1]
+        self._members = np.zeros((len(masks), self._chunk_steps + 1), MEMBER)
+        self._domains = np.zeros(len(masks), DOMAIN)
+        self._domains["mask"], self._domains["room"] = masks, [address_of(room) for room in self._members]
+        self._instructions = self._link(masks)
+        self.arguments = (
+            *(address_of(self._instructions), len(self._instructions)),
+            *(address_of(self._domains), len(self._domains)),
+            *(self._chunk_steps, self._history_triggers),
+        )
+        """The last arguments of `run_table`."""
 
     def _assemble(self, node: Node) -> None:
         ports = self._buffers.ports
         match node.op:
             case Op.CONSTANT:
                 pass
+            case Op.HOLD if node in self._held_for_rows:
+                pass
             case Op.PICK:
                 self._results[node] = [self._results[node.inputs[0]][node.detail]]
             case Op.HISTORY:
-                self.history_triggers |= node.domain
+                self._history_triggers |= node.domain
                 self._emit(node, loops.extend_history, node.copies, **_rings([node]))
             case Op.HOLD | Op.SELECT:
                 loop = loops.hold if node.op is Op.HOLD else loops.select
@@ -79,15 +97,39 @@ class Table:
                 self._emit(node, node.op, node.lanes, size=node.detail, **_rings(histories))
 
     def _write(self, node: Node, output: int, column: int) -> None:
-        schema = self._program.outputs[output].schema
-        loop = loops.write_float32 if schema.dtype == "float32" else loops.write_float64
-        address = self._buffers.result_addresses[output:].ctypes.data
-        self._emit(node, loop, node.lanes, address=address, buffer=column, size=len(schema.columns))
-        self._lines[-1][0]["operands"] = [0, self._buffers.row_indexes[output].ctypes.data]
+        if node.lanes > 1:
+            self._emit(node, loops.write_grid, node.lanes, buffer=column, **self._rows_of(output))
+            return
+        key = output, node.inputs[0].source_domain if node.inputs[0] in self._held_for_rows else 0
+        self._unwritten[key].append(node)
+        if len(self._unwritten[key]) == COLUMNS_PER_WRITE:
+            self._write_columns(*key)
 
-    def _emit(
-        self, node: Node, loop: Primitive | Callable[[int, int], None], lanes: int, **fields: Any
-    ) -> None:
+    def _write_columns(self, output: int, source_domain: int) -> None:
+        writes = self._unwritten.pop((output, source_domain))
+        sources = [write.inputs[0] for write in writes]
+        columns = np.zeros(len(writes), COLUMN)
+        columns["held"] = [source.state_offset for source in sources]
+        columns["place"] = [write.detail[1] for write in writes]
+        self._line(
+            loops.hold_and_write_columns if source_domain else loops.write_columns,
+            writes[0].domain | source_domain,
+            len(writes),
+            [self._operand(source.inputs[0] if source_domain else source, 1) for source in sources],
+            [],
+            self._rows_of(output) | {"columns": columns, "source_mask": source_domain},
+        )
+
+    def _rows_of(self, output: int) -> dict[str, Any]:
+        schema = self._program.outputs[output].schema
+        return {
+            "rows": address_of(self._buffers.result_addresses[output:]),
+            "row_indexes": address_of(self._buffers.row_indexes[output]),
+            "is_float32": schema.dtype == "float32",
+            "size": len(schema.columns),
+        }
+
+    def _emit(self, node: Node, loop: Primitive | loops.Loop, lanes: int, **fields: Any) -> None:
         operands = [self._operand(source, lanes) for source in node.inputs]
         self._results[node] = [
             _Register(lanes) for _ in range(loop.results if isinstance(loop, Primitive) else 1)
@@ -101,7 +143,7 @@ class Table:
         if (node, lanes) not in self._broadcasts:
             register = self._broadcasts[node, lanes] = _Register(lanes, node.op is Op.CONSTANT)
             if register.is_constant:
-                register.memory = np.tile(np.broadcast_to(node.detail, lanes), self.chunk_steps + 1)
+                register.memory = np.tile(np.broadcast_to(node.detail, lanes), self._chunk_steps + 1)
             else:  # the copies of a shared history all have the same count, so the first serves
                 source = self._results[node][0]
                 self._line(loops.broadcast, node.domain, lanes, [source], [register], {"size": source.lanes})
@@ -116,12 +158,10 @@ class Table:
         results: list[_Register],
         fields: dict[str, Any],
     ) -> None:
-        index = self._domains.setdefault(domain, len(self._domains))
-        self._lines.append(
-            (fields | {"loop": loops.loop_address(loop), "domain": index, "lanes": lanes}, operands, results)
-        )
+        fields = fields | {"loop": loops.loop_address(loop), "domain": domain, "lanes": lanes}
+        self._lines.append((fields, operands, results))
 
-    def _link(self) -> NDArray[Any]:
+    def _link(self, masks: list[int]) -> NDArray[Any]:
         """Give registers memory, each reusing that of one whose last reader has run."""
         last_use = {
             register: index
@@ -134,13 +174,13 @@ class Table:
         for index, (fields, operands, results) in enumerate(self._lines):
             for register in results:
                 free = spare[register.lanes]
-                register.memory = free.pop() if free else np.zeros((self.chunk_steps + 1) * register.lanes)
-            fields["members"] = self.members[fields["domain"]].ctypes.data
-            for name, value in (
-                *fields.items(),
-                ("operands", _addresses(operands)),
-                ("results", _addresses(results)),
-            ):
+                register.memory = free.pop() if free else np.zeros((self._chunk_steps + 1) * register.lanes)
+            linked = fields | {"domain": masks.index(fields["domain"]), "results": _addresses(results)}
+            if (columns := linked.pop("columns", None)) is None:
+                linked["operands"] = _addresses(operands)
+            else:
+                columns["register"], linked["address"] = _addresses(operands), address_of(columns)
+            for name, value in linked.items():
                 instructions[name][index : index + 1].reshape(-1)[: np.size(value)] = value
             for register in dict.fromkeys((*operands, *results)):
                 if last_use[register] == index and register.memory is not None and not register.is_constant:

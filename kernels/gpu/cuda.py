@@ -8,7 +8,9 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.addresses import address_of
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.gpu.launching import DRIVER_FUNCTIONS
 from warptape.kernels.gpu.source import COMPILER_OPTIONS
 
 _PORTABLE_AND_MAPPED = 3
@@ -22,6 +24,11 @@ class Cuda:
         self._allowed_bytes = int(_runtime.memGetInfo()[1] * memory_share)
         self.is_coherent = bool(cupy.cuda.Device().attributes["PageableMemoryAccessUsesHostPageTables"])
         """Whether the GPU and the host share one view of memory, as on a GH200."""
+        library = ctypes.CDLL("libcuda.so.1")
+        self.driver = {
+            name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in DRIVER_FUNCTIONS
+        }
+        self.driver |= {"context": cupy.cuda.driver.ctxGetCurrent(), "stream": self._stream.ptr}
 
     def spare_bytes(self) -> int:
         pool = cupy.get_default_memory_pool()
@@ -31,9 +38,9 @@ class Cuda:
         """Pinned or unified: either way, kernels can use its address."""
         try:
             owner = (
-                cupy.cuda.ManagedMemory(size_bytes)
+                cupy.cuda.ManagedMemory(size_bytes or 1)
                 if is_unified
-                else cupy.cuda.PinnedMemory(size_bytes, _PORTABLE_AND_MAPPED)
+                else cupy.cuda.PinnedMemory(size_bytes or 1, _PORTABLE_AND_MAPPED)
             )
         except RuntimeError as error:
             raise WarptapeError(f"{size_bytes >> 20:,} MB of ring memory could not be had: {error}") from None
@@ -46,20 +53,29 @@ class Cuda:
             return cupy.empty(length, dtype)
 
     def address(self, array: Any) -> int:
-        return int(
-            array.data.ptr if isinstance(array, cupy.ndarray) else array.__array_interface__["data"][0]
-        )
+        return int(array.data.ptr if isinstance(array, cupy.ndarray) else address_of(array))
 
     def copy(self, target: int, source: int, size_bytes: int) -> None:
-        _runtime.memcpyAsync(target, source, size_bytes, _runtime.memcpyDefault, self._stream.ptr)
+        if size_bytes:
+            _runtime.memcpyAsync(target, source, size_bytes, _runtime.memcpyDefault, self._stream.ptr)
 
     def compile(self, source: str) -> Callable[[str], Any]:
         """Returns a way to get the kernels by name. CuPy keeps the machine code in its cache."""
         module = cupy.RawModule(code=source, options=COMPILER_OPTIONS)
         return lambda name: module.get_function(name).kernel
 
+    def handle(self, kernel: Any) -> int:
+        """What the driver's own functions know a kernel by."""
+        return int(kernel.ptr)
+
     def launch(self, kernel: Any, blocks: tuple[int, ...], threads: int, argument: NDArray[Any]) -> None:
         kernel(blocks, (threads,), (argument,), stream=self._stream)
 
     def wait(self) -> None:
-        self._stream.synchronize()
+        try:
+            self._stream.synchronize()
+        except RuntimeError as error:
+            raise WarptapeError(f"the GPU failed: {error}") from None
+
+    def describe(self, error: int) -> str:
+        return str(cupy.cuda.driver.CUDADriverError(error))

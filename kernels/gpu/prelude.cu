@@ -28,7 +28,7 @@ struct Batch {
   double* constants;
   double** books;
   double* queries;
-  unsigned char* book_faults;
+  unsigned char* book_faults;  // on the host, in order of arrival
   long long step_count, group_count, steps_max, output_count, port_count, query_count;
   void* results[OUTPUTS_MAX];
 };
@@ -64,7 +64,7 @@ __device__ void move(double* target, const double* source, long long count) {
 // This thread's first group, where each thread takes whole groups. Busy instruments come early, and
 // threads of one warp wait for each other, so neighbouring groups go to different warps.
 __device__ __forceinline__ int first_group() {
-  return threadIdx.x % 32 * (gridDim.x * blockDim.x / 32) + threadIdx.x / 32 * gridDim.x + blockIdx.x;
+  return (threadIdx.x % 32 * (BLOCK_THREADS / 32) + threadIdx.x / 32) * gridDim.y + blockIdx.y;
 }
 
 // An instrument's steps are a serial chain, so waiting for each one's memory would set the pace.
@@ -77,4 +77,14 @@ __device__ __forceinline__ Step read_step(const Batch& batch, int place) {
 
 __device__ __forceinline__ float to_float32(double value) {
   return ::fabs(value) <= 3.4028234663852886e38 ? value : NULL_VALUE;
+}
+
+__device__ __forceinline__ double* ports_of(const Batch& batch, int place) {
+  return batch.ports + batch.origins[place] * batch.port_count;
+}
+
+template <typename Float>
+__device__ __forceinline__ void write(const Batch& batch, int output, int place, int width, int column, double value) {
+  const long long row = __ldg(batch.rows + output * batch.steps_max + place);
+  if (row >= 0) ((Float*)batch.results[output])[row * width + column] = sizeof(Float) == 4 ? to_float32(value) : value;
 }

@@ -21,7 +21,8 @@ on_both = pytest.mark.parametrize("device", ["emulated", GPU])
 STANDARD = tomllib.loads((files("warptape.configs") / "stocks.toml").read_text())["features"]
 LIBRARY = {f"f{index}": entry.example or entry.name for index, entry in enumerate(catalogue())}
 GRIDS = {"z": "zscore(price, range(2, 300))", "gap": "ema(mid, range(2, 40)) - sma(price, 5)"}
-MIXED = STANDARD | GRIDS | {"deep": "depth(BID, 3)", "place": "rank(close)"}
+ALIKE = {f"z{length}": f"zscore(mid, {length})" for length in range(2, 42)}
+MIXED = STANDARD | GRIDS | ALIKE | {"deep": "depth(BID, 3)", "place": "rank(close)"}
 MARKET = ended(random_market(seed=1, count=3000))
 
 
@@ -33,6 +34,14 @@ def rows(features, device, events=MARKET, **options):
 def test_the_generated_source_compiles(features):
     source = ProgramSource(compile_features(feature_set(features), {}))
     assert compile_cuda(source.text, COMPILER_OPTIONS).startswith(b"\x7fELF")
+
+
+def test_features_that_differ_only_in_their_numbers_share_their_code():
+    few, many = ({f"ema_{n}": f"ema(price, {n})" for n in range(2, stop)} for stop in (5, 500))
+    short, long = (
+        ProgramSource(compile_features(feature_set(features), {})).text for features in (few, many)
+    )
+    assert short.count("\n") == long.count("\n")
 
 
 def test_no_name_from_a_configuration_reaches_the_source():

@@ -11,6 +11,7 @@
 #define __noinline__
 #define __launch_bounds__(threads)
 #define __align__(bytes)
+#define __ldg(pointer) (*(pointer))
 
 struct int4 { int x, y, z, w; };
 struct Index { int x, y; };
@@ -41,8 +42,12 @@ static void run_thread() {
 
 extern "C" int size_of_batch() { return sizeof(Batch); }
 
-extern "C" void launch(void (*kernel)(Batch), int blocks_x, int blocks_y, int threads, Batch* batch) {
-  current_kernel = kernel, current_batch = batch, gridDim = {blocks_x, blocks_y}, blockDim = {threads, 1};
+extern "C" int cuCtxSetCurrent(void*) { return 0; }
+extern "C" int cuStreamSynchronize(void*) { return 0; }
+
+extern "C" int cuLaunchKernel(void (*kernel)(Batch), int blocks_x, int blocks_y, int, int threads, int, int, int,
+                              void*, Batch** arguments, void*) {
+  current_kernel = kernel, current_batch = arguments[0], gridDim = {blocks_x, blocks_y}, blockDim = {threads, 1};
   for (int thread = 0; thread < threads; ++thread) getcontext(&fibers[thread]);
   for (blockIdx.y = blocks_y - 1; blockIdx.y >= 0; --blockIdx.y)
     for (blockIdx.x = 0; blockIdx.x < blocks_x; ++blockIdx.x) {
@@ -58,4 +63,5 @@ extern "C" void launch(void (*kernel)(Batch), int blocks_x, int blocks_y, int th
           if (!has_ended[threadIdx.x]) is_running = true, swapcontext(&scheduler, &fibers[threadIdx.x]);
       }
     }
+  return 0;
 }

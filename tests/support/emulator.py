@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from warptape.kernels.gpu.backend import BATCH, GpuBackend
+from warptape.kernels.gpu.backend import GpuBackend
+from warptape.kernels.gpu.launching import BATCH, DRIVER_FUNCTIONS
 
 
 @cache
@@ -46,10 +47,15 @@ class EmulatedCuda:
     def compile(self, source):
         self._library = _library(source)
         assert self._library.size_of_batch() == BATCH.itemsize
+        self.driver = {name: self.handle(self._library[name]) for name in DRIVER_FUNCTIONS}
         return partial(getattr, self._library)
 
+    def handle(self, kernel):
+        return ctypes.cast(kernel, ctypes.c_void_p).value
+
     def launch(self, kernel, blocks, threads, argument):
-        self._library.launch(kernel, *(*blocks, 1)[:2], threads, ctypes.c_void_p(argument.ctypes.data))
+        arguments = ctypes.pointer(ctypes.c_void_p(argument.ctypes.data))
+        self._library.cuLaunchKernel(kernel, *(*blocks, 1)[:2], 1, threads, 1, 1, 0, None, arguments, None)
 
     def wait(self):
         pass

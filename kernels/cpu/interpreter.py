@@ -1,0 +1,77 @@
+"""Runs a table of instructions over a batch's steps, a chunk at a time."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.addresses import call, prefetch, step_at
+from warptape.kernels.cpu.machine import INSTRUCTION, domain_at, instruction_at, member_at
+from warptape.kernels.features.program import HISTORY_SLACK
+from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.records import STEP
+
+STEP_BYTES, INSTRUCTION_BYTES = STEP.itemsize, INSTRUCTION.itemsize
+
+
+@kernel
+def run_table(
+    steps: int,
+    step_count: int,
+    state: int,
+    state_bytes: int,
+    steps_in_chunk: NDArray[np.uint8],
+    instructions: int,
+    instruction_count: int,
+    domains: int,
+    domain_count: int,
+    chunk_steps: int,
+    history_triggers: int,
+) -> None:
+    everything, start = domain_at(domains, 0), 0
+    while start < step_count:
+        members, count, present = everything.room, 0, 0
+        for index in range(start, min(start + chunk_steps, step_count)):
+            step, member = step_at(steps, index), member_at(members, count)
+            # A history is written for the whole chunk before it is read, so its slack bounds the chunk.
+            if steps_in_chunk[np.uint32(step.instrument)] == HISTORY_SLACK:
+                break
+            steps_in_chunk[np.uint32(step.instrument)] += step.moves & history_triggers != 0
+            member.step, member.state = steps + index * STEP_BYTES, state + step.instrument * state_bytes
+            member.index, member.moves = index, step.moves
+            prefetch(member.state)
+            count, present = count + 1, present | step.moves
+        for index in range(start, start + count):
+            steps_in_chunk[np.uint32(step_at(steps, index).instrument)] = 0
+        start += count
+
+        everything.members, everything.count, everything.present = members, count, present
+        for index in range(1, domain_count):
+            _list_members(domains, index, domain_at(domains, index))
+        for address in range(
+            instructions, instructions + instruction_count * INSTRUCTION_BYTES, INSTRUCTION_BYTES
+        ):
+            instruction = instruction_at(address, 0)
+            domain = domain_at(domains, instruction.domain)
+            if domain.count:
+                call(instruction.loop, (address, domain.members, domain.count))
+
+
+@subroutine
+def _list_members(domains: int, index: int, domain: Any) -> None:
+    """Pick a domain's steps out of the shortest list that has them all, or share that list."""
+    wider = domain_at(domains, 0)
+    present = domain.present = domain.mask & wider.present
+    for earlier in range(1, index):
+        other = domain_at(domains, earlier)
+        if not present & ~other.present and other.count < wider.count:
+            wider = other
+    if present == wider.present:
+        domain.members, domain.count = wider.members, wider.count
+        return
+    candidates, members, count = wider.members, domain.room, 0
+    for position in range(wider.count if present else 0):
+        given, kept = member_at(candidates, position), member_at(members, count)
+        kept.step, kept.state, kept.index, kept.moves = given.step, given.state, given.index, given.moves
+        count += given.moves & present != 0
+    domain.members, domain.count = members, count

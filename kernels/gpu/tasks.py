@@ -1,0 +1,113 @@
+"""Writes one task as CUDA statements. Only numbers, never a user's text, are written."""
+
+from collections.abc import Callable
+from itertools import groupby
+from textwrap import indent
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.features.program import Node, Op, Program, Task
+from warptape.kernels.gpu.translate import literal
+from warptape.kernels.primitives.portable import Primitive
+
+
+class Shape(NamedTuple):
+    """A task's statements, with names for its numbers. Tasks of one shape share their code."""
+
+    lanes: int
+    load: str
+    step: str
+    store: str
+
+
+class TaskSource:
+    def __init__(self, task: Task, program: Program, pool: Callable[[NDArray[np.float64]], int]) -> None:
+        """`pool` gives the place of some values in `batch.constants`."""
+        self._program, self._pool = program, pool
+        self._names = {node: f"v{index}" for index, node in enumerate(task.nodes)}
+        self.numbers: list[float] = []
+        """The values of n0, n1 and so on."""
+        load, store, step = [], [], []
+        for node, name in self._names.items():
+            if node.op is Op.CONSTANT:
+                load.append(f"const double {name} = {self._constant(node)};")
+            elif node.state_words:
+                first = (
+                    f"{self._named(node.state_offset)} + lane / {node.lanes_per_copy} * {node.state_words}"
+                )
+                words = [f"own[{first} + {word}]" for word in range(node.state_words)]
+                load.append(f"double {name}_state[] = {{{', '.join(words)}}};")
+                store += [f"{word} = {name}_state[{index}];" for index, word in enumerate(words)]
+            if node.op not in (Op.CONSTANT, Op.WRITE, Op.EXPORT):
+                step.append(f"{_type(node)} {name};")
+        working = (node for node in task.nodes if node.op is not Op.CONSTANT)
+        for domain, nodes in groupby(working, lambda node: node.domain | node.source_domain):
+            statements = indent("\n".join(map(self._statement, nodes)), "  ")
+            step.append(f"if (step.moves & {domain:#x}) {{\n{statements}\n}}")
+        self.shape = Shape(task.lanes, *("\n".join(lines) for lines in (load, step, store)))
+
+    def _statement(self, node: Node) -> str:
+        name, inputs = self._names[node], [self._names[source] for source in node.inputs]
+        is_there = f"step.moves & {node.source_domain:#x}"
+        match node.op:
+            case Op.PICK:
+                return f"{name} = {inputs[0]}.item[{node.detail}];"
+            case Op.HISTORY:
+                ring, pushed = (
+                    f"{self._buffer(node)}, {self._named(node.buffer_words - 1)}",
+                    f"{name}_state[0]",
+                )
+                pushing = f"{pushed} = push({ring}, {pushed}, {inputs[0]});"
+                return f"{pushing}\n{name} = {{{ring}, (long long){pushed}}};"
+            case Op.HOLD:
+                return f"if ({is_there}) {name}_state[0] = {inputs[0]};\n{name} = {name}_state[0];"
+            case Op.SELECT:
+                return f"{name} = {is_there} ? {inputs[0]} : NULL_VALUE;"
+            case Op.IMPORT:
+                return f"{name} = {self._port(node)};"
+            case Op.EXPORT:
+                return f"{self._port(node)} = {inputs[0]};"
+            case Op.WRITE:
+                return self._write(inputs[0], *node.detail)
+        assert isinstance(node.op, Primitive)
+        arguments = dict(zip(node.op.operands, inputs, strict=True), state=f"{name}_state", step="step")
+        if "table" in node.op.parameters:
+            table = node.detail.values
+            arguments |= {"table": f"batch.constants + {self._pool(table)}", "size": literal(len(table))}
+        elif "buffer" in node.op.parameters:
+            arguments |= {"buffer": self._buffer(node), "size": self._named(node.buffer_words)}
+        else:
+            arguments["size"] = literal(node.detail)
+        return (
+            f"{name} = warptape::{node.op.name}({', '.join(arguments[key] for key in node.op.parameters)});"
+        )
+
+    def _write(self, value: str, output: int, column: int) -> str:
+        schema = self._program.outputs[output].schema
+        kind = "float" if schema.dtype == "float32" else "double"
+        cell = f"{output}, place, {len(schema.columns)}, {self._named(column)} + lane"
+        return f"write<{kind}>(batch, {cell}, {value});"
+
+    def _buffer(self, node: Node) -> str:
+        stride = self._named(node.buffer_words) if node.copies > 1 else 0
+        return f"own + {self._named(node.buffer_offset)} + lane / {node.lanes_per_copy} * {stride}"
+
+    def _port(self, node: Node) -> str:
+        return f"ports_of(batch, place)[{self._named(node.detail)} + {'lane' if node.lanes > 1 else 0}]"
+
+    def _constant(self, node: Node) -> str:
+        if node.lanes == 1:
+            return self._named(float(node.detail[0]))
+        return f"batch.constants[{self._named(self._pool(node.detail))} + lane]"
+
+    def _named(self, number: float) -> str:
+        self.numbers.append(number if isinstance(number, float) else int(number))
+        return f"n{len(self.numbers) - 1}"
+
+
+def _type(node: Node) -> str:
+    if isinstance(node.op, Primitive) and node.op.results > 1:
+        return f"Floats<{node.op.results}>"
+    return "History" if node.op is Op.HISTORY else "double"
