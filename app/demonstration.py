@@ -25,10 +25,13 @@ log = logging.getLogger(__name__)
 _SYMBOLS_SHOWN, _COLUMNS_SHOWN = 4, 40
 
 
-def demonstrate(settings: Settings, seconds: float, symbols: int, rate: float) -> None:
+def demonstrate(
+    settings: Settings, seconds: float, symbols: int, rate: float, market_name: str | None
+) -> None:
     """Run for some seconds from the end of start-up; 0 is until a signal."""
     feed = settings.feed.connection(settings.bar)
-    market_name = "crypto" if feed.market == "crypto" or feed.chosen_dialect() != "polygon" else "stocks"
+    is_crypto = feed.market == "crypto" or feed.chosen_dialect() != "polygon"
+    market_name = market_name or ("crypto" if is_crypto else "stocks")
     log.info("the market is SIMULATED: %s symbols, %s events a second", f"{symbols:,}", f"{rate:,.0f}")
     if settings.fallback:
         log.info("the model is a demonstration: its score predicts nothing")
@@ -48,7 +51,9 @@ async def _run(settings: Settings, market: SimulatedMarket, market_name: str, se
             subscribe=tuple(f"{channel}.*" for channel in market.dialect.channels.values()),
             api_key=SecretStr("simulated"),
         )
-        monitor = Monitor(settings.model_copy(update={"feed": feed, "state": StateSection()}))
+        monitor = Monitor(
+            settings.model_copy(update={"feed": feed, "state": StateSection()}), is_simulated=True
+        )
         stop = asyncio.Event()
         timer = asyncio.create_task(_stop_after(seconds, monitor, stop))
         with showing_progress(monitor, lambda: monitor.seconds / seconds if seconds else None):
@@ -65,9 +70,7 @@ async def _stop_after(seconds: float, monitor: Monitor, stop: asyncio.Event) -> 
 
 
 def _show_latest(latest: LatestRows, settings: Settings) -> None:
-    header = latest.rows().header
-    busiest = header["instrument"][header["seq"].argsort()[::-1][:_SYMBOLS_SHOWN]]
-    rows = [latest.row(slot) for slot in busiest]
+    rows = [latest.row(slot) for slot in latest.ranked()[:_SYMBOLS_SHOWN]]
     if not rows:
         log.warning("there were no rows: run for longer, or try a shorter --bar or another --on")
         return

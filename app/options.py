@@ -48,7 +48,7 @@ OUTPUT_OPTIONS = (
     option("topic", str, "NAME", "The Kafka topic. [default: warptape.features]"),
     option("format", Literal["json", "arrow"], None, "The form of Kafka messages. [default: json]"),
     option("report", str, "FILE.json", "Write counts and latencies here at the end."),
-    option("http", str, "HOST:PORT|off", "Serve health, metrics and latest rows. [default: 127.0.0.1:8750]"),
+    option("http", str, "HOST:PORT|off", "Serve the page, health and metrics. [default: 127.0.0.1:8750]"),
 )
 FEED_OPTIONS = (
     option("url", str, "ws://HOST:PORT/stocks", "The feed. [default: Polygon's stocks]"),

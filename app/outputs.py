@@ -39,6 +39,8 @@ def check_destinations(settings: Settings, inputs: Sequence[Path] = ()) -> None:
         for name, output in settings.all_outputs().items()
         if output.out != NO_FILE
     ]
+    if settings.kafka.address:
+        settings.kafka.connection()
     if settings.report:
         targets.append(("the report", str(settings.report)))
         if settings.report.is_dir() or not settings.report.parent.is_dir():

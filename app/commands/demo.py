@@ -1,6 +1,6 @@
 """`warptape demo`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -18,8 +18,12 @@ def demo(
     ] = 20,
     symbols: Annotated[int, typer.Option(metavar="N", help="Symbols in the simulated market.")] = 20,
     rate: Annotated[float, typer.Option(metavar="N", help="Its events a second.")] = 5000,
+    market: Annotated[
+        Literal["stocks", "crypto"] | None,
+        typer.Option(help="Only crypto has book depth. [default: that of the configured feed]"),
+    ] = None,
 ) -> None:
     """Run the whole service on a simulated market, with no key, broker or GPU, and print a summary."""
     from warptape.demonstration import demonstrate
 
-    demonstrate(settings, seconds, symbols, rate)
+    demonstrate(settings, seconds, symbols, rate, market)

@@ -1,4 +1,4 @@
-"""What a run shows of itself: health, metrics, latest rows, the report and the summary.
+"""What a run shows of itself: the page, health, metrics, latest rows, the report and the summary.
 
 monitor = Monitor(settings)
 async with serving(monitor):

@@ -41,17 +41,27 @@ class LatestRows:
     async def close(self, timeout_s: float) -> int:
         return 0
 
-    def rows(self) -> Rows:
-        """A copy of the latest row of every instrument that has one."""
-        slots = np.flatnonzero(self._sent_in)
+    def has_row(self, slot: int) -> bool:
+        return slot < len(self._sent_in) and bool(self._sent_in[slot])
+
+    def ranked(self, search: str = "") -> NDArray:
+        """Slots with a row whose symbol holds the text, in any case: exact matches, then the busiest."""
+        slots, names, text = np.flatnonzero(self._sent_in), self._instruments.names, search.upper()
+        slots = slots[np.argsort(-self._header["seq"][slots])]
+        if not text:
+            return slots
+        found = [slot for slot in slots.tolist() if text in names[slot][0].upper()]
+        return np.array(sorted(found, key=lambda slot: len(names[slot][0]) != len(text)), np.int64)
+
+    def rows(self, slots: NDArray) -> Rows:
         return Rows(self.schema, self._instruments, self._header[slots], self._values[slots])
 
     def find(self, symbol: str, venue: str | None = None) -> dict[str, Any] | None:
         """The symbol's latest row as it is published: on the venue, or else on any."""
         slots = [
             slot
-            for slot, name in enumerate(self._instruments.names[: len(self._header)])
-            if name[0] == symbol and venue in (None, name[1]) and self._sent_in[slot]
+            for slot, name in enumerate(self._instruments.names)
+            if name[0] == symbol and venue in (None, name[1]) and self.has_row(slot)
         ]
         return self.row(max(slots, key=self._header["ts"].__getitem__)) if slots else None
 

@@ -16,8 +16,8 @@ from warptape.stream.pipeline import Pipeline, Status
 class Monitor:
     """Use it on the pipeline's event loop. It reads counters, and never makes the pipeline wait."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, is_simulated: bool = False) -> None:
+        self.settings, self.is_simulated = settings, is_simulated
         self.phase: Phase = "starting"
         self.latest: dict[str, LatestRows] = {}
         self.pipeline: Pipeline | None = None

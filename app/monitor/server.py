@@ -13,6 +13,7 @@ from warptape.kernels.errors import WarptapeError
 from warptape.monitor.health import Health, assess
 from warptape.monitor.metrics import exposition
 from warptape.monitor.monitor import Monitor
+from warptape.monitor.page import Page
 from warptape.monitor.summary import report_of
 from warptape.settings.values import host_and_port
 
@@ -29,13 +30,14 @@ async def serve(monitor: Monitor) -> AsyncIterator[str]:
     application = web.Application()
     application[MONITOR] = monitor
     application.add_routes(routes)
+    Page(monitor).add_to(application)
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         await _listen(runner, monitor.settings.http)
         host, port = runner.addresses[0][:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        log.info("health, metrics and latest rows are at %s", url)
+        log.info("the live page is at %s", url)
         yield url
     finally:
         await runner.cleanup()
@@ -73,7 +75,6 @@ async def metrics(request: web.Request) -> web.Response:
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
-@routes.get("/")
 @routes.get("/status")
 async def status(request: web.Request) -> web.Response:
     monitor = request.app[MONITOR]

@@ -114,8 +114,10 @@ def test_features_gives_the_latest_row_as_it_is_published(schema):
 
 
 def test_the_server_is_read_only():
-    replies = ask(monitor_showing(WELL), "/status", "/features/A", "/metrics", method="POST")
-    assert [status for status, _ in replies] == [405] * 3
+    replies = ask(
+        monitor_showing(WELL), "/", "/page/run", "/status", "/features/A", "/metrics", method="POST"
+    )
+    assert [status for status, _ in replies] == [405] * 5
 
 
 def test_a_taken_port_is_an_error_only_if_it_was_asked_for(monkeypatch, caplog):

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import pytest
 import talib
 
 import warptape as api
-from support.command import COMMAND, warptape
+from support.command import COMMAND, running, warptape
 
 START_MS = 1_773_151_200_000
 FEATURES = {"mean": "sma(price, 3)", "trend": "ema(price, 10)"}
@@ -177,16 +176,14 @@ def test_a_usage_error_is_short_and_help_loads_nothing_heavy():
 
 
 def test_python_gives_a_live_runs_rows_from_its_state_folder(tmp_path):
-    simulate = [*COMMAND, "simulate", "--port", "0", "--symbols", "3", "--rate", "500"]
-    with subprocess.Popen(simulate, stdout=subprocess.PIPE) as simulator:
+    with running("simulate", "--port", 0, "--symbols", 3, "--rate", 500) as simulator:
         arguments = ["run", "--url", f"ws://127.0.0.1:{int(simulator.stdout.readline())}/stocks", *FLAGS]
         arguments += ["--subscribe", "T.*", "--state", tmp_path, "--out", "-", "--http", "off"]
-        variables = os.environ | {"POLYGON_API_KEY": "s3cret"}
-        with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, env=variables) as service:
+        with running(*arguments, POLYGON_API_KEY="s3cret") as service:
             lines = [service.stdout.readline() for _ in range(50)]
             service.terminate()
             lines += service.stdout.readlines()
-        simulator.terminate()
+            assert service.wait() == 0
 
     async def notebook_cell():
         return api.replay(tmp_path)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from support.broker import free_ports
-from support.command import COMMAND
-from support.image import ROOT, container, get_json, passes_health_check, stage, wait_until
+from support.command import get_json, running, wait_until
+from support.image import ROOT, container, passes_health_check, stage
 
 
 def test_hadolint_finds_nothing(tool):
@@ -38,10 +38,8 @@ def test_only_the_override_asks_for_a_gpu(compose):
 
 @pytest.fixture
 def simulator_url():
-    command = [*COMMAND, "simulate", "--port", "0", "--key", "s3cret", "--symbols", "5", "--rate", "500"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with running("simulate", "--port", 0, "--key", "s3cret", "--symbols", 5, "--rate", 500) as process:
         yield f"ws://127.0.0.1:{int(process.stdout.readline())}/stocks"
-        process.terminate()
 
 
 @pytest.mark.parametrize("has_key", [False, True])

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 from urllib.parse import urlencode
 
 from support.broker import free_ports
-from support.command import COMMAND
-from support.image import ROOT, get_json, wait_until
+from support.command import COMMAND, get_json, wait_until
+from support.image import ROOT
 from warptape.monitor import FeedStatus, Snapshot
 from warptape.monitor.health import Health
 from warptape.monitor.metrics import exposition

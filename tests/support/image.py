@@ -5,14 +5,12 @@ import os
 import shlex
 import subprocess
 import sys
-import time
-import urllib.error
-import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+from support.command import wait_until
+
 ROOT = Path(__file__).parents[2]
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def stage(name):
@@ -61,20 +59,3 @@ def passes_health_check(port):
         dict(stage("service"))["HEALTHCHECK"].partition(" CMD ")[2].replace("8750", str(port))
     )
     return subprocess.run([sys.executable, *arguments], capture_output=True).returncode == 0
-
-
-def get_json(url):
-    """None until the server answers."""
-    try:
-        with _OPENER.open(url, timeout=30) as reply:
-            return json.load(reply)
-    except urllib.error.URLError:
-        return None
-
-
-def wait_until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(1)
-    return result

@@ -1,0 +1,125 @@
+"""The live page: its files, and the JSON that they poll. Only the page may rely on that JSON's form."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from aiohttp import web
+
+from warptape.monitor.health import assess
+from warptape.monitor.history import BOUNDS_NS, History
+from warptape.monitor.latest import LatestRows
+from warptape.monitor.monitor import Monitor
+from warptape.settings.outputs import OutputSection
+
+_HERE = Path(__file__).parent
+_FILES = {
+    "/": _HERE / "index.html",
+    "/page/plotly.js": Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js"))),
+    **{f"/page/{name}": _HERE / name for name in ("page.css", "page.js", "charts.js", "format.js")},
+}
+_HEADERS = {
+    # The browser fetches nothing from elsewhere, and runs no script but these files. Plotly sets styles.
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:",
+    "Cache-Control": "no-cache",
+}
+_TABLE_ROWS, _TABLE_COLUMNS, _BOOK_LEVELS = 50, 64, 25
+_BOOK_WAIT_S = 0.25
+
+
+class Page:
+    """Each answer has a bounded size, because it is made on the loop that reads the socket."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor, self._history = monitor, History(monitor)
+
+    def add_to(self, application: web.Application) -> None:
+        application.cleanup_ctx.append(self._sampling)
+        application.router.add_get("/page/run", self._run)
+        application.router.add_get("/page/table", self._table)
+        application.router.add_get(r"/page/instrument/{slot:\d{1,9}}", self._instrument)
+        application.add_routes(web.get(route, _file) for route in _FILES)
+
+    async def _sampling(self, _: web.Application) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._history.keep_sampling())
+        yield
+        task.cancel()
+
+    async def _run(self, request: web.Request) -> web.Response:
+        """The state of the run, with the samples `after` a time."""
+        history, snapshot = self._history, self._history.snapshot
+        try:
+            after_s = float(request.query.get("after", 0))
+        except ValueError:
+            raise web.HTTPBadRequest(text="after is a number of seconds") from None
+        return _json(
+            health=assess(snapshot, self._monitor.settings.health)._asdict(),
+            is_simulated=self._monitor.is_simulated,
+            device=snapshot.device,
+            seconds=snapshot.seconds,
+            instruments=snapshot.instruments,
+            rejected=snapshot.rejected,
+            pipeline=asdict(snapshot.pipeline),
+            feed=snapshot.feed,
+            outputs={name: latest.schema.feature_set for name, latest in self._monitor.latest.items()},
+            samples=[sample for sample in history.samples if sample["time_s"] > after_s],
+            bounds_ns=BOUNDS_NS,
+            distribution=history.distribution(),
+            slow_stage=history.slow_stage,
+        )
+
+    async def _table(self, request: web.Request) -> web.Response:
+        """The busiest instruments that match a `search`, with scores before features."""
+        latest = self._output(request)
+        slots, names = latest.ranked(request.query.get("search", "")), latest.schema.columns
+        rows, models = latest.rows(slots[:_TABLE_ROWS]), tuple(self._section(latest).models)
+        is_score = [name.startswith(models) and not name.endswith("_version") for name in names]
+        shown = np.argsort(np.logical_not(is_score), stable=True)[:_TABLE_COLUMNS]
+        slots_shown = rows.header["instrument"].tolist()
+        return _json(
+            matches=len(slots),
+            columns=[names[column] for column in shown],
+            slots=slots_shown,
+            names=[rows.instruments.names[slot] for slot in slots_shown],
+            ts=rows.header["ts"].tolist(),
+            values=rows.values.take(shown, axis=1),
+        )
+
+    async def _instrument(self, request: web.Request) -> web.Response:
+        latest, slot, pipeline = (
+            self._output(request),
+            int(request.match_info["slot"]),
+            self._monitor.pipeline,
+        )
+        if not (pipeline and latest.has_row(slot)):
+            raise web.HTTPNotFound
+        book = None
+        with suppress(TimeoutError):  # the book is read between batches, and an overloaded engine has many
+            async with asyncio.timeout(_BOOK_WAIT_S):
+                book = await pipeline.peek(partial(pipeline.engine.depth, slot, _BOOK_LEVELS))
+        expressions = self._section(latest).features
+        return _json(row=latest.row(slot), columns=latest.schema.columns, expressions=expressions, book=book)
+
+    def _output(self, request: web.Request) -> LatestRows:
+        if latest := self._monitor.latest.get(request.query.get("output", "")):
+            return latest
+        raise web.HTTPNotFound
+
+    def _section(self, latest: LatestRows) -> OutputSection:
+        """Empty for an output that only a replayed journal knows."""
+        return self._monitor.settings.all_outputs().get(latest.schema.name) or OutputSection()
+
+
+async def _file(request: web.Request) -> web.FileResponse:
+    return web.FileResponse(_FILES[request.path], headers=_HEADERS)
+
+
+def _json(**fields: Any) -> web.Response:
+    return web.json_response(body=orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY))
