@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from warptape.kernels.features.exchanges import CrossSection, ModelScores, OtherSymbol
 from warptape.kernels.features.program import Exchange, Phase, Program
+from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE
 from warptape.kernels.records import Records
 from warptape.stream.instruments import Instruments
 from warptape.stream.models import Model
@@ -104,7 +105,7 @@ class _CrossSection:
         starts = np.cumsum(counts) - counts
         if self._statistic == "rank":
             is_new = np.ones(len(values), bool)
-            is_new[1:] = (np.diff(groups) != 0) | (np.diff(values) != 0)
+            is_new[1:] = (np.diff(groups) != 0) | (np.diff(values) > TIE_TOLERANCE * np.abs(values[1:]))
             runs = np.cumsum(is_new) - 1
             ranks = np.full(len(lane), np.nan)
             ranks[order] = (np.flatnonzero(is_new) + (np.bincount(runs) + 1) / 2)[runs] - starts[groups]

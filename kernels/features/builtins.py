@@ -18,6 +18,7 @@ from warptape.kernels.features.expression import (
     constant,
     derive,
     gated,
+    number,
     pick,
     pulse,
     source,
@@ -30,6 +31,7 @@ from warptape.kernels.records import SECOND_NS, SIDE
 WINDOW_MAX = 1_000_000
 DURATION_MIN_NS, DURATION_MAX_NS = SECOND_NS // 1000, 366 * calendar.DAY_S * SECOND_NS
 SEASON_SLOTS_MAX = 10_080  # the minutes of a week
+NO_LOOKING_AHEAD = "a feature cannot look ahead; only the labels of a training set can"
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ def builtins(setting: Setting) -> dict[str, Callable[..., Expr]]:
         "sqrt": partial(apply, arithmetic.square_root),
         "log": partial(apply, arithmetic.logarithm),
         "exp": partial(apply, arithmetic.exponential),
+        "sin": partial(apply, arithmetic.sine),
+        "tanh": partial(apply, arithmetic.hyperbolic_tangent),
         "max": lambda *series: reduce(partial(apply, arithmetic.greatest), series),
         "min": lambda *series: reduce(partial(apply, arithmetic.least), series),
         "where": partial(apply, arithmetic.where),
@@ -109,6 +113,8 @@ def count(n: Expr, least: int = 1) -> Expr:
         raise ArgumentError("this takes a count, not a duration")
     if n.value is None:
         raise ArgumentError("a window or count must be a constant, not a series")
+    if n.value.min() < 0 == least:
+        raise ArgumentError(NO_LOOKING_AHEAD)
     for value in n.value.flat:
         if not (least <= value <= WINDOW_MAX and value == int(value)):
             raise ArgumentError(
@@ -137,11 +143,13 @@ def longest(n: Expr) -> int:
 
 
 def sample(x: Expr, on: Expr) -> Expr:
-    return derive(Form.SAMPLE, x, moves=gated(on).moves, changes=on.moves, guards=on.guards)
+    return derive(Form.SAMPLE, number(x), moves=gated(on).moves, changes=on.moves, guards=on.guards)
 
 
 def recurrence(op: Primitive, x: Expr, *operands: Expr, buffer_words: int = 0) -> Expr:
+    """Only `x` makes it step, or a sum would take a value again whenever its period moved."""
     x = gated(x)
+    operands = tuple(sample(y, x) if y.moves & ~x.moves else number(y) for y in operands)
     return stateful(op, x, x, *operands, detail=buffer_words)
 
 
@@ -208,7 +216,7 @@ def mean_deviation(x: Expr, n: Expr) -> Expr:
 def past_mean(x: Expr, slot: Expr, slots: Expr) -> Expr:
     if longest(count(slots)) > SEASON_SLOTS_MAX:
         raise ArgumentError(f"a season has at most {SEASON_SLOTS_MAX:,} slots")
-    return recurrence(recurrences.past_mean, x, sample(slot, x), buffer_words=2 * longest(slots))
+    return recurrence(recurrences.past_mean, x, slot, buffer_words=2 * longest(slots))
 
 
 def hold(price: Expr, *rules: Expr) -> Expr:
@@ -223,7 +231,7 @@ def bucket_imbalance(side: Expr, size: Expr, bucket_volume: Expr, n: Expr) -> Ex
 
 
 def ask_book(question: int, check: Callable[[Expr], Expr], side: Expr, parameter: Expr) -> Expr:
-    if side.value is None or side.axes or abs(side.value) != 1:
+    if side.value is None or side.axes or side.is_duration or abs(side.value) != 1:
         raise ArgumentError("the side of a book is BID or ASK")
     query = BookQuery(question, int(side.value))
     return source(Form.EXCHANGE, triggers.TOP_OF_BOOK, check(parameter), detail=query)

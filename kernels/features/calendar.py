@@ -15,7 +15,10 @@ from warptape.kernels.records import SECOND_NS, TIME_MAX_NS
 
 DAY_S = 86_400
 FIRST_DAY, LAST_DAY = "1990-01-01", "2045-12-31"
+SESSION_START_S = 4 * 3600
 _WEEK_S = 7 * DAY_S
+_DEFAULT = "XNYS"
+"""Its zone and session are spelled out below, because the calendar library takes a second to import."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,7 @@ def regular_hours(calendar: str) -> tuple[DayTable, DayTable]:
 
     They are equal on a day without trading, and null outside the calendar's span.
     """
-    kind = _calendar_type(calendar)
+    kind = type(_one_month(calendar))
     first_day = max(np.datetime64(FIRST_DAY), np.datetime64(kind.bound_min() or FIRST_DAY, "D"))
     last_day = min(np.datetime64(LAST_DAY), np.datetime64(kind.bound_max() or LAST_DAY, "D"))
     exchange = kind(start=str(first_day), end=str(last_day))
@@ -56,8 +59,7 @@ def regular_hours(calendar: str) -> tuple[DayTable, DayTable]:
 @cache
 def zone_offsets(calendar: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The times, in seconds, from which each offset from UTC holds, and those offsets."""
-    # The default is spelled out because the calendar library takes a second to import.
-    zone = ZoneInfo("America/New_York") if calendar == "XNYS" else _calendar_type(calendar).tz
+    zone = ZoneInfo("America/New_York") if calendar == _DEFAULT else _one_month(calendar).tz
 
     def offset_s(time_s: int) -> int:
         offset = datetime.fromtimestamp(time_s, zone).utcoffset()
@@ -72,11 +74,22 @@ def zone_offsets(calendar: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return np.array([*starts, np.iinfo(np.int64).max]), np.array(offsets)
 
 
-def _calendar_type(calendar: str) -> Any:
+def session_start_s(calendar: str) -> int:
+    """04:00 on the session's date, or the open if that is earlier: futures open the evening before."""
+    if calendar == _DEFAULT:
+        return SESSION_START_S
+    exchange = _one_month(calendar)
+    day = exchange.sessions[-1]
+    opening = exchange.session_open(day).tz_convert(exchange.tz).tz_localize(None)
+    return min(SESSION_START_S, int((opening - day).total_seconds()))
+
+
+@cache
+def _one_month(calendar: str) -> Any:
     import exchange_calendars
 
     if calendar not in exchange_calendars.get_calendar_names():
         raise WarptapeError(
             f"calendar: {calendar!r} is not known; use a market code such as XNYS, XLON or CMES"
         )
-    return type(exchange_calendars.get_calendar(calendar, start="2022-01-01", end="2022-02-01"))
+    return exchange_calendars.get_calendar(calendar, start="2022-01-01", end="2022-02-01")

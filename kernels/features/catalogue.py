@@ -16,12 +16,18 @@ class Entry:
     timed: str = ""
     means: str = ""
     about: str = ""
-    ready: str = "at once"
+    ready: str = "none"
     example: str = ""
+    also: str = ""
+    """Its other names, with spaces between them."""
 
     @property
     def name(self) -> str:
         return self.signature.partition("(")[0].strip()
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.also.split()]
 
     @property
     def is_function(self) -> bool:

@@ -44,12 +44,15 @@ def compile_features(features: FeatureSet, score_counts: Mapping[tuple[str, str]
     lengths_ns = tuple(dict.fromkeys(spec.bar_ns for spec in features.outputs))
     lowering, outputs = Lowering(), []
     for index, spec in enumerate(features.outputs):
+        where = f"output {spec.name}: " if len(features.outputs) > 1 else ""
         try:
             length_index = lengths_ns.index(spec.bar_ns)
             columns = _read_columns(features, spec, length_index, score_counts)
             outputs.append(_lower_output(lowering, features, spec, index, length_index, columns))
         except RecursionError:
-            raise WarptapeError(f"output {spec.name}: a feature is nested too deeply") from None
+            raise WarptapeError(f"{where}a feature is nested too deeply") from None
+        except WarptapeError as error:
+            raise WarptapeError(f"{where}{error}") from None
     phases = lowering.phases()
     nodes = stateful_nodes(phases)
     state = lay_out_state(nodes)
@@ -105,7 +108,7 @@ def output_scope(
     )
     names = [*spec.features, *(model.name for model in spec.models)]
     if not names:
-        raise WarptapeError(f"output {spec.name}: there are no features")
+        raise WarptapeError("there are no features")
     for name in names:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", name):
             raise WarptapeError(
@@ -154,7 +157,7 @@ def _lower_output(
     columns: list[tuple[str, Expr]],
 ) -> Output:
     if spec.conflate_ns and spec.on == "bar":
-        raise WarptapeError(f"output {spec.name}: bars cannot be conflated; choose a longer bar")
+        raise WarptapeError("bars cannot be conflated; choose a longer bar")
     mask = triggers.trigger_mask(spec.on, length_index)
     names = dict.fromkeys(HEADER_COLUMNS)
     for stem, x in columns:
@@ -164,7 +167,7 @@ def _lower_output(
                 raise WarptapeError(f"feature {stem}: rows already have a column called {name}")
             names[name] = None
         if len(names) - len(HEADER_COLUMNS) > COLUMNS_MAX:
-            raise WarptapeError(f"output {spec.name}: there are more than {COLUMNS_MAX:,} columns")
+            raise WarptapeError(f"there are more than {COLUMNS_MAX:,} columns")
     meaning = _digest(
         [(stem, x.digest) for stem, x in columns],
         [(model.window, model.mode, model.symbols) for model in spec.models],

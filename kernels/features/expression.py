@@ -123,11 +123,15 @@ def ambient(op: Primitive, *inputs: Expr, detail: Any = 0) -> Expr:
     return derive(op, *inputs, detail=detail, changes=EVERY_STEP)
 
 
+def number(x: Expr) -> Expr:
+    if x.is_duration:
+        raise ArgumentError("this needs a number, not a duration")
+    return x
+
+
 def apply(op: Primitive, *inputs: Expr) -> Expr:
     """An operation without state, worked out at once if its inputs are constants."""
-    if any(expr.is_duration for expr in inputs):
-        raise ArgumentError("this needs a number, not a duration")
-    expr = derive(op, *inputs)
+    expr = derive(op, *map(number, inputs))
     if any(operand.value is None for operand in inputs):
         return expr
     values = evaluate(op, [lane_values(operand, expr.axes) for operand in inputs])

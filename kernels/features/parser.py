@@ -5,7 +5,7 @@ import difflib
 import math
 import warnings
 from collections.abc import Iterable
-from functools import cache, reduce
+from functools import lru_cache, reduce
 from typing import Protocol
 
 from warptape.kernels.errors import WarptapeError
@@ -35,7 +35,7 @@ class FormulaError(Exception):
         self.line, self.start, self.end = line, start, end
 
     def pointing_into(self, formula: str) -> str:
-        text = (formula.strip().splitlines() or [""])[self.line - 1 :][:1] or [""]
+        text = _lines(formula)[self.line - 1 :] or [""]
         first = max(self.start - 60, 0)
         marks = "^" * min(max(self.end - self.start, 1), 60)
         return f"{self}\n    {text[0][first : first + 120]}\n    {' ' * (self.start - first)}{marks}"
@@ -47,13 +47,18 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {by_case[matches[0]]!r}?" if matches else ""
 
 
-@cache
+def _lines(formula: str) -> list[str]:
+    """Indentation means nothing here, and a long formula in a TOML file often has some."""
+    return [line.strip() for line in formula.strip().splitlines()]
+
+
+@lru_cache(maxsize=4096)
 def parse(formula: str) -> list[ast.stmt]:
     if len(formula) > FORMULA_LENGTH_MAX:
         raise FormulaError(f"a formula may have at most {FORMULA_LENGTH_MAX:,} characters", 1, 0, 0)
     try:
         with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(formula.strip()).body
+            statements = ast.parse("\n".join(_lines(formula))).body
     except SyntaxError as error:
         start = max((error.offset or 1) - 1, 0)
         raise FormulaError(error.msg, error.lineno or 1, start, start + 1) from None
@@ -107,6 +112,8 @@ class Formula:
             case ast.Call(ast.Name(name), arguments, keywords):
                 named = {str(keyword.arg): self.series(keyword.value) for keyword in keywords}
                 return self.scope.call(name, [self.series(argument) for argument in arguments], named)
+            case ast.Call(ast.Attribute(_, name)):
+                raise ArgumentError(f"there are no methods or modules; write a plain call, as in {name}(x)")
             case ast.Attribute(record, name):
                 return _field(self.value(record), name)
             case ast.Dict(keys, values) if keys and all(isinstance(key, ast.Name) for key in keys):
@@ -173,6 +180,8 @@ def _mistake(node: ast.expr | ast.stmt, message: str) -> FormulaError:
 
 
 def _literal(value: object) -> Expr:
+    if value in ("bid", "ask"):
+        return constant(1 if value == "bid" else -1)
     if isinstance(value, str):
         try:
             return constant(duration_ns(value), is_duration=True)

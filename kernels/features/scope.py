@@ -3,18 +3,22 @@
 import ast
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from inspect import Parameter
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.builtins import Setting, across_symbols, builtins, raw_inputs
+from warptape.kernels.features.builtins import NO_LOOKING_AHEAD, Setting, across_symbols, builtins, raw_inputs
 from warptape.kernels.features.catalogue import Entry, catalogue
 from warptape.kernels.features.exchanges import OtherSymbol
 from warptape.kernels.features.expression import ArgumentError, Expr, lane_labels, one_lane
-from warptape.kernels.features.parser import Formula, FormulaError, Value, suggestion
+from warptape.kernels.features.parser import Formula, FormulaError, Value, parse, suggestion
 
-CALLS_MAX = 100_000
+CALLS_MAX = 10_000
 """Functions that call functions can multiply without end."""
+WINDOW_KEYWORDS = ("window", "period", "periods", "timeperiod", "length", "span")
+"""What other libraries call `n`."""
+LOOKING_AHEAD = ("lead", "future", "forward")
 
 
 class LibraryScope:
@@ -22,21 +26,32 @@ class LibraryScope:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        self.inputs = {entry.name: entry for entry in catalogue() if not entry.is_function}
-        self.functions = {entry.name: entry for entry in catalogue() if entry.is_function}
+        # A function that takes no arguments of its own, such as vwap, needs no brackets.
+        self.inputs = {entry.name: entry for entry in catalogue() if _stands_alone(entry)}
+        self.functions: dict[str, list[Entry]] = {}
+        for entry in catalogue():
+            for name in entry.names if entry.is_function else ():
+                self.functions.setdefault(name, []).append(entry)
         self._values: dict[str, Value] = dict(raw_inputs(setting))
         self._builtins = builtins(setting)
 
     def look_up(self, name: str) -> Value:
         if name not in self._values:
-            self._values[name] = Formula(self, {}).read(self.inputs[name].formula)
+            entry = self.inputs[name]
+            self._values[name] = (
+                self.call(name, [], {}) if entry.is_function else Formula(self, {}).read(entry.formula)
+            )
         return self._values[name]
 
     def call(self, name: str, arguments: list[Expr], keywords: dict[str, Expr]) -> Value:
-        entry = self.functions[name]
+        entry, *others = self.functions[name]
+        for other in others:
+            with suppress(ArgumentError):
+                _bind(self, other, arguments, keywords)
+                entry = other
         bound = _bind(self, entry, arguments, keywords)
         if not entry.formula:
-            return self._builtins[name](*bound.args)
+            return self._builtins[entry.name](*bound.args)
         is_timed = entry.timed and any(argument.is_duration for argument in bound.args)
         try:
             return Formula(self, dict(bound.arguments)).read(entry.timed if is_timed else entry.formula)
@@ -50,57 +65,73 @@ class LibraryScope:
 class FeatureScope:
     """One output's features and models, and the user's functions, in front of the library.
 
-    A feature may have an input's name. Within its own formula, that name still means the input.
+    They may take the library's names, so that a new built-in never breaks a configuration. Within its own
+    formula such a name still means the built-in, and within a function so does the name of any input.
     """
 
     def __init__(self, setting: Setting, features: Mapping[str, str], functions: Mapping[str, str]) -> None:
         self.library = LibraryScope(setting)
         self.features = features
-        self.functions = {
-            Entry(signature).name: Entry(signature, formula=text) for signature, text in functions.items()
-        }
+        self.functions: dict[str, Entry] = {}
         self.others: dict[str, Callable[[], Value]] = {}
         """Names that are not formulas, such as a model's score."""
         self._values: dict[object, Value] = {}
         self._in_progress: list[str] = []
-        for name, entry in self.functions.items():
-            _signature(entry.signature)
-            if name in self.library.functions or name == "range":
-                raise WarptapeError(
-                    f"function {name}: there is a built-in function of that name; choose another"
-                )
+        for signature, formula in functions.items():
+            entry = Entry(signature, formula=formula)
+            if "*series" in str(_signature(signature)) or entry.name == "range":
+                raise WarptapeError(f"function {signature!r}: {_SIGNATURE_HINT}")
+            if self.functions.setdefault(entry.name, entry) is not entry:
+                raise WarptapeError(f"function {entry.name}: it is defined twice")
+            with self._reading(entry.name, f"function {entry.name}", formula):
+                parse(formula)
 
     def look_up(self, name: str) -> Value:
-        is_own_name = name in self._in_progress and name in self.library.inputs
-        if (name in self.features or name in self.others) and not is_own_name:
+        reader = self._in_progress[-1]
+        means_input = name in self.library.inputs and (reader == name or reader.endswith("()"))
+        if (name in self.features or name in self.others) and not means_input:
             return self._feature(name)
         if name in self.library.inputs:
             return self.library.look_up(name)
-        if entry := self.functions.get(name) or self.library.functions.get(name):
-            raise ArgumentError(f"{name} is a function; call it as {entry.signature}")
-        for owner in (*self.features, *self.others):
+        for owner in sorted((*self.features, *self.others), key=len, reverse=True):
             may_own = name.startswith(f"{owner}_") and owner not in self._in_progress
             if may_own and (column := self._column(owner, name)):
                 return column
+        if name in self.functions or name in self.library.functions:
+            entry = self.functions.get(name) or self.library.functions[name][0]
+            raise ArgumentError(f"{name} is a function; call it as {entry.signature}")
         known = [*self.library.inputs, *self.features, *self.others]
         raise ArgumentError(f"{name!r} is not an input or a feature{suggestion(name, known)}")
 
     def call(self, name: str, arguments: list[Expr], keywords: dict[str, Expr]) -> Value:
-        if name in self.library.functions:
-            return self.library.call(name, arguments, keywords)
+        is_built_in = name.lower() in self.library.functions
+        if is_built_in and (name not in self.functions or self._in_progress[-1] == f"{name}()"):
+            return self._call_library(name.lower(), arguments, keywords)
         if name not in self.functions:
+            if name.startswith(LOOKING_AHEAD):
+                raise ArgumentError(NO_LOOKING_AHEAD)
             hint = suggestion(name, [*self.library.functions, *self.functions])
             is_input = name in self.library.inputs
             raise ArgumentError(f"{name!r} is not a function{'; it is an input' if is_input else hint}")
         entry = self.functions[name]
-        bound = _bind(self, entry, arguments, keywords)
-        key = (name, *bound.args)
+        try:
+            bound = _bind(self, entry, arguments, keywords)
+        except ArgumentError as error:
+            raise ArgumentError(f"{error}; call it as {entry.signature}") from None
+        key = (name, *bound.args, *bound.kwargs.values())
         if key not in self._values:
-            if len(self._values) > CALLS_MAX:
-                raise ArgumentError(f"functions are called more than {CALLS_MAX:,} times")
+            if len(self._values) > CALLS_MAX + len(self.features):
+                raise ArgumentError(f"functions are called in more than {CALLS_MAX:,} ways")
             with self._reading(f"{name}()", f"function {name}", entry.formula):
                 self._values[key] = Formula(self, dict(bound.arguments)).read(entry.formula)
         return self._values[key]
+
+    def _call_library(self, name: str, arguments: list[Expr], keywords: dict[str, Expr]) -> Value:
+        try:
+            return self.library.call(name, arguments, keywords)
+        except ArgumentError as error:
+            forms = " or ".join(entry.signature for entry in self.library.functions[name])
+            raise ArgumentError(f"{error}; call it as {forms}") from None
 
     def of_symbol(self, x: Expr, symbol: str) -> Expr:
         return self.library.of_symbol(x, symbol)
@@ -155,40 +186,58 @@ class FeatureScope:
             self._in_progress.pop()
 
 
+def _stands_alone(entry: Entry) -> bool:
+    parameters = _signature(entry.signature).parameters.values() if entry.is_function else ()
+    return all(parameter.kind is Parameter.KEYWORD_ONLY for parameter in parameters)
+
+
 def _bind(
     scope: LibraryScope | FeatureScope, entry: Entry, arguments: list[Expr], keywords: dict[str, Expr]
 ) -> inspect.BoundArguments:
+    """The series after a signature's * may also come first, all of them, as in atr(high, low, close, 14)."""
     signature = _signature(entry.signature)
+    parameters = signature.parameters
+    if "series" in parameters and parameters["series"].kind is Parameter.VAR_POSITIONAL:
+        if len(arguments) < 2 or keywords or any(x.is_duration for x in arguments):
+            raise ArgumentError(f"this takes two or more values; over a window, use rolling_{entry.name}")
+        return signature.bind(*arguments)
+    named = [name for name, parameter in parameters.items() if parameter.kind is Parameter.KEYWORD_ONLY]
+    leading = {name: x for name, x in zip(named, arguments, strict=False) if x.value is None}
+    if leading and list(leading) != named:
+        raise ArgumentError(f"give all of the series {', '.join(named)}, or none")
+    renamed = {
+        "n" if name in WINDOW_KEYWORDS and "n" in parameters and name not in parameters else name: x
+        for name, x in keywords.items()
+    }
+    if len(renamed | leading) < len(keywords) + len(leading):
+        raise ArgumentError("an argument is given twice")
     try:
-        bound = signature.bind(*arguments, **keywords)
-    except TypeError as error:
-        raise ArgumentError(f"{error}; call it as {entry.signature}") from None
-    if "*" in entry.signature.partition("(")[2][:1] and len(arguments) < 2:
-        raise ArgumentError(f"{entry.name} takes two or more values; over a window, use rolling_{entry.name}")
-    for name, parameter in signature.parameters.items():
-        if name not in bound.arguments:
-            bound.arguments[name] = Formula(scope, {}).series(parameter.default)
+        bound = signature.bind(*arguments[len(leading) :], **renamed, **leading)
+        for name, parameter in parameters.items():
+            if name not in bound.arguments:
+                bound.arguments[name] = Formula(scope, {}).series(parameter.default)
+    except (TypeError, FormulaError) as error:
+        raise ArgumentError(str(error)) from None
     return bound
+
+
+_SIGNATURE_HINT = "write a new name and its parameters, as in 'momentum(x, n=10)'"
 
 
 @cache
 def _signature(text: str) -> inspect.Signature:
     """Parameters, with the syntax trees of their defaults."""
-    mistake = WarptapeError(f"function {text!r}: write its name and parameters, as in 'momentum(x, n=10)'")
-    parameter = inspect.Parameter
-    try:
+    with suppress(SyntaxError, ValueError):
         match ast.parse(f"def {text.strip()}: pass").body:
             case [ast.FunctionDef(args=ast.arguments([], [], ast.arg("series"), [], [], None, []))]:
-                return inspect.Signature([parameter("series", parameter.VAR_POSITIONAL)])
-            case [ast.FunctionDef(args=ast.arguments([], names, None, [], [], None, trees))]:
-                defaults = [parameter.empty] * (len(names) - len(trees)) + trees
-                pairs = zip(names, defaults, strict=True)
+                return inspect.Signature([Parameter("series", Parameter.VAR_POSITIONAL)])
+            case [ast.FunctionDef(args=ast.arguments([], names, None, named, named_trees, None, trees))]:
+                kinds = [Parameter.POSITIONAL_OR_KEYWORD] * len(names) + [Parameter.KEYWORD_ONLY] * len(named)
+                defaults = [None] * (len(names) - len(trees)) + trees + named_trees
                 return inspect.Signature(
                     [
-                        parameter(name.arg, parameter.POSITIONAL_OR_KEYWORD, default=tree)
-                        for name, tree in pairs
+                        Parameter(name.arg, kind, default=tree or Parameter.empty)
+                        for name, kind, tree in zip(names + named, kinds, defaults, strict=True)
                     ]
                 )
-    except (SyntaxError, ValueError):
-        raise mistake from None
-    raise mistake
+    raise WarptapeError(f"function {text!r}: {_SIGNATURE_HINT}")

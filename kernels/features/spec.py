@@ -11,7 +11,7 @@ from warptape.kernels.records import SECOND_NS
 Trigger = Literal["event", "trade", "quote", "book", "bar"]
 
 _UNIT_NS = {"ms": SECOND_NS // 1000, "s": SECOND_NS, "m": 60 * SECOND_NS, "h": 3600 * SECOND_NS}
-_UNIT_NS |= {"min": _UNIT_NS["m"], "d": 24 * _UNIT_NS["h"]}
+_UNIT_NS |= {"sec": SECOND_NS, "min": _UNIT_NS["m"], "d": 24 * _UNIT_NS["h"]}
 _DURATION_MAX_NS = 3660 * _UNIT_NS["d"]
 
 

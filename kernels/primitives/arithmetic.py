@@ -77,6 +77,16 @@ def exponential(x: float) -> float:
 
 
 @primitive()
+def sine(x: float) -> float:
+    return math.sin(x)
+
+
+@primitive()
+def hyperbolic_tangent(x: float) -> float:
+    return math.tanh(x)
+
+
+@primitive()
 def greatest(x: float, y: float) -> float:
     return x if (x > y) | math.isnan(x) else y
 

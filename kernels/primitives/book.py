@@ -131,7 +131,7 @@ def answer(book: Pointer, question: int, sign: float, parameter: float) -> float
     if question == FILL_PRICE:
         wanted = parameter
         for level in range(count):
-            taken = levels[2 * level + 1] if levels[2 * level + 1] < wanted else wanted
+            taken = wanted if wanted < levels[2 * level + 1] else levels[2 * level + 1]
             total += taken * (levels[2 * level] - levels[0])
             wanted -= taken
             if wanted <= TIE_TOLERANCE * parameter:

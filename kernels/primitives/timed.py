@@ -64,7 +64,7 @@ def timed_max(state: Pointer, buffer: Pointer, x: float, bucket: float) -> float
 
 @primitive(BEFORE_TIME, nan)
 def timed_lag(state: Pointer, buffer: Pointer, x: float, bucket: float) -> float:
-    """The last value from before the window."""
+    """The last value in or before the oldest bucket, so that on bars it reaches back just the duration."""
     if state[0] >= 0.0:
         expired = int(bucket - state[0]) if bucket - state[0] < BUCKETS else BUCKETS
         for age in range(expired):
@@ -73,7 +73,8 @@ def timed_lag(state: Pointer, buffer: Pointer, x: float, bucket: float) -> float
     slide(state, buffer, bucket, 1, nan)
     if fits(state, x, bucket):
         buffer[int(bucket) % BUCKETS] = x
-    return state[1]
+    oldest = buffer[(int(state[0]) + 1) % BUCKETS]
+    return state[1] if math.isnan(oldest) else oldest
 
 
 @portable

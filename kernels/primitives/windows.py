@@ -62,7 +62,7 @@ def moments(state: Pointer, x: History, n: float) -> tuple[float, float, float]:
     return finite(origin * n + total), finite(origin + total * share), finite(abs(variance))
 
 
-@primitive(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+@primitive(*[0.0] * 8)
 def covariance(
     state: Pointer, x: History, y: History, n: float, x_variance: float, y_variance: float
 ) -> float:
@@ -70,25 +70,25 @@ def covariance(
     if x.pushed < n:
         return nan
     seen, x_origin, y_origin = state[0], state[1], state[2]
-    x_total, y_total, products, wear = state[3], state[4], state[5], state[6]
+    x_total, y_total, products, x_wear, y_wear = state[3], state[4], state[5], state[6], state[7]
     if x.pushed > seen:
         x_entering, x_leaving = past(x, 0) - x_origin, past(x, int(n)) - x_origin
         y_entering, y_leaving = past(y, 0) - y_origin, past(y, int(n)) - y_origin
         x_total += x_entering - x_leaving
         y_total += y_entering - y_leaving
         products += x_entering * y_entering - x_leaving * y_leaving
-        x_scale, y_scale = n * math.sqrt(x_variance), n * math.sqrt(y_variance)
-        if seen == 0.0 or is_worn(wear, x_scale * y_scale / n, n):
+        if seen == 0.0 or is_worn(x_wear, n * x_variance, n) or is_worn(y_wear, n * y_variance, n):
             x_origin, y_origin = past(x, 0), past(y, 0)
-            x_total, y_total, products, wear = 0.0, 0.0, 0.0, 0.0
+            x_total, y_total, products, x_wear, y_wear = 0.0, 0.0, 0.0, 0.0, 0.0
             for age in range(int(n)):
                 x_offset, y_offset = past(x, age) - x_origin, past(y, age) - y_origin
                 x_total += x_offset
                 y_total += y_offset
                 products += x_offset * y_offset
-        wear += (x_scale + abs(x_total)) * (y_scale + abs(y_total)) / n
+        x_wear += n * x_variance + x_total * x_total / n
+        y_wear += n * y_variance + y_total * y_total / n
         state[0], state[1], state[2] = float(x.pushed), x_origin, y_origin
-        state[3], state[4], state[5], state[6] = x_total, y_total, products, wear
+        state[3], state[4], state[5], state[6], state[7] = x_total, y_total, products, x_wear, y_wear
     if x_variance == 0.0 or y_variance == 0.0:
         return 0.0
     return finite((products - x_total * y_total / n) / n)

@@ -13,8 +13,8 @@ from warptape.stream.sequencer.layout import (
     FROM_SHORTER_BARS,
     FROM_TRADES,
     LATE_BAR,
-    LATE_TRADE,
     NEVER,
+    NO_FAULT,
     NOBODY,
     REVISED_BAR,
     due_at,
@@ -28,13 +28,13 @@ OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)
 
 
 @subroutine
-def add_trade(desk: Any, length: int, event: Any, flags: int) -> None:
+def add_trade(desk: Any, length: int, event: Any, flags: int) -> bool:
+    """Returns False if its bar has closed."""
     length_ns = length_at(desk.lengths, length).length_ns
     series = _series_graded(desk, length, event, FROM_TRADES)
     due_ts = (event.ts // length_ns + 1) * length_ns
     if due_ts <= max(desk.clock_ts, series.closed_ts):
-        desk.counted[LATE_TRADE] += 1
-        return
+        return False
     bar, price = _open_bar(desk, length, event, due_ts), event.values[0]
     if flags & ADDS_VOLUME:
         bar.values[VOLUME] += event.values[1]
@@ -42,11 +42,12 @@ def add_trade(desk: Any, length: int, event: Any, flags: int) -> None:
         _widen(bar, price, price)
     if flags & SETS_LAST:
         _set_ends(bar, event.ts, price, price)
+    return True
 
 
 @subroutine
-def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> None:
-    """Makes at most one step, so that the event has one row."""
+def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> int:
+    """Makes at most one step, so that the event has one row. Returns why it was not used, or NO_FAULT."""
     setting = length_at(desk.lengths, length)
     span_ns, length_ns = event.ts - event.detail, setting.length_ns
     grade = (
@@ -57,18 +58,16 @@ def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> None:
         else FROM_LONGER_BARS
     )
     due_ts = ((event.ts - 1) // length_ns + 1) * length_ns
-    is_late, is_history = due_ts <= desk.clock_ts, event.flags & WARM_UP != 0
-    moves, flags = PASSED_BAR, 0 if is_timely else LATE
+    is_late = due_ts <= desk.clock_ts
+    moves, flags, fault = PASSED_BAR, 0 if is_timely else LATE, NO_FAULT
     if setting.is_used and is_timely:
         series = _series_graded(desk, length, event, grade)
         if grade < series.grade:
             pass  # a finer source makes this instrument's bars
         elif event.ts <= max(series.source_end_ts, series.closed_ts):
-            desk.counted[REVISED_BAR] += not is_history
-            flags = LATE
+            flags, fault = LATE, REVISED_BAR
         elif grade == FROM_SHORTER_BARS and is_late:
-            desk.counted[LATE_BAR] += 1
-            flags = LATE
+            flags, fault = LATE, LATE_BAR
         elif grade == FROM_SHORTER_BARS or (setting.is_shared and not is_late):
             series.source_end_ts = event.ts
             bar = _open_bar(desk, length, event, due_ts)
@@ -77,22 +76,14 @@ def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> None:
             _set_ends(bar, event.ts, event.values[OPEN], event.values[CLOSE])
             if grade != FROM_SHORTER_BARS:
                 bar.start_ts, bar.end_ts, bar.is_whole = event.detail, event.ts, True
-                return
+                return NO_FAULT
         else:
             series.closed_ts = event.ts
             desk.boundary += 1
             moves, flags = TAKEN_BAR, LATE if setting.is_shared else 0
-    ts = event.ts if is_timely else desk.greatest_ts
-    _add_bar_step(
-        desk,
-        event.instrument,
-        moves << BAR_CLASSES * length,
-        event,
-        event.detail,
-        ts,
-        event.received_ts,
-        flags,
-    )
+    moves, ts = moves << BAR_CLASSES * length, event.ts if is_timely else desk.greatest_ts
+    _add_bar_step(desk, event.instrument, moves, event, event.detail, ts, event.received_ts, flags)
+    return fault
 
 
 @subroutine

@@ -10,6 +10,7 @@ NOBODY = -1
 
 COUNTED = ("late_trade", "late_bar", "revised_bar", "time_ahead", "too_many_books")
 LATE_TRADE, LATE_BAR, REVISED_BAR, TIME_AHEAD, TOO_MANY_BOOKS = range(len(COUNTED))
+NO_FAULT = -1
 
 DESK = np.dtype(
     [
@@ -29,6 +30,7 @@ DESK = np.dtype(
         ("zone", "i8"),  # the index of the UTC offset last used
         # Settings.
         ("grace_ns", "i8"),
+        ("session_start_s", "i8"),
         ("batch_max", "i8"),
         ("steps_max", "i8"),
         ("instrument_count", "i8"),

@@ -14,7 +14,9 @@ from warptape.kernels.primitives.book import SNAPSHOT_STARTS
 from warptape.kernels.records import ADDS_VOLUME, CROSSED, LATE, NO_TIME, SECOND_NS, SETS_HIGH_LOW, SETS_LAST
 from warptape.stream.sequencer.bars import add_source_bar, add_trade, close_due_bars
 from warptape.stream.sequencer.layout import (
+    LATE_TRADE,
     NEVER,
+    NO_FAULT,
     TIME_AHEAD,
     TOO_MANY_BOOKS,
     desk_at,
@@ -62,8 +64,7 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
         market_events += is_whole_event and not event.flags & records.WARM_UP
         desk.counted[TIME_AHEAD] += is_whole_event and not is_timely
         if kind == records.BAR:
-            for length in range(desk.length_count):
-                add_source_bar(desk, length, event, is_timely)
+            _add_bar(desk, event, is_timely)
         else:
             _add_tick(desk, event, is_timely, is_whole_event)
     return count, market_events, 0
@@ -82,8 +83,18 @@ def advance_clock(desk: Any, event: Any) -> bool:
     ):
         return False
     desk.greatest_ts = max(desk.greatest_ts, event.ts)
-    desk.clock_ts = max(desk.clock_ts, desk.greatest_ts - desk.grace_ns)
+    # Even without a grace, a bar must not close the interval that it ends: other symbols' bars are to come.
+    desk.clock_ts = max(desk.clock_ts, event.ts - max(desk.grace_ns, int(event.kind == records.BAR)))
     return True
+
+
+@subroutine
+def _add_bar(desk: Any, event: Any, is_timely: bool) -> None:
+    fault = NO_FAULT
+    for length in range(desk.length_count):
+        fault = max(fault, add_source_bar(desk, length, event, is_timely))
+    if fault != NO_FAULT and not event.flags & records.WARM_UP:
+        desk.counted[fault] += 1
 
 
 @subroutine
@@ -96,9 +107,11 @@ def _add_tick(desk: Any, event: Any, is_timely: bool, is_whole_event: bool) -> N
     elif event.kind == records.TRADE:
         flags = _trade_flags(desk, event)
         moves, third = 1 << (flags & (ADDS_VOLUME | SETS_LAST)), float(event.side)
+        missed_a_bar = False
         for length in range(desk.length_count):
             if is_timely and length_at(desk.lengths, length).is_used:
-                add_trade(desk, length, event, flags)
+                missed_a_bar |= not add_trade(desk, length, event, flags)
+        desk.counted[LATE_TRADE] += missed_a_bar
     else:
         if not _has_book(desk, instrument, event):
             desk.counted[TOO_MANY_BOOKS] += is_whole_event

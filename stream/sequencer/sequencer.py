@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from warptape.kernels.addresses import address_of
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import triggers
-from warptape.kernels.features.calendar import zone_offsets
+from warptape.kernels.features.calendar import session_start_s, zone_offsets
 from warptape.kernels.features.exchanges import ModelScores
 from warptape.kernels.features.program import Program
 from warptape.kernels.features.spec import FeatureSet
@@ -85,6 +85,7 @@ class Sequencer:
         settings = {name: address_of(array) for name, array in self._arrays.items()} | {
             "next_due_ts": layout.NEVER,
             "grace_ns": features.grace_ns,
+            "session_start_s": session_start_s(features.calendar),
             "batch_max": batch_max,
             "steps_max": len(steps),
             "output_count": len(program.outputs),

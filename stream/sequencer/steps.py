@@ -9,8 +9,6 @@ from warptape.kernels.jit import subroutine
 from warptape.kernels.records import AFTER_GAP, NO_TIME, ROUND_THE_CLOCK, SECOND_NS, WARM_UP
 from warptape.stream.sequencer.layout import instrument_at
 
-SESSION_START_S = 4 * 3600
-
 
 @subroutine
 def local_seconds(desk: Any, ts: int) -> int:
@@ -34,7 +32,7 @@ def add_step(desk: Any, slot: int, moves: int, ts: int, calendar_ts: int, event_
         step.moves, step.local_s, step.session = moves | UTC_SESSION, local_s, local_s // DAY_S
     else:
         local_s = max(local_seconds(desk, calendar_ts), 0)
-        step.moves, step.local_s, step.session = moves, local_s, (local_s - SESSION_START_S) // DAY_S
+        step.moves, step.local_s, step.session = moves, local_s, (local_s - desk.session_start_s) // DAY_S
     return step
 
 
