@@ -8,6 +8,7 @@ import typer
 
 from warptape.commands.demo import demo
 from warptape.commands.doctor import doctor
+from warptape.commands.features import features
 from warptape.commands.fetch import fetch
 from warptape.commands.replay import replay
 from warptape.commands.run import run
@@ -20,7 +21,7 @@ from warptape.options import Command
 
 log = logging.getLogger(__name__)
 
-COMMANDS: list[Command] = [demo, run, replay, simulate, soak, tail, fetch, doctor]
+COMMANDS: list[Command] = [demo, run, replay, simulate, soak, tail, fetch, doctor, features]
 
 cli = typer.Typer(
     add_completion=False,
