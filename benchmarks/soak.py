@@ -23,10 +23,17 @@ RETENTION = {
 }
 
 
+class OptimisedBroker(Broker):
+    """With Java's full compiler, as brokers are really run. Tests go without it, to start sooner."""
+
+    def java(self, *arguments):
+        return [word for word in super().java(*arguments) if word != "-XX:TieredStopAtLevel=1"]
+
+
 def main() -> None:
     out = RESULTS / "soak"
     (out / "soak.json").unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory() as folder, Broker(folder, properties=RETENTION) as broker:
+    with tempfile.TemporaryDirectory() as folder, OptimisedBroker(folder, properties=RETENTION) as broker:
         java = psutil.Process().children()
         before_s = _cpu_s(java)
         status = subprocess.call([*COMMAND, "soak", "--kafka", broker.address, "--out", out, *sys.argv[1:]])
