@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import EVENT
 from warptape.stream.edges import Sink
 from warptape.stream.latency import Latency
@@ -86,6 +87,8 @@ class Compute(threading.Thread):
         except _Stopped:
             pass
         except BaseException as error:
+            if type(error).__module__.startswith("cupy"):  # the device has failed, not the program
+                error = WarptapeError(f"the GPU has failed: {error}")
             if not self._is_stopping:
                 self._on_error(error)
 

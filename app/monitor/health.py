@@ -57,6 +57,10 @@ def _feed_faults(feed: FeedStatus, limits: HealthSection) -> Iterator[str]:
         yield f"the feed is not streaming: {feed.fault}"
     elif feed.lag_s is not None and limits.lag_max / SECOND_NS < feed.lag_s <= RECORDING_LAG_S:
         yield f"feed lag: events arrive {feed.lag_s:.0f} s after they happen"
+    if feed.waiting_for and not feed.fault:
+        yield f"events are held for the {feed.waiting_for}"
+    if feed.refused:
+        yield f"{len(feed.refused):,} subscriptions were not granted: {', '.join(feed.refused[:5])}"
     if feed.backlog_s * SECOND_NS > limits.lag_max:
         yield f"the engine is catching up: its backlog is {feed.backlog_s:.0f} s old"
     if feed.journal_fault:

@@ -71,6 +71,7 @@ def _feed_metrics(feed: FeedStatus) -> Iterator[Metric]:
     yield _one(_COUNTER, "feed_frames", "Frames received.", feed.frames)
     yield _one(_COUNTER, "feed_reconnects", "Connections after the first.", feed.reconnects)
     yield _one(_COUNTER, "feed_gaps", "Spans in which events may have been lost.", feed.gaps)
+    yield _one(_COUNTER, "feed_gaps_filled", "Those of them that were back-filled.", feed.gaps_filled)
     yield _one(_GAUGE, "journal_backlog_bytes", "Received, but not yet computed.", feed.backlog_bytes)
     yield _one(_GAUGE, "journal_backlog_seconds", "The age of the oldest such frame.", feed.backlog_s)
     yield _one(_GAUGE, "journal_failing", "1 while state cannot be saved.", feed.journal_fault is not None)

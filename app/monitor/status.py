@@ -22,6 +22,11 @@ class FeedStatus:
     frames: int = 0
     reconnects: int = 0
     gaps: int = 0
+    gaps_filled: int = 0
+    waiting_for: str | None = None
+    """The warm-up or back-fill for which events are being held."""
+    refused: tuple[str, ...] = ()
+    """Subscriptions that were not granted."""
     backlog_bytes: int = 0
     """Journalled, but not yet given to the engine."""
     backlog_s: float = 0

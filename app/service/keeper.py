@@ -35,7 +35,7 @@ class Keeper:
 
     async def apply_limits(self) -> None:
         """Delete journal files that are over the limits, as far as a sound checkpoint stands after them."""
-        await self._in_turn(self._apply_limits())
+        await self._in_turn(asyncio.to_thread(self._apply_limits))
 
     async def wait_until_idle(self) -> None:
         await self._in_turn(asyncio.sleep(0))
@@ -58,10 +58,10 @@ class Keeper:
             self.fault = f"cannot write a checkpoint in {self._checkpoints.folder}: {error.strerror}"
             log.error("%s", self.fault)
 
-    async def _apply_limits(self) -> None:
+    def _apply_limits(self) -> None:
         limits, journal = self._limits, self._journal
         start = journal.retention_start(limits.journal_size_max, limits.journal_age_max / SECOND_NS)
-        if start > journal.start and (kept := await asyncio.to_thread(self._checkpoints.cut, start)):
+        if start > journal.start and (kept := self._checkpoints.cut(start)):
             journal.delete_before(kept)
 
     def _write(self, checkpoint: Checkpoint) -> None:

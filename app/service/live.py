@@ -74,7 +74,7 @@ class LiveRun:
         if settings.state.folder:
             self._keeper = Keeper(settings.state, journal, self._files)
             await self._keeper.apply_limits()
-        recovery = self._open_recovery(journal)
+        recovery = await asyncio.to_thread(self._open_recovery, journal)
         bar_ns = math.gcd(*(output.bar for output in settings.all_outputs().values()))
         self._recorder = Recorder(settings.feed.connection(bar_ns), journal, instruments, rejects)
         # In a thread, so that health checks are answered meanwhile.
@@ -182,6 +182,9 @@ class LiveRun:
             frames=feed.frames,
             reconnects=feed.reconnects,
             gaps=feed.gaps,
+            gaps_filled=feed.gaps_filled,
+            waiting_for=feed.waiting_for,
+            refused=feed.refused,
             backlog_bytes=backlog_bytes,
             backlog_s=(now_ns - (self._playing_ts or now_ns)) / SECOND_NS,
             journal_fault=feed.journal_fault or (self._keeper.fault if self._keeper else None),

@@ -19,6 +19,8 @@ class Started(NamedTuple):
 
     ts: int
     backfills: bool
+    delay_ns: int = 0
+    """How late the feed is meant to be."""
 
 
 class Subscribed(NamedTuple):

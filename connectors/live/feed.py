@@ -9,10 +9,8 @@ from warptape.kernels.records import SECOND_NS
 
 Dialect = Literal["polygon", "coinbase", "coinbase-advanced"]
 
-FRAME_BYTES_MAX = 32 * 1024**2
 _POLYGON_DOMAINS = ("polygon.io", "massive.com")
 _DELAYED_FEED_S = 900.0
-_RECORDING_LAG_S = 6 * 3600  # no vendor buffers this much, so the server is playing a recording
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,6 @@ class FeedSettings:
     """By default, Polygon's for its own hosts and none for any other. 'off' is none."""
     delay_s: float | None = None
     """How late the feed is meant to be. By default, 15 minutes for a `delayed` host, and otherwise 0."""
-    lag_max_s: float = 10.0
     idle_s: float = 20.0
     """A connection that gives neither data nor pongs for this long is dead."""
     handshake_s: float = 10.0
@@ -82,14 +79,12 @@ class FeedSettings:
 class FeedStatus:
     """For health and metrics. The recorder keeps it up to date."""
 
-    lag_max_s: float
     connected: bool = False
     """Authenticated, with at least one subscription granted."""
     reconnects: int = 0
     gaps: int = 0
     gaps_filled: int = 0
     frames: int = 0
-    received_bytes: int = 0
     last_frame_ts: int = field(default_factory=time.time_ns)
     last_fault: str | None = None
     lag_s: float | None = None
@@ -101,13 +96,3 @@ class FeedStatus:
     waiting_for: Literal["warm-up", "back-fill"] | None = None
     journal_fault: str | None = None
     """Why frames are being dropped, such as a full disk."""
-
-    def problem(self) -> str | None:
-        """Why the feed is not well, in one line."""
-        if self.journal_fault:
-            return f"frames are being dropped: {self.journal_fault}"
-        if not self.connected:
-            return f"the feed is not connected: {self.last_fault or 'connecting'}"
-        if self.lag_s is not None and self.lag_max_s < self.lag_s < _RECORDING_LAG_S:
-            return f"the feed lags by {self.lag_s:.0f} s"
-        return None

@@ -8,8 +8,9 @@ import shutil
 import tempfile
 import threading
 import time
+from bisect import bisect_right
 from collections import deque
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from warptape.connectors.live.entries import Entry, Frames, decode, encode, holds_frames
@@ -22,6 +23,7 @@ from warptape.connectors.live.segments import (
     segment_starts,
 )
 from warptape.kernels.errors import WarptapeError
+from warptape.stream.checkpoint import put_on_disk
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +35,9 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Journal:
-    """Locks a state folder and appends to its journal. Call from one event loop, except for `sync`.
+    """Locks a state folder and appends to its journal. Append and follow on one event loop.
 
+    Syncing and retention wait for the disk, and may run on another thread.
     With no folder the journal is temporary: entries go to files only when the follower is too far
     behind for memory, and those are deleted as it catches up.
     """
@@ -93,19 +96,20 @@ class Journal:
             end = self.end
             if self.is_temporary or end == self._synced:
                 return
-            starts = segment_starts(self.folder)
-            first = max((start for start in starts if start <= self._synced), default=0)
-            for path in (*(segment_path(self.folder, s) for s in starts if s >= first), self.folder):
-                _sync_path(path)
+            starts = list(self._starts)
+            for start in starts[max(bisect_right(starts, self._synced) - 1, 0) :]:
+                with suppress(FileNotFoundError):  # deleted meanwhile, so no longer needed
+                    put_on_disk(segment_path(self.folder, start))
+            put_on_disk(self.folder)
             self._synced = end
 
     def retention_start(self, bytes_max: int, age_max_s: float) -> int:
         """The oldest position that the limits would keep. The newest file is always kept."""
         kept, kept_bytes, cutoff = self.end, 0, time.time() - age_max_s
-        for start in reversed(self._starts):
+        for age, start in enumerate(list(self._starts)[::-1]):
             facts = segment_path(self.folder, start).stat()
             kept_bytes += facts.st_size
-            if start != self._starts[-1] and (kept_bytes > bytes_max or facts.st_mtime < cutoff):
+            if age and (kept_bytes > bytes_max or facts.st_mtime < cutoff):
                 break
             kept = start
         return kept
@@ -199,17 +203,6 @@ class Journal:
                 self.sync()
             except OSError as error:
                 log.error("cannot sync the journal in %s: %s", self.folder, error.strerror)
-
-
-def _sync_path(path: Path) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:  # deleted meanwhile, so no longer needed
-        return
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Follower(GroupingReader):

@@ -11,8 +11,9 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
 
 from warptape.connectors.live.conversation import Conversation, Fault
-from warptape.connectors.live.feed import FRAME_BYTES_MAX, FeedSettings, FeedStatus
+from warptape.connectors.live.feed import FeedSettings, FeedStatus
 from warptape.connectors.live.feed_socket import FeedSocket
+from warptape.connectors.scanning.syntax import FRAME_BYTES_MAX
 from warptape.kernels.errors import WarptapeError
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Literal
 
-from warptape.connectors.live import entries, recovery
+from warptape.connectors.live import entries, fetching
 from warptape.connectors.live.feed import FeedSettings, FeedStatus
 from warptape.connectors.live.sampler import Sampler
 from warptape.connectors.polygon.history import History, split_topic, trading_day
@@ -69,7 +69,9 @@ class Mender:
         start_ns = self._sampler.recent_ts()
         if self._wait or not start_ns or not self._settings.backfill_s:
             return False
-        if not recovery.fillable(self._history, recovery.expand(self._topics(), self._symbols())):
+        can_fill = fetching.fillable(self._history, fetching.expand(self._topics(), self._symbols()))
+        may_have_split = self._history.has_splits and trading_day(time.time_ns()) > trading_day(start_ns)
+        if not (can_fill or may_have_split):
             return False
         wait = self._hold("back-fill")
         wait.task = tasks.create_task(self._backfill(wait, start_ns, on_long_outage))
@@ -85,12 +87,12 @@ class Mender:
         if self._wait:
             self._wait.is_streaming.set()
 
-    def on_frames(self, first: bytes, size_bytes: int) -> None:
+    def on_frames(self, frames: list[bytes]) -> None:
         if wait := self._wait:
-            wait.held_bytes += size_bytes
+            wait.held_bytes += sum(map(len, frames))
             if wait.held_bytes > HELD_BYTES_MAX:
                 wait.is_over.set()
-            if not wait.first_ts and (ts := self._sampler.event_ts(first)):
+            if not wait.first_ts and (ts := self._sampler.event_ts(frames[0])):
                 wait.first_ts = ts
                 wait.has_time.set()
 
@@ -107,7 +109,7 @@ class Mender:
         end_ns = await self._stream_start(wait, settings.warm_up_s)
         self._splits_known_until = trading_day(end_ns)
         bar_s, count = settings.warm_up_bar_ns // SECOND_NS, settings.warm_up_bars
-        for frame in await recovery.warm_up(self._history, symbols, bar_s, count, end_ns, wait.is_over):
+        for frame in await fetching.warm_up(self._history, symbols, bar_s, count, end_ns, wait.is_over):
             self._write(entries.WarmUp(time.time_ns(), frame))
             await asyncio.sleep(0)
         self._release(False, [])
@@ -120,15 +122,16 @@ class Mender:
         end_ns = await self._stream_start(wait, self._settings.backfill_s)
         # Across a split the missed prices are on two scales, and the symbol starts afresh anyway.
         split = await self._record_splits(end_ns, wait.is_over)
-        pairs = [pair for pair in recovery.expand(self._topics(), self._symbols()) if pair[1] not in split]
+        pairs = [pair for pair in fetching.expand(self._topics(), self._symbols()) if pair[1] not in split]
         span = (start_ns - OVERLAP_NS, end_ns + OVERLAP_NS)
-        frames, lacking = await recovery.backfill(self._history, pairs, span, wait.is_over)
+        frames, lacking = await fetching.backfill(self._history, pairs, span, wait.is_over)
         for frame in frames:
             self._write(entries.Backfill(time.time_ns(), frame))
-        self._release(bool(lacking), sorted({symbol for _, symbol in pairs} - lacking))
+        has_unnamed = any(topic.endswith(".*") for topic in self._topics())  # those first seen after the gap
+        self._release(bool(lacking) or has_unnamed, sorted({symbol for _, symbol in pairs} - lacking))
         if lacking:
             log.warning("the gap stays for %d symbols: %.200s", len(lacking), ", ".join(sorted(lacking)))
-        else:
+        elif pairs:
             self._status.gaps_filled += 1
             log.info("the gap was back-filled")
 
@@ -144,7 +147,7 @@ class Mender:
         known = self._splits_known_until = self._splits_known_until or today
         if today <= known:
             return []
-        if (splits := await recovery.splits(self._history, known + timedelta(1), today, over)) is None:
+        if (splits := await fetching.splits(self._history, known + timedelta(1), today, over)) is None:
             return []
         self._splits_known_until = today
         if symbols := [split.symbol for split in splits]:

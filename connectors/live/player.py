@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from warptape.connectors.live import entries
 from warptape.connectors.live.overlap import Overlap
-from warptape.connectors.live.timekeeper import WITNESS_WAIT_NS, Timekeeper
+from warptape.connectors.live.timekeeper import DELAY_NS, WITNESS_WAIT_NS, Timekeeper
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, GAP, RESET, WARM_UP, Records
 from warptape.stream.instruments import Instruments
@@ -69,9 +69,10 @@ class Player:
                 self._release(now, has_gap, filled)
             case entries.Split(now, symbols):
                 self._ready.append(self._markers(RESET, self._slots(symbols, self._time.slots_seen), now))
-            case entries.Started(now, backfills):
+            case entries.Started(now, backfills, delay_ns):
                 self._release(now, has_gap=any(map(len, self._held or ())), filled=[])
                 self._time.restart_silence(now)
+                self._time.state[DELAY_NS] = delay_ns
                 self._overlap = (self._overlap or Overlap()) if backfills else None
 
     def read_into(self, events: Records) -> int:

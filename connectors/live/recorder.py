@@ -18,6 +18,7 @@ from warptape.connectors.polygon.conversation import PolygonConversation
 from warptape.connectors.polygon.history import History, has_history
 from warptape.connectors.polygon.rest import PolygonRest
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import SECOND_NS
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 
@@ -35,7 +36,7 @@ class Recorder:
     def __init__(
         self, settings: FeedSettings, journal: Journal, instruments: Instruments, rejects: Rejects
     ) -> None:
-        self.status = FeedStatus(settings.lag_max_s)
+        self.status = FeedStatus()
         self._settings, self._is_restart = settings, bool(journal.earlier_frames)
         self._conversation = _open_conversation(settings)
         self.vendor = self._conversation.vendor
@@ -51,7 +52,8 @@ class Recorder:
 
     async def run(self) -> None:
         """Record until cancelled, or raise WarptapeError if the feed refuses us."""
-        self._write(entries.Started(time.time_ns(), self._backfills))
+        delay_ns = round(self._settings.chosen_delay_s() * SECOND_NS)
+        self._write(entries.Started(time.time_ns(), self._backfills, delay_ns))
         self._write(entries.Subscribed(time.time_ns(), self._conversation.wanted))
         try:
             async with self._tasks:
@@ -88,13 +90,11 @@ class Recorder:
             self._mender.on_streaming()
 
     def on_frames(self, frames: list[bytes], received_ts: int) -> None:
-        size_bytes = sum(map(len, frames))
         self.status.frames += len(frames)
         self.status.last_frame_ts = received_ts
-        self.status.received_bytes += size_bytes
         self._sampler.add(frames[-1], received_ts)
         if self._mender:
-            self._mender.on_frames(frames[0], size_bytes)
+            self._mender.on_frames(frames)
         self._write(entries.Frames(self.vendor, [received_ts] * len(frames), frames))
 
     def on_skipped(self) -> None:

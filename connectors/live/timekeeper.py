@@ -1,7 +1,8 @@
 """The feed's own time: how far it has got in silence, and which timestamps are too wild to trust.
 
-The engine doubts a time that is ahead of its own arrival, but that says nothing on a delayed feed or
-a served recording. So a great leap is checked against the event after it, for which it must wait.
+The engine doubts a time that is a minute ahead of its own arrival. That misses smaller leaps, and says
+nothing on a delayed feed or a served recording. So a leap is checked against the event after it, for
+which it must wait. A host's clock that is steadily wrong makes no leaps.
 """
 
 import numpy as np
@@ -9,11 +10,12 @@ from numpy.typing import NDArray
 
 from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.records import LEVEL, SECOND_NS, WILD_TIME, Records
+from warptape.stream.sequencer.planning import AHEAD_MAX_NS
 
 LEAP_NS = 600 * SECOND_NS
 """A time is a leap if it is this much further on than the wall clock explains."""
 AHEAD_NS = 5 * SECOND_NS
-"""A time this far ahead of its own arrival is not where silence is counted from."""
+"""This much is a leap, for a time that is also so far ahead of where the feed should be."""
 WITNESS_WAIT_NS = SECOND_NS
 SILENCE_MIN_NS = SECOND_NS // 10
 
@@ -23,11 +25,12 @@ LATEST_RECEIVED_TS = 1  # when that arrived
 SILENT_SINCE = 2  # the wall-clock time from which silence is counted
 DOUBTED_TS = 3  # a leap that found no witness, if no event has come since
 SLOTS_SEEN = 4
+DELAY_NS = 5  # how late the feed is meant to be
 
 
 class Timekeeper:
     def __init__(self) -> None:
-        self.state = np.zeros(5, np.int64)
+        self.state = np.zeros(6, np.int64)
 
     def vet(self, events: Records, *, is_final: bool = False) -> int:
         """Mark wild times, and return how many events are settled. The rest need more to follow them."""
@@ -60,11 +63,12 @@ def _vet(events: Records, state: NDArray[np.int64], is_final: bool) -> int:
     for index in range(len(events)):
         event = events[index]
         state[SLOTS_SEEN] = max(state[SLOTS_SEEN], event.instrument + 1)
-        if event.kind > LEVEL or event.flags & WILD_TIME or event.ts > event.received_ts + AHEAD_NS:
+        if event.kind > LEVEL or event.flags & WILD_TIME or event.ts > event.received_ts + AHEAD_MAX_NS:
             continue
         leap_ns = event.ts - state[LATEST_TS] - max(0, event.received_ts - state[LATEST_RECEIVED_TS])
-        is_second_leap = state[DOUBTED_TS] > 0 and event.ts > state[DOUBTED_TS] - LEAP_NS
-        if index >= wild_until and state[LATEST_TS] and leap_ns > LEAP_NS and not is_second_leap:
+        step_max_ns = AHEAD_NS if event.ts > event.received_ts - state[DELAY_NS] + AHEAD_NS else LEAP_NS
+        is_second_leap = state[DOUBTED_TS] > 0 and event.ts > state[DOUBTED_TS] - step_max_ns
+        if index >= wild_until and state[LATEST_TS] and leap_ns > step_max_ns and not is_second_leap:
             witness = _witness(events, index)
             if witness == len(events):
                 if not is_final:

@@ -103,6 +103,9 @@ class Sequencer:
         return int(self._words[_WORD[name]])
 
     def admit(self, instrument_count: int) -> None:
+        if self["gap_until_ts"]:  # as if known at the gap: when a slot is admitted depends on timing
+            newcomers = self._lasting["instruments"][self["instrument_count"] : instrument_count]
+            newcomers["gap_outputs"] = (1 << len(self._headers)) - 1
         self._desk["instrument_count"] = instrument_count
 
     def plan(self, events: Records) -> Plan:

@@ -79,11 +79,11 @@ class Feed:
 class Service:
     """A context manager, which leaves no process behind."""
 
-    def __init__(self, url, *arguments, stdout=subprocess.DEVNULL, **variables):
+    def __init__(self, url, *arguments, stdout=subprocess.DEVNULL, command=COMMAND, **variables):
         self.address = f"127.0.0.1:{free_ports(1)[0]}"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*COMMAND, "run", "--url", url, "--http", self.address, *map(str, arguments)],
+            [*command, "run", "--url", url, "--http", self.address, *map(str, arguments)],
             stdout=stdout,
             stderr=self._log,
             env=os.environ | {"POLYGON_API_KEY": KEY} | variables,

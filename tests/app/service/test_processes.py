@@ -4,6 +4,7 @@ import csv
 import json
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack
 
@@ -96,6 +97,21 @@ def test_a_second_process_on_the_folder_is_refused(feed, start, tmp_path):
     deliver(feed, first, trades(3, 3))
     first.stop()
     assert [row["total"] for row in read_lines(tmp_path / "rows.jsonl")] == [None, None, 6]
+
+
+def test_nothing_is_compiled_or_loaded_after_the_feed_is_joined(feed, start, broker, topic, tmp_path):
+    spy = """if True:
+        import logging, numba.core.event, warptape.cli
+        class Spy(numba.core.event.Listener):
+            on_start = on_end = lambda *_: logging.getLogger("warptape").info("numba is at work")
+        numba.core.event.register("numba:compiler_lock", Spy())
+        warptape.cli.main()
+    """
+    arguments = ("-c", "demo", "--bar", "1s", "--kafka", broker.address, "--topic", topic)
+    service = start(*arguments, "--out", tmp_path / "rows.csv", command=[sys.executable, "-c", spy])
+    deliver(feed, service, [*SimulatedMarket(5).frames(2000), b"[{", frame(trade(99_999), trade(1))])
+    before, _, after = service.stop().partition("streaming from")
+    assert "numba is at work" in before and "numba is at work" not in after
 
 
 def test_a_refused_key_ends_the_run_with_the_servers_message(feed):

@@ -98,7 +98,7 @@ class FakeRecorder:
     vendor = "polygon"
 
     def __init__(self, world, settings, journal, *_):
-        self.world, self.record, self.status = world, journal.append, FeedStatus(10)
+        self.world, self.record, self.status = world, journal.append, FeedStatus()
 
     async def run(self):
         world = self.world

@@ -94,7 +94,7 @@ def test_a_real_capture_gives_the_same_trades_and_levels_live_as_from_its_file(
         async with scripted_feed(script) as url, LiveRun(url, dialect=dialect, subscribe=(topic,)) as live:
             await live.until(lambda: live.status.frames == len(frames))
             assert live.status.subscriptions == (topic,)
-            assert live.status.problem() is None
+            assert live.status.connected
         return live
 
     def meaning(events):

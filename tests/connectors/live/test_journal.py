@@ -220,7 +220,7 @@ def test_a_follower_gets_every_frame_once_however_far_it_falls_behind(seed):
 
 def test_a_full_disk_drops_and_counts_frames_but_keeps_decisions_and_leaves_a_gap(tmp_path, monkeypatch):
     monkeypatch.setattr("warptape.connectors.live.scribe.RETRY_SECONDS", 0)
-    journal, status, rejects, recoveries = Journal(tmp_path), FeedStatus(10), Rejects(), []
+    journal, status, rejects, recoveries = Journal(tmp_path), FeedStatus(), Rejects(), []
     scribe = Scribe(journal, status, rejects, lambda: recoveries.append(1))
     scribe.write(Tick(0))
 
@@ -232,7 +232,7 @@ def test_a_full_disk_drops_and_counts_frames_but_keeps_decisions_and_leaves_a_ga
         full.setattr("warptape.connectors.live.segments.SegmentWriter.append", write_a_little)
         for entry in (Frames("polygon", [1, 1], [b"a", b"b"]), Tick(1), entries.ModelSwap(2, "m", b"")):
             scribe.write(entry)
-    assert "No space left" in status.problem()
+    assert "No space left" in status.journal_fault
     scribe.write(Tick(3))
     journal.close()
     assert [type(entry) for entry in read(tmp_path)] == [Tick, entries.Gap, entries.ModelSwap, Tick]

@@ -96,7 +96,7 @@ def test_a_crowded_key_is_tried_again_after_long_and_growing_waits(caplog):
     live = run_until(script, lambda live: live.status.reconnects >= 3, retry_s=(0.01, 5))
     waits = [float(wait) for wait in re.findall(r"reconnecting in ([\d.]+) s", caplog.text)]
     assert 0.15 < waits[0] < waits[1] < waits[2]
-    assert "max_connections" in live.status.problem()
+    assert "max_connections" in live.status.last_fault
 
 
 @pytest.mark.parametrize(
@@ -212,19 +212,12 @@ def test_subscriptions_change_on_the_open_connection_and_on_the_next():
 
 @pytest.mark.parametrize(("behind_s", "delay_s", "lag_s"), [(15, None, 15), (900, 900, 0), (900, None, 900)])
 def test_lag_is_measured_beyond_the_delay_that_the_feed_should_have(behind_s, delay_s, lag_s):
-    problems = []
-
     async def script(socket, _):
         await welcome(socket)
         await send(socket, trade(0, t=round(1000 * (time.time() - behind_s))))
 
-    def has_lag(live):
-        problems.append(live.status.problem())
-        return live.status.lag_s is not None
-
-    live = run_until(script, has_lag, delay_s=delay_s)
+    live = run_until(script, lambda live: live.status.lag_s is not None, delay_s=delay_s)
     assert live.status.lag_s == pytest.approx(lag_s, abs=3)
-    assert (problems[-1] or "").startswith("the feed lags by") == (lag_s > 0)
 
 
 def test_an_address_that_is_not_a_websocket_is_fatal_and_shows_no_password():

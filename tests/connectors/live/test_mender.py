@@ -19,7 +19,7 @@ from support.scripted import (
     trade,
     welcome,
 )
-from warptape.connectors.live import mender, recovery
+from warptape.connectors.live import fetching, mender
 from warptape.connectors.live.feed import FeedSettings
 from warptape.connectors.live.player import Player
 from warptape.connectors.live.reader import JournalReader
@@ -159,14 +159,14 @@ def test_crypto_trades_are_filled_under_the_streams_own_name():
 
 
 def test_too_many_topics_are_not_asked_for(monkeypatch):
-    monkeypatch.setattr(recovery, "BACKFILL_TOPICS_MAX", 1)
+    monkeypatch.setattr(fetching, "BACKFILL_TOPICS_MAX", 1)
     live = run(MISSES_FIVE_TO_SEVEN, offers_four_to_eight, 7, subscribe=("T.AAA", "T.BBB"))
     assert not live.requests
     assert len(live.events(GAP))
 
 
 def test_too_many_events_are_not_kept(monkeypatch):
-    monkeypatch.setattr(recovery, "BACKFILL_EVENTS_MAX", 2)
+    monkeypatch.setattr(fetching, "BACKFILL_EVENTS_MAX", 2)
     live = run(MISSES_FIVE_TO_SEVEN, offers_four_to_eight, 7)
     assert (len(prices(live)), len(live.events(GAP))) == (7, 1)
 
@@ -181,7 +181,10 @@ def split(day="2026-03-10"):
     return {"ticker": "AAA", "execution_date": day, "split_from": 1, "split_to": 4}
 
 
-def test_a_split_while_the_service_was_down_resets_the_symbol(tmp_path):
+@pytest.mark.parametrize("topics_max", [0, 1], ids=["too many to fill", "filled"])
+def test_a_split_while_the_service_was_down_resets_the_symbol(tmp_path, monkeypatch, topics_max):
+    monkeypatch.setattr(fetching, "BACKFILL_TOPICS_MAX", topics_max)
+
     def answer(request):
         return {"results": [split("2026-03-11")] if "splits" in request.path else []}
 

@@ -80,6 +80,19 @@ def test_a_time_ahead_of_its_arrival_moves_no_clock():
     assert seconds(played(arrive(0, trade(300 * DAY_S), trade(0)), Tick(at(2))), CLOCK) == [2]
 
 
+@pytest.mark.parametrize("delay_s", [0, 900])
+def test_a_time_half_a_minute_ahead_of_a_live_or_delayed_feed_moves_no_clock(delay_s):
+    now = 200 * DAY_S - delay_s
+    events = played(Started(at(0), False, delay_s * SECOND_NS), arrive(0, *map(trade, (now, now + 30, now))))
+    assert wild_seconds(events) == [now + 30]
+
+
+def test_a_host_whose_clock_is_slow_still_counts_silence():
+    now = 200 * DAY_S + 20
+    events = played(arrive(0, trade(now)), arrive(1, trade(now + 1)), Tick(at(3)))
+    assert (wild_seconds(events), seconds(events, CLOCK)) == ([], [now + 3])
+
+
 def test_a_night_in_a_recording_is_not_wild():
     events = played(arrive(0, trade(0), trade(DAY_S)), arrive(0, trade(DAY_S + 1)), Tick(at(1)))
     assert (wild_seconds(events), seconds(events, CLOCK)) == ([], [DAY_S + 2])

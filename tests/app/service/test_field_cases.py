@@ -1,0 +1,207 @@
+"""Faults seen in the field, from the socket to the rows, through the real engine.
+
+Connection faults alone are in connectors/live/test_link.py, and REST's quirks in test_mender.py beside it.
+"""
+
+import asyncio
+import json
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+import uvloop
+
+from support.scripted import KEY, rest_trade, scripted_feed, scripted_rest, send, trade, welcome
+from support.service import PATIENCE_S, read_lines
+from warptape.connectors.simulator.faults import read_faults
+from warptape.connectors.simulator.market import SimulatedMarket
+from warptape.connectors.simulator.market_feed import MarketFeed
+from warptape.connectors.simulator.schedule import Schedule
+from warptape.connectors.simulator.server import Simulator
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import AFTER_GAP, STALE_BOOK
+from warptape.monitor import Monitor
+from warptape.monitor.health import assess
+from warptape.service import live
+from warptape.settings import load_settings
+from warptape.stream.engine import Engine
+
+
+class Run:
+    """The service, on the test's own event loop, for the length of an `async with`."""
+
+    def __init__(self, folder, url, features, on="trade", feed=None, **flags):
+        self._out, self._stop = folder / "rows.jsonl", asyncio.Event()
+        feed = {"url": url, "api_key": KEY, "subscribe": "T.AAA", "warm_up_bars": 0} | (feed or {})
+        flags |= {"state": folder / "state", "out": str(self._out), "device": "cpu"}
+        self.monitor = Monitor(load_settings(features=features, on=on, feed=feed, **flags))
+
+    async def __aenter__(self):
+        service = live.LiveRun(self.monitor.settings, self.monitor)
+        self._task = asyncio.create_task(service.run(self._stop, asyncio.Event()))
+        await self.until(lambda now: now.feed)
+        return self
+
+    async def __aexit__(self, *_):
+        self._stop.set()
+        await self._task
+        self.rows = read_lines(self._out)
+
+    async def until(self, condition):
+        async with asyncio.timeout(PATIENCE_S):
+            while not condition(now := self.monitor.snapshot()):
+                await asyncio.wait([self._task], timeout=0.02)
+                assert not self._task.done(), self._task.result()
+        return now
+
+
+@pytest.fixture(autouse=True)
+def _untuned(monkeypatch):
+    monkeypatch.setattr(live, "tune_interpreter", lambda: None)
+
+
+@asynccontextmanager
+async def market(*faults, rate=700, seconds=3600, symbols=4):
+    faults = read_faults(faults)
+    feed = MarketFeed(SimulatedMarket(symbols, schedule=Schedule(rate)), seconds=seconds, faults=faults)
+    async with Simulator(feed, faults=faults) as simulator:
+        yield simulator
+
+
+def test_the_socket_is_read_while_the_engine_stalls(tmp_path):
+    """30 MB come meanwhile: more than the rings and the journal's memory hold."""
+    stall, feed = threading.Event(), {"subscribe": "T.*,Q.*"}
+
+    async def main():
+        async with (
+            market("slow-consumer", rate=105_000, seconds=2) as simulator,
+            Run(tmp_path, simulator.url(), {"x": "price"}, feed=feed) as run,
+        ):
+            run.monitor.pipeline.call(lambda: stall.wait(PATIENCE_S))
+            stalled = await run.until(lambda now: now.feed.frames == 30_000 or now.feed.reconnects)
+            stall.set()
+        return stalled, run.monitor.snapshot()
+
+    stalled, last = uvloop.run(main())
+    assert stalled.pipeline.events == 0 and stalled.feed.backlog_bytes > 10e6
+    assert (last.pipeline.events, last.feed.reconnects, last.rejected) == (210_000, 0, {})
+
+
+@pytest.mark.parametrize(
+    ("fault", "delay", "reason"),
+    [("delay=15", "0s", "feed lag"), ("delay=900", "15m", ""), ("not-authorized", "0s", "not granted: Q.*")],
+)
+def test_health_names_lag_and_refusals_but_not_a_stated_delay(tmp_path, fault, delay, reason):
+    feed = {"subscribe": "T.*,Q.*", "delay": delay}
+
+    async def main():
+        async with (
+            market(fault) as simulator,
+            Run(tmp_path, simulator.url(), {"x": "price"}, feed=feed) as run,
+        ):
+            now = await run.until(lambda now: now.feed.lag_s is not None)
+        return assess(now, run.monitor.settings.health)
+
+    health = uvloop.run(main())
+    assert health.is_ready == (not reason) and reason in " ".join(health.reasons)
+
+
+@pytest.mark.parametrize("has_rest", [True, False])
+def test_a_gap_is_filled_or_else_flagged(tmp_path, has_rest):
+    async def script(socket, number):
+        await welcome(socket)
+        await send(socket, *map(trade, range(1, 5) if number == 1 else range(8, 11)))
+        if number == 1:
+            await socket.close(1011)
+
+    async def main():
+        with scripted_rest(lambda _: {"results": list(map(rest_trade, range(4, 9)))}) as (rest_url, _):
+            feed = {"rest_url": rest_url if has_rest else "off", "backfill": "1m"}
+            features = {"total": "rolling_sum(size, '1m')", "mean": "sma(price, 4)"}
+            async with scripted_feed(script) as url, Run(tmp_path, url, features, feed=feed) as run:
+                await run.until(lambda now: now.pipeline.events >= 7)
+        return run.rows
+
+    rows = uvloop.run(main())
+    assert (rows[-1]["total"], rows[-1]["mean"]) == ((1000, 58.5) if has_rest else (700, 57.75))
+    assert [row["flags"] & AFTER_GAP for row in rows] == ([0] * 10 if has_rest else [0] * 4 + [1] * 3)
+
+
+def test_under_a_wildcard_a_symbol_first_seen_after_a_filled_gap_is_flagged(tmp_path):
+    async def script(socket, number):
+        await welcome(socket)
+        await send(socket, *([trade(4)] if number == 1 else [trade(8), trade(8, "NEW")]))
+        if number == 1:
+            await socket.close(1011)
+
+    def answer(_):
+        return {"results": []}
+
+    async def main():
+        with scripted_rest(answer) as (rest_url, _):
+            feed = {"rest_url": rest_url, "subscribe": "T.AAA,T.*", "backfill": "1m"}
+            async with scripted_feed(script) as url, Run(tmp_path, url, {"x": "price"}, feed=feed) as run:
+                await run.until(lambda now: now.pipeline.events == 3)
+        return [(row["symbol"], row["flags"] & AFTER_GAP) for row in run.rows]
+
+    assert uvloop.run(main()) == [("AAA", 0), ("AAA", 0), ("NEW", 1)]
+
+
+def test_bar_features_are_ready_at_the_first_tick_and_see_no_split(tmp_path):
+    features = {"slow": "sma(close, 200)", "worst": "rolling_min(returns(close), 1300)", "paid": "price"}
+
+    async def main():
+        async with market("split=SPY", "page-size=500", rate=70) as simulator:
+            feed = {"subscribe": "T.SPY", "rest_url": simulator.rest_url, "warm_up_bars": 1400}
+            async with Run(tmp_path, simulator.url(), features, on="event", feed=feed) as run:
+                await run.until(lambda now: now.pipeline.rows)
+        return run.rows[0]
+
+    first = uvloop.run(main())
+    assert first["seq"] == 0 and first["worst"] > -0.1
+    assert first["slow"] == pytest.approx(first["paid"], rel=0.2)
+
+
+def test_coinbase_books_are_stale_after_a_skipped_number_until_their_new_snapshot(tmp_path):
+    def book(sequence, kind, bid):
+        levels = [{"side": "bid", "price_level": str(bid), "new_quantity": "1"}]
+        events = [{"type": kind, "product_id": "BTC-USD", "updates": levels}]
+        head = {"channel": "l2_data", "timestamp": "2026-03-10T14:00:00Z", "sequence_num": sequence}
+        return json.dumps(head | {"events": events})
+
+    async def script(socket, _):
+        for message in (book(0, "snapshot", 100), book(1, "update", 101), book(3, "update", 102)):
+            await socket.send(message)
+        while json.loads(await socket.recv())["type"] != "unsubscribe":
+            pass
+        assert json.loads(await socket.recv())["type"] == "subscribe"
+        await socket.send(book(4, "snapshot", 99))
+
+    async def main():
+        feed = {"subscribe": "level2.BTC-USD", "dialect": "coinbase-advanced", "api_key": None}
+        async with scripted_feed(script) as url, Run(tmp_path, url, {"best": "bid"}, "book", feed) as run:
+            await run.until(lambda now: now.pipeline.rows == 4)
+        return [(row["best"], row["flags"]) for row in run.rows]
+
+    assert uvloop.run(main()) == [(100, 0), (101, 0), (102, AFTER_GAP | STALE_BOOK), (99, AFTER_GAP)]
+
+
+def test_a_gpu_error_ends_the_run_in_one_message_and_a_restart_loses_nothing(tmp_path, monkeypatch):
+    def fail(*_):
+        raise type("CUDARuntimeError", (RuntimeError,), {"__module__": "cupy_backends.cuda"})("ECC error")
+
+    async def script(socket, number):
+        await welcome(socket)
+        await send(socket, trade(number))
+
+    async def main():
+        async with scripted_feed(script) as url:
+            with monkeypatch.context() as patch, pytest.raises(WarptapeError, match="GPU has failed: ECC"):
+                patch.setattr(Engine, "process", fail)
+                async with Run(tmp_path, url, {"x": "price"}) as run:
+                    await run.until(lambda _: False)
+            async with Run(tmp_path, url, {"x": "price"}) as run:
+                await run.until(lambda now: now.pipeline.rows == 2)
+        return [row["x"] for row in run.rows]
+
+    assert uvloop.run(main()) == [51, 52]
