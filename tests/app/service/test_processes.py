@@ -107,7 +107,7 @@ def test_nothing_is_compiled_or_loaded_after_the_feed_is_joined(feed, start, bro
         numba.core.event.register("numba:compiler_lock", Spy())
         warptape.cli.main()
     """
-    arguments = ("-c", "demo", "--bar", "1s", "--kafka", broker.address, "--topic", topic)
+    arguments = ("-c", "demo", "--subscribe", "T.*,Q.*", "--kafka", broker.address, "--topic", topic)
     service = start(*arguments, "--out", tmp_path / "rows.csv", command=[sys.executable, "-c", spy])
     deliver(feed, service, [*SimulatedMarket(5).frames(2000), b"[{", frame(trade(99_999), trade(1))])
     before, _, after = service.stop().partition("streaming from")
