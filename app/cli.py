@@ -10,6 +10,7 @@ from warptape.commands.demo import demo
 from warptape.commands.doctor import doctor
 from warptape.commands.features import features
 from warptape.commands.fetch import fetch
+from warptape.commands.profile import profile
 from warptape.commands.replay import replay
 from warptape.commands.run import run
 from warptape.commands.simulate import simulate
@@ -21,7 +22,7 @@ from warptape.options import Command
 
 log = logging.getLogger(__name__)
 
-COMMANDS: list[Command] = [demo, run, replay, simulate, soak, tail, fetch, doctor, features]
+COMMANDS: list[Command] = [demo, run, replay, simulate, soak, tail, fetch, profile, doctor, features]
 
 cli = typer.Typer(
     add_completion=False,

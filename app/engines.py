@@ -2,10 +2,11 @@
 
 import logging
 
+from warptape.devices import choose_device
 from warptape.kernels.features.spec import FeatureSet
 from warptape.settings import Settings
-from warptape.stream.device import choose_device
-from warptape.stream.engine import Engine
+from warptape.stream.device import nvtx_range
+from warptape.stream.engine import Engine, Watch
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 
@@ -17,12 +18,13 @@ def open_engine(
     features: FeatureSet | None = None,
     instruments: Instruments | None = None,
     rejects: Rejects | None = None,
+    watch: Watch = nvtx_range,
 ) -> Engine:
     """Choose a device, say which and why, and compile the features: by default, those of the settings."""
     if features is None and settings.fallback:
         log.info("no features were named, so those of %s.toml are used", settings.fallback)
     features = features or settings.feature_set()
-    device, reason = choose_device(settings.device, features)
+    device, reason = choose_device(settings, features)
     log.info("using the %s: %s", device.upper(), reason)
     return Engine(
         features,
@@ -32,4 +34,5 @@ def open_engine(
         batch_max=settings.max_batch,
         memory=settings.memory,
         gpu_memory_share=settings.limits.gpu_memory_share,
+        watch=watch,
     )

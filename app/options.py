@@ -42,11 +42,14 @@ FEATURE_OPTIONS = (
     option("device", Literal["auto", "cpu", "gpu"], None, "Where features are computed. [default: auto]"),
     option("max_batch", int, "N", "The most events in one batch. [default: 16384]"),
 )
+FORMAT_OPTION = option(
+    "format", Literal["json", "arrow"], None, "The form of Kafka messages. [default: json]"
+)
 OUTPUT_OPTIONS = (
     option("out", str, "PATH", "A .parquet, .csv or .jsonl file, - for JSON lines on stdout, or none."),
     option("kafka", str, "HOST:PORT", "Publish rows to this broker."),
     option("topic", str, "NAME", "The Kafka topic. [default: warptape.features]"),
-    option("format", Literal["json", "arrow"], None, "The form of Kafka messages. [default: json]"),
+    FORMAT_OPTION,
     option("report", str, "FILE.json", "Write counts and latencies here at the end."),
     option("http", str, "HOST:PORT|off", "Serve the page, health and metrics. [default: 127.0.0.1:8750]"),
 )

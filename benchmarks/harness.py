@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from warptape.stream.device import gpu_name
+
 RESULTS = Path(os.environ.get("BENCHMARK_RESULTS_FOLDER", Path(__file__).parent / "results"))
 
 
@@ -35,9 +37,7 @@ def hardware(gpu: bool = False) -> str:
     model = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
     description = f"{os.cpu_count()} cores of {model}"
     if gpu:
-        import cupy
-
-        description += f"; {cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}"
+        description += f"; {gpu_name()}"
     return description
 
 

@@ -1,12 +1,12 @@
-"""Which device runs the engine."""
+"""The devices that can run the engine."""
 
+import os
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, cast
 
 from warptape.kernels.backend import Backend
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import FeatureSet
 
 Device = Literal["cpu", "gpu"]
 
@@ -24,13 +24,26 @@ def gpu_obstacle() -> str | None:
     return None
 
 
-def choose_device(requested: Literal["auto", "cpu", "gpu"], features: FeatureSet) -> tuple[Device, str]:
-    """The device, and the reason in one line."""
-    if requested != "auto":
-        return requested, "as asked"
-    if obstacle := gpu_obstacle():
-        return "cpu", obstacle
-    return "gpu", "a GPU is available"
+def gpu_name() -> str:
+    import cupy
+
+    return str(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
+
+
+def gpu_memory_bytes() -> int:
+    """What this process has reserved."""
+    import cupy
+
+    return int(cupy.get_default_memory_pool().total_bytes())
+
+
+def nvtx_range(stage: str, work: Callable[..., Any]) -> Callable[..., Any]:
+    """Name a stage's calls on the timeline of Nsight Systems, if that has started this process."""
+    if "NVTX_INJECTION64_PATH" not in os.environ or gpu_obstacle():
+        return work
+    from cupyx.profiler import time_range
+
+    return cast(Callable[..., Any], time_range(stage)(work))
 
 
 def open_backend(device: Device, memory: str, gpu_memory_share: float) -> Callable[..., Backend]:

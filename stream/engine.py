@@ -14,7 +14,7 @@ from warptape.kernels.features.compiler import compile_features
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import END, EVENT, GAP, RESET, ROW, Records
 from warptape.stream.conflation import Conflater
-from warptape.stream.device import Device, open_backend
+from warptape.stream.device import Device, nvtx_range, open_backend
 from warptape.stream.exchanges import Exchanges
 from warptape.stream.instruments import Instruments
 from warptape.stream.models import Model
@@ -27,6 +27,8 @@ ALIGNMENT_BYTES = 64
 
 Claim = Callable[[int], NDArray[np.uint8]]
 """Gives that many bytes of aligned memory from `Engine.allocate`, for one batch's rows."""
+Watch = Callable[[str, Callable[..., Any]], Callable[..., Any]]
+"""Wraps the function that does a stage's work, to time it."""
 
 
 class Batch(NamedTuple):
@@ -54,6 +56,7 @@ class Engine:
         batch_max: int = 16_384,
         memory: Literal["auto", "pinned", "unified", "plain"] = "auto",
         gpu_memory_share: float = 0.8,
+        watch: Watch = nvtx_range,
     ) -> None:
         if not 1 <= batch_max <= BATCH_MAX:
             raise WarptapeError(f"max-batch must be from 1 to {BATCH_MAX:,}, not {batch_max}")
@@ -85,6 +88,9 @@ class Engine:
         self._row_bytes = [len(schema.columns) * np.dtype(schema.dtype).itemsize for schema in self.schemas]
         self.result_bytes_max = self._result_bytes([steps_max] * len(self.schemas))
         self._own_results: NDArray[np.uint8] | None = None
+        self._plan = watch("sequence", self._sequencer.plan)
+        self._run_features = watch("features", self._backend.run)
+        self._run_exchanges = watch("models" if self._models else "features", self._exchanges.run)
         self._warm_up()
 
     @property
@@ -107,7 +113,7 @@ class Engine:
             raise TypeError("events must be a contiguous array of EVENT records")
         self._admit()
         while len(events):
-            plan = self._sequencer.plan(events)
+            plan = self._plan(events)
             rows = self._run(plan, claim or self._claim_own)
             if plan.last_kind in (GAP, RESET):
                 self._interrupt(events[plan.records - 1])
@@ -184,8 +190,8 @@ class Engine:
         for slot in plan.new_books:
             self._backend.open_book(slot)
         if plan.step_count:
-            exchange = self._exchanges.run if self._exchanges.are_due(plan.step_count) else None
-            self._backend.run(plan.step_count, results, exchange)
+            exchange = self._run_exchanges if self._exchanges.are_due(plan.step_count) else None
+            self._run_features(plan.step_count, results, exchange)
             if self._backend.books:
                 self._sequencer.flag_book_faults(self._backend.book_faults)
         for index, header in enumerate(headers):
