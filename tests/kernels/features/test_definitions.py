@@ -25,16 +25,17 @@ WINDOWED = """
     realised_volatility(bid, {n}); parkinson({n}); garman_klass({n}); order_flow_imbalance({n})
     kyle_lambda({n}); amihud({n})"""
 OTHERS = """
-    price; size; last; side; bid; ask; bid_size; ask_size; mid; spread; microprice; imbalance
-    open; high; low; close; volume; abs(price - mid); sign(side); floor(size / 300); ceil(size / 300)
-    round(size / 7, 2); sqrt(imbalance); log(side); exp(spread); exp(size * 2); sin(pi * imbalance); cos(size)
-    tanh(1e-12 * size); max(price, bid); min(price, bid); size // 300; -size % 300; size ** 1.5; 1 / (size - 100)
-    where(spread < 0.02, 1, 0); spread <= 0.02; (price >= ask) | ~(size > 300) & (bid < 50); fill_null(bid, -1)
-    is_null(bid); when(bid, price); clip(price, 49.99, 50.01); cross_above(price, mid); cross_below(bid, vwap())
-    lag(bid); lag(bid, 0); latest(where(size > 700, price, null)); sma(sample(spread, close), 3); counted(bid)
-    skip(price, 9); elapsed(bid); smooth(mid, 3, 0.1); wilder(bid, 4); ema(ema(bid, 3), 3); accumulate(size)
-    running_max(bid); running_min(price); ewma_volatility(bid, 0.9); effective_spread(); trade_rate('2s')
-    vpin(250, 3); vpin(5000, 4); outlier(price, 10, 2); filter_outliers(price, 10, 2)"""
+    price; size; last; side; bid; ask; bid_size; ask_size; mid; spread; microprice; imbalance; open
+    high; low; close; volume; abs(price - mid); sign(side); floor(size / 300); ceil(size / 300)
+    round(size / 7, 2); sqrt(imbalance); log(side); exp(spread); exp(size * 2); sin(pi * imbalance)
+    cos(size); tanh(1e-12 * size); max(price, bid); min(price, bid); size // 300; -size % 300
+    size ** 1.5; 1 / (size - 100); where(spread < 0.02, 1, 0); spread <= 0.02
+    (price >= ask) | ~(size > 300) & (bid < 50); fill_null(bid, -1); is_null(bid); when(bid, price)
+    clip(price, 49.99, 50.01); cross_above(price, mid); cross_below(bid, vwap()); lag(bid); lag(bid, 0)
+    latest(where(size > 700, price, null)); sma(sample(spread, close), 3); counted(bid); skip(price, 9)
+    elapsed(bid); smooth(mid, 3, 0.1); wilder(bid, 4); ema(ema(bid, 3), 3); accumulate(size)
+    running_max(bid); running_min(price); ewma_volatility(bid, 0.9); effective_spread()
+    trade_rate('2s'); vpin(250, 3); vpin(5000, 4); outlier(price, 10, 2); filter_outliers(price, 10, 2)"""
 
 
 def formulas_in(text):
