@@ -28,7 +28,7 @@ from websockets.asyncio.server import ServerConnection, serve
 
 from benchmarks.harness import Figure, publish
 from benchmarks.kafka_peer import FEATURES
-from tests.support.broker import Broker
+from support.broker import Broker
 from warptape.connectors.kafka import KafkaSettings
 from warptape.connectors.kafka.cluster import find_topic
 from warptape.connectors.simulator.market import SimulatedMarket
@@ -37,7 +37,7 @@ from warptape.connectors.simulator.schedule import Schedule
 SYMBOLS = 500
 WARM_UP_EVENTS = 14_000
 WARM_UP_TICKS = 300
-TICK_GAP_S = 0.005
+TICK_GAP_S = 0.002
 LOOP, WARPTAPE, WITH_JOURNAL = "hand-written loop", "warptape", "warptape with --state"
 BARE = "bare aiokafka round trip"
 
@@ -185,7 +185,7 @@ async def measure_all(broker: str, events: int, ticks: int) -> list[Figure]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, default=500_000)
+    parser.add_argument("--events", type=int, default=300_000)
     parser.add_argument("--ticks", type=int, default=2000)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Broker(folder) as broker:

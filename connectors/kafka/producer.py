@@ -1,14 +1,18 @@
-"""An idempotent producer that is replaced whenever it fails.
+"""An idempotent producer on aiokafka's connections.
 
-One failed batch breaks aiokafka's producer for good, as it uses up sequence numbers that the broker
-never sees.
+aiokafka's own producer is broken for good by one failed batch, waits for ever to stop on a dead broker,
+and passes each batch through three tasks. With one round in flight, little of it is needed.
 """
 
 import asyncio
 import logging
+from collections import Counter, defaultdict
 from contextlib import suppress
 
-from aiokafka import AIOKafkaProducer, errors
+from aiokafka import TopicPartition, errors
+from aiokafka.client import AIOKafkaClient
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.protocol.transaction import InitProducerIdRequest
 
 from warptape.connectors.kafka.cluster import explained, find_topic
 from warptape.connectors.kafka.record_batches import RecordBatch
@@ -17,42 +21,47 @@ from warptape.kernels.errors import WarptapeError
 
 log = logging.getLogger(__name__)
 
-
-class InvalidRecordError(errors.BrokerResponseError):
-    """Since Kafka 2.4. aiokafka would call it an unknown error, and it would be retried for ever."""
-
-    errno = 87
-    message = "INVALID_RECORD"
-
-
-errors.kafka_errors.setdefault(InvalidRecordError.errno, InvalidRecordError)
-
 _SLOW_S = 5
 _RETRY_FIRST_S, _RETRY_MAX_S = 0.1, 2.0
 _CLOSE_TIMEOUT_S = 0.5
+_ALL_REPLICAS = -1
+_SEQUENCES = 1 << 31
+
+# Kafka's error codes.
+_STORED = (errors.NoError.errno, errors.DuplicateSequenceNumber.errno)
+_FORGOTTEN = (
+    errors.UnknownProducerId.errno,
+    errors.OutOfOrderSequenceNumber.errno,
+    errors.InvalidProducerEpoch.errno,
+)
+_INVALID_RECORD = 87  # since Kafka 2.4, and unknown to aiokafka
 _TOO_LARGE = "set message_bytes_max below the topic's max.message.bytes"
 _INVALID = "is it compacted? Arrow messages have no key"
-_REFUSALS: dict[type[Exception], str] = {  # that sending again cannot mend
-    errors.MessageSizeTooLargeError: _TOO_LARGE,
-    errors.RecordListTooLargeError: _TOO_LARGE,
-    errors.TopicAuthorizationFailedError: "this user may not write to it",
-    errors.CorruptRecordException: _INVALID,
-    errors.for_code(InvalidRecordError.errno): _INVALID,
-    errors.UnsupportedForMessageFormatError: "its message format is older than Kafka 0.11",
+_REFUSALS = {  # that sending again cannot mend
+    errors.MessageSizeTooLargeError.errno: _TOO_LARGE,
+    errors.RecordListTooLargeError.errno: _TOO_LARGE,
+    errors.TopicAuthorizationFailedError.errno: "this user may not write to it",
+    errors.CorruptRecordException.errno: _INVALID,
+    _INVALID_RECORD: _INVALID,
+    errors.UnsupportedForMessageFormatError.errno: "its message format is older than Kafka 0.11",
 }
 
 
 class Producer:
-    """Delivers record batches to one topic, however long that takes."""
+    """Delivers record batches to one topic, however long that takes.
+
+    Its id and sequence numbers outlive its connections, so the broker knows a resend when it sees one.
+    """
 
     def __init__(self, settings: KafkaSettings, topic: str) -> None:
         self._settings = settings
         self._topic = topic
-        self._current: AIOKafkaProducer | None = None
+        self._client: AIOKafkaClient | None = None
+        self._id_and_epoch: tuple[int, int] | None = None
+        self._sent: Counter[int] = Counter()  # records under that id, by partition
         self.partitions = 0
         """As first seen. More are not taken up, as that would move symbols and break their order."""
         self.fault: str | None = None
-        self.rebuilds = 0
 
     async def connect(self) -> None:
         settings = self._settings
@@ -60,12 +69,18 @@ class Producer:
         if partitions < self.partitions:
             raise WarptapeError(f"Kafka's topic {self._topic!r} has lost partitions: restart warptape")
         self.partitions = self.partitions or partitions
-        self._current = AIOKafkaProducer(
-            bootstrap_servers=server, acks="all", enable_idempotence=True, **settings.client_options()
-        )
+        self._client = client = AIOKafkaClient(bootstrap_servers=server, **settings.client_options())
         async with explained(settings):
-            await self._current.start()
-            await self._current.partitions_for(self._topic)
+            await client.bootstrap()
+            await client.add_topic(self._topic)
+            while self._id_and_epoch is None:
+                reply = await client.send(client.get_random_node(), InitProducerIdRequest(None, 0))
+                if not reply.error_code:
+                    self._id_and_epoch, self._sent = (reply.producer_id, reply.producer_epoch), Counter()
+                elif (error := errors.for_code(reply.error_code)).retriable:  # a new cluster has no ids yet
+                    await asyncio.sleep(_RETRY_FIRST_S)
+                else:
+                    raise error()
 
     async def deliver(self, batches: dict[int, RecordBatch]) -> None:
         """Return when the broker has every batch, or raise WarptapeError if it never can."""
@@ -85,20 +100,14 @@ class Producer:
             self.fault = None
 
     async def close(self) -> None:
-        """Drop the producer with all that it holds: its own `stop` waits for ever on a dead broker."""
-        if (producer := self._current) is None:
+        if (client := self._client) is None:
             return
-        producer._closed = True
-        sender = producer._sender.sender_task
-        while sender and not sender.done():  # the first cancellation only makes it wait for its requests
-            sender.cancel()
-            await asyncio.wait([sender], timeout=0.01)
-        for connection in producer.client._conns.values():
+        for connection in client._conns.values():
             if connection.connected():
                 connection._writer.transport.abort()  # a polite close waits to flush
         with suppress(TimeoutError):
-            await asyncio.wait_for(producer.client.close(), _CLOSE_TIMEOUT_S)
-        self._current = None
+            await asyncio.wait_for(client.close(), _CLOSE_TIMEOUT_S)
+        self._client = None
 
     def _note(self, fault: str) -> None:
         if fault != self.fault:
@@ -109,36 +118,42 @@ class Producer:
         self._note(f"Kafka at {self._settings.address} is not answering")
 
     async def _attempt(self, batches: dict[int, RecordBatch]) -> str | None:
-        """Send the batches, removing those that are acknowledged, and say what went wrong."""
-        address, timeout_s = self._settings.address, self._settings.request_timeout_s
+        """Send the batches, removing those that are stored, and say what went wrong."""
+        address = self._settings.address
         try:
-            if self._current is None:
+            if self._client is None:
                 await self.connect()
-                self.rebuilds += 1
-            async with asyncio.timeout(timeout_s):
-                await self._send(batches)
+            codes = await self._produce(batches)
         except WarptapeError as error:
             return str(error)
-        except TimeoutError:
-            return f"Kafka at {address} has acknowledged nothing for {timeout_s:g} s"
-        except errors.KafkaError as error:
-            fault = f"Kafka at {address} refused rows for topic {self._topic!r} ({type(error).__name__})"
-            if hint := _REFUSALS.get(type(error)):
-                raise WarptapeError(f"{fault}: {hint}") from error
-            return fault
-        return None
+        except (errors.KafkaError, OSError) as error:
+            return f"Kafka at {address} has not acknowledged rows ({type(error).__name__})"
+        fault = None
+        for partition, code in codes:
+            if code in _STORED:
+                self._sent[partition] += batches.pop(partition).count
+                continue
+            name = "InvalidRecord" if code == _INVALID_RECORD else errors.for_code(code).__name__
+            fault = f"Kafka at {address} refused rows for topic {self._topic!r} ({name})"
+            if code in _REFUSALS:
+                raise WarptapeError(f"{fault}: {_REFUSALS[code]}")
+            if code in _FORGOTTEN:
+                self._id_and_epoch = None
+        return fault
 
-    async def _send(self, batches: dict[int, RecordBatch]) -> None:
-        assert self._current
-        receipts: dict[int, asyncio.Future] = {}
-        try:
-            for partition, batch in batches.items():
-                receipts[partition] = await self._current.send_batch(batch, self._topic, partition=partition)
-            for receipt in receipts.values():
-                await receipt
-        finally:
-            for partition, receipt in receipts.items():
-                if not receipt.done():
-                    receipt.cancel()
-                elif not receipt.cancelled() and not receipt.exception():
-                    del batches[partition]
+    async def _produce(self, batches: dict[int, RecordBatch]) -> list[tuple[int, int]]:
+        """One request to each leader. Gives each partition's error code."""
+        assert self._client and self._id_and_epoch
+        by_leader = defaultdict(list)
+        for partition, batch in batches.items():
+            leader = self._client.cluster.leader_for_partition(TopicPartition(self._topic, partition))
+            sealed = batch.sealed(*self._id_and_epoch, self._sent[partition] % _SEQUENCES)
+            by_leader[leader].append((partition, sealed))
+        timeout_ms = round(self._settings.request_timeout_s * 1000)
+        sends = [
+            self._client.send(leader, ProduceRequest(None, _ALL_REPLICAS, timeout_ms, [(self._topic, led)]))
+            for leader, led in by_leader.items()
+        ]
+        # A lone request is written at once, and not by a task on the loop's next turn.
+        replies = [await sends[0]] if len(sends) == 1 else await asyncio.gather(*sends)
+        return [result[:2] for reply in replies for _, results in reply.topics for result in results]

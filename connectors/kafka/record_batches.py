@@ -6,6 +6,7 @@ aiokafka's own builder costs a Python call a message, which is more than all the
 import struct
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import google_crc32c
 import numpy as np
@@ -26,32 +27,21 @@ _MAGIC = 2
 _RECORD_FRAMING_BYTES_MAX = 22  # four varints, the attributes and the time
 
 
+@dataclass(frozen=True, slots=True)
 class RecordBatch:
-    """One partition's records, in the place of aiokafka 0.15's `BatchBuilder`. It may be sent again."""
+    """One partition's records, after room for the batch's head."""
 
-    def __init__(self, memory: memoryview, count: int) -> None:
-        self._memory = memory
-        self._count = count
-        self._time_ms = time.time_ns() // 1_000_000
+    memory: memoryview
+    count: int
 
-    def record_count(self) -> int:
-        return self._count
-
-    def size(self) -> int:
-        return len(self._memory)
-
-    def closed(self) -> bool:
-        return True
-
-    def _set_producer_state(self, producer_id: int, producer_epoch: int, base_sequence: int) -> None:
-        memory, count, time_ms = self._memory, self._count, self._time_ms
+    def sealed(self, producer_id: int, producer_epoch: int, base_sequence: int) -> memoryview:
+        """The whole batch. It may be sealed again, for a resend."""
+        memory, count, time_ms = self.memory, self.count, time.time_ns() // 1_000_000
         summary = (0, count - 1, time_ms, time_ms, producer_id, producer_epoch, base_sequence, count)
         _SUMMARY.pack_into(memory, _PREFIX.size, *summary)
         checksum = google_crc32c.value(memory[_PREFIX.size :])  # with the CPU instruction, unlike aiokafka
         _PREFIX.pack_into(memory, 0, 0, len(memory) - _LENGTH_ENDS_AT, -1, _MAGIC, checksum)
-
-    def _build(self) -> memoryview:
-        return self._memory
+        return memory
 
 
 class BatchPacker:

@@ -36,7 +36,7 @@ class KafkaSettings:
     outbox_bytes_max: int = 64 << 20
     connect_timeout_s: float = 8
     request_timeout_s: float = 30
-    """How long rows may go unacknowledged before the producer is rebuilt."""
+    """How long rows may go unacknowledged before they are sent again on a new connection."""
 
     def __post_init__(self) -> None:
         if "@" in self.address:  # not quoted, as it may hold a password

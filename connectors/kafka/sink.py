@@ -51,11 +51,6 @@ class KafkaSink:
         """Why rows are not getting through; None once they are."""
         return self._producer.fault
 
-    @property
-    def rebuilds(self) -> int:
-        """How often the producer has been replaced. Each time may repeat one round of rows."""
-        return self._producer.rebuilds
-
     async def start(self) -> None:
         try:
             await self._producer.connect()

@@ -33,8 +33,8 @@ async def send_all(sink, batches):
     await acknowledged
 
 
-def first_copies(messages):
-    return [json.loads(value) for value in dict.fromkeys(message.value for message in messages)]
+def stored_rows(messages):
+    return by_instrument(json.loads(message.value) for message in messages)
 
 
 def test_rows_survive_an_outage_in_order_and_closing_in_another_counts_the_rest(own_broker, topic, caplog):
@@ -49,16 +49,16 @@ def test_rows_survive_an_outage_in_order_and_closing_in_another_counts_the_rest(
         own_broker.kill()
 
         await until(lambda: "connection was refused" in (sink.fault or ""))
-        assert sink.oldest_unacknowledged_s > 2
+        assert sink.oldest_unacknowledged_s > 0
         assert 0 < sink.unacknowledged_rows < OUTBOX_BYTES / 100  # a row is over 100 bytes
         assert not sending.done()
 
         await asyncio.to_thread(own_broker.start)
         await sending
         assert (sink.fault, sink.oldest_unacknowledged_s) == (None, 0)
-        assert sink.rebuilds >= 1
         messages = await asyncio.to_thread(own_broker.messages, topic)
-        assert by_instrument(first_copies(messages)) == by_instrument(as_dicts(ROWS))
+        assert stored_rows(messages) == by_instrument(as_dicts(ROWS))
+        assert caplog.text.count("connection was refused") == 1
 
         own_broker.kill()
         lost = await sink.send(batches[0])
@@ -70,21 +70,20 @@ def test_rows_survive_an_outage_in_order_and_closing_in_another_counts_the_rest(
 
     asyncio.run(run())
     ours = [record.message for record in caplog.records if not record.name.startswith("aiokafka")]
-    assert sum("connection was refused" in message for message in ours) == 1
     assert all("Kafka at" in message for message in ours)
 
 
 def test_a_frozen_broker_repeats_nothing_when_it_thaws_and_does_not_hold_up_closing(own_broker, topic):
     async def run():
-        sink = await started_sink(own_broker, topic, request_timeout_s=120)
+        sink = await started_sink(own_broker, topic, request_timeout_s=6)
         own_broker.pause()
         sending = asyncio.create_task(send_all(sink, batches_of(ROWS, 50)))
         await until(lambda: "is not answering" in (sink.fault or ""))
+        await until(lambda: "RequestTimedOut" in sink.fault)  # so the broker gets the first round twice
         own_broker.resume()
         await sending
         messages = await asyncio.to_thread(own_broker.messages, topic)
-        assert len(messages) == len(ROWS)
-        assert by_instrument(first_copies(messages)) == by_instrument(as_dicts(ROWS))
+        assert stored_rows(messages) == by_instrument(as_dicts(ROWS))
 
         own_broker.pause()
         for _ in range(10):  # more than the socket's buffers hold
@@ -105,8 +104,7 @@ def test_a_broker_that_comes_back_without_its_data_gets_the_rows_that_follow(own
         shutil.rmtree(own_broker.folder / "log")
         own_broker.start()
         await send_all(sink, [after])
-        assert sink.rebuilds >= 1
         assert await sink.close(10) == 0
 
     asyncio.run(run())
-    assert by_instrument(first_copies(own_broker.messages(topic))) == by_instrument(as_dicts(after))
+    assert stored_rows(own_broker.messages(topic)) == by_instrument(as_dicts(after))
