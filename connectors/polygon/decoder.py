@@ -26,7 +26,7 @@ from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 
 _NO_ARRIVALS = np.empty(0, np.int64)
-_SPILL_RECORDS_MIN = 4096
+_SPILL_RECORDS_MIN = 64
 
 
 class PolygonDecoder:
@@ -62,15 +62,11 @@ class PolygonDecoder:
         self._queue([memoryview(block)[: len(block) - block.endswith(b"\n")]] if block else [], _NO_ARRIVALS)
 
     def read_into(self, events: Records) -> int:
-        if not len(self._spilled):
-            if self._offset == self._end:
-                return 0
-            if written := self._scan(events):
-                return written
-            self._spill(len(events))
-        count = min(len(events), len(self._spilled))
-        events[:count], self._spilled = self._spilled[:count], self._spilled[count:]
-        return count
+        written = self._scan(events, self._take_spilled(events))
+        if not written and self._offset < self._end:
+            self._spill()
+            return self._take_spilled(events)
+        return written
 
     def snapshot(self) -> dict[str, Any]:
         """Nothing: no frame's meaning depends on an earlier one."""
@@ -84,16 +80,21 @@ class PolygonDecoder:
         self._offset, self._end = 0, len(self._text) - len(PADDING)
         self._lines_before, self._line = self._lines_before + self._line, 0
 
-    def _spill(self, too_few: int) -> None:
+    def _spill(self) -> None:
         """Decode a frame that is larger than the caller's array into one of our own."""
-        size = max(too_few, _SPILL_RECORDS_MIN)
+        size = _SPILL_RECORDS_MIN
         while not len(self._spilled) and self._offset < self._end:
             spare = np.empty(size, EVENT)
-            self._spilled, size = spare[: self._scan(spare)], 4 * size
+            self._spilled, size = spare[: self._scan(spare, 0)], 4 * size
 
-    def _scan(self, events: Records) -> int:
-        """Write as many whole frames as fit."""
-        written, stop = 0, DONE
+    def _take_spilled(self, events: Records) -> int:
+        if count := min(len(events), len(self._spilled)):
+            events[:count], self._spilled = self._spilled[:count], self._spilled[count:]
+        return count
+
+    def _scan(self, events: Records, written: int) -> int:
+        """Write as many whole frames as fit, after the records that are there."""
+        stop = NO_ROOM if len(self._spilled) else DONE
         while self._offset < self._end and stop != NO_ROOM:
             stop, self._offset, written = self._run(
                 self._text, self._offset, self._end, False, events, written

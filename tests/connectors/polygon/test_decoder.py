@@ -75,7 +75,6 @@ def test_a_bar_ends_at_its_time_and_prefers_its_exact_volume():
     assert only(bar | {"dv": "10.5"}) == Event(
         BAR, "AAA", None, NS + 60 * 10**9, (2, 4, 1, 3, 10.5), 0, 0, NS
     )
-    assert only(bar | {"dv": 9999.5}).values[4] == 10  # a future's traded value
 
 
 def test_a_crypto_trade_has_a_venue_a_side_and_the_vendors_arrival_time():
@@ -101,6 +100,32 @@ def test_a_book_message_is_a_whole_snapshot_of_one_venue():
 def test_a_forex_quote_has_prices_without_sizes():
     event = only({"ev": "C", "p": "EUR/USD", "x": "44", "a": 1.2, "b": 1.1, "t": MS})
     assert event == Event(QUOTE, "EUR/USD", None, NS, (1.1, None, 1.2, None), ROUND_THE_CLOCK)
+
+
+def test_options_and_futures_have_trades_and_quotes():
+    quote = {"ev": "Q", "bp": 9.5, "bs": 3, "bt": MS - 5, "ap": 9.75, "as": 4, "at": MS - 7, "t": MS, "q": 8}
+    for symbol in ("O:SPY261218C00650000", "ESZ6"):
+        sale = {"ev": "T", "sym": symbol, "x": 302, "p": 9.5, "s": 2, "c": [233], "t": MS, "q": 7}
+        assert only(sale) == Event(TRADE, symbol, None, NS, (9.5, 2), REGULAR_TRADE)
+        assert only(quote | {"sym": symbol}) == Event(QUOTE, symbol, None, NS, (9.5, 3, 9.75, 4))
+
+
+@pytest.mark.parametrize(
+    ("keys", "seconds", "volume", "flags"),
+    [
+        ({"ev": "A", "sym": "O:SPY261218C00650000", "v": 5, "av": 90, "e": MS + 1000}, 1, 5, 0),
+        ({"ev": "AM", "sym": "I:SPX", "op": 7, "e": MS + 60_000}, 60, None, 0),
+        ({"ev": "AM", "sym": "ESZ6", "v": 5, "dv": 15.5, "n": 2, "e": MS + 60_000}, 60, 5, 0),
+        ({"ev": "CA", "pair": "EUR/USD", "v": 5}, 60, 5, ROUND_THE_CLOCK),
+        ({"ev": "CAS", "pair": "EUR/USD", "v": 5}, 1, 5, ROUND_THE_CLOCK),
+        ({"ev": "XA", "pair": "BTC-USD", "v": 0.5, "e": MS + 60_000}, 60, 0.5, ROUND_THE_CLOCK),
+        ({"ev": "XAS", "pair": "BTC-USD", "v": 0.5, "e": MS + 1000}, 1, 0.5, ROUND_THE_CLOCK),
+    ],
+)
+def test_every_market_has_bars(keys, seconds, volume, flags):
+    symbol, end = keys.get("sym") or keys["pair"], NS + seconds * 10**9
+    event = only(keys | {"o": 2, "h": 4, "l": 1, "c": 3, "s": MS})
+    assert event == Event(BAR, symbol, None, end, (2, 4, 1, 3, volume), flags, 0, NS)
 
 
 def test_values_and_estimates_set_prices_and_never_mix_with_trades():
