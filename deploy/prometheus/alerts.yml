@@ -40,7 +40,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: Frames arrive faster than rows leave. The latency by stage shows where.
+          summary: Frames arrive faster than rows leave. The live page names the slow stage.
       - alert: WarptapeReconnecting
         expr: increase(warptape_feed_reconnects_total[10m]) > 3
         labels: {severity: warning}

@@ -1,45 +1,175 @@
-"""The examples and tables in the README and in the pages on configuration and Python."""
+"""Every page's examples, in order, in a folder of sample files.
+
+| Example | Is |
+|---|---|
+| `toml` | Loaded and compiled; saved too, if its first line is `# NAME.toml` |
+| `python` | Run, after the page's earlier ones |
+| a `warptape` command in `sh` | Run, if it is one of `OFFLINE` and names no absolute path. Others are only parsed |
+| `tail` or `python` that reads `localhost:9092` | Run against the test broker until it prints a row |
+
+A block that follows the line `<!-- not run: REASON -->` is only parsed.
+"""
 
 import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
 import pytest
+import typer.main
 
-import warptape
-from warptape.settings import Settings
+from support.command import COMMAND, running, warptape
+from warptape import FeatureStream
+from warptape.cli import cli
+from warptape.settings import Settings, load_settings
 from warptape.settings.kafka import KafkaSection
 from warptape.settings.outputs import ModelSection
 from warptape.settings.root import HealthSection, LimitsSection
 
 ROOT = Path(__file__).parents[2]
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+}
+OFFLINE = {
+    "demo": ["--seconds", "1", "--http", "off"],
+    "replay": ["--speed", "max"],
+    "features": [],
+    "sweep": [],
+}
+"""With what makes each quick."""
+BROKER = "localhost:9092"
+FORMULAS = "docs/functions.md"  # its blocks only look like Python
 
 
-def examples(page, language):
-    found = re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert found
-    return found
+class Example(NamedTuple):
+    language: str
+    text: str
+    is_run: bool
 
 
-@pytest.fixture(autouse=True)
-def folder_with_trades(tmp_path, monkeypatch):
+def examples(page):
+    """A block of shell gives one example for each `warptape` command."""
+    for mark, language, text in re.findall(r"(<!-- not run: .+ -->\s+)?```(\w+)\n((?s:.*?))```", PAGES[page]):
+        if language == "sh":
+            lines = re.findall(
+                r"^(?:\w+=\S+ )*(?:uv run )?warptape (.*)", text.replace("\\\n", ""), re.MULTILINE
+            )
+            yield from (Example(language, line, not mark) for line in lines)
+        else:
+            yield Example(language, text, not mark and page != FORMULAS)
+
+
+def words_of(command):
+    return shlex.split(re.split(r" (?:[|>]|&$|& )", command)[0], comments=True)
+
+
+def reads_kafka(example):
+    is_reader = example.language == "python" or example.text.startswith("tail ")
+    return example.is_run and is_reader and BROKER in example.text
+
+
+@pytest.fixture
+def samples(tmp_path, monkeypatch):
+    """Files with the names that pages use. Tables are NAME.csv, NAME.csv.gz and NAME.parquet."""
+    random, count = np.random.default_rng(1), 3000
+    price = (100 + random.normal(0, 0.2, count).cumsum()).round(2)
+    common = {
+        "symbol": np.resize(["AAPL", "AMD", "MSFT", "SPY"], count),
+        "timestamp": 1773151200 + np.arange(count) // 4 * 60,
+    }
+    tables = {
+        "trades": {"price": price, "size": random.integers(1, 9, count) * 100},
+        "quotes": {"bid": price - 0.01, "ask": price + 0.01, "bid_size": 100, "ask_size": 300},
+        "bars": {"open": price, "high": price + 0.1, "low": price - 0.1, "close": price, "volume": 500},
+    }
     monkeypatch.chdir(tmp_path)
-    Path("trades.csv").write_text("timestamp,price,size\n1773151200,10,100\n1773151201,12,100\n")
+    Path("history").mkdir()
+    for name, columns in tables.items():
+        table = pd.DataFrame(common | columns)
+        table.to_parquet(f"{name}.parquet")
+        for path in (f"{name}.csv", f"{name}.csv.gz", f"history/{name}.csv"):
+            table.to_csv(path, index=False)
+    shutil.copytree(ROOT / "configs", "configs")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_python_examples_run(page):
-    exec("\n".join(examples(page, "python")), {})
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_the_examples_work(page, samples):
+    namespace = {"__name__": "__main__"}
+    for example in examples(page):
+        language, text, is_run = example
+        if language == "python":
+            code = compile(text, page, "exec")
+            if is_run and not reads_kafka(example):
+                exec(code, namespace)
+        elif language == "toml":
+            tomllib.loads(text)
+            path = Path(named[1] if (named := re.match(r"# ([\w-]+\.toml)", text)) else "example.toml")
+            path.write_text(text)
+            for output in load_settings(path).all_outputs() if is_run else ():
+                FeatureStream(config=path, output=output, device="cpu").close()
+        elif language == "sh":
+            name, *words = words_of(text)
+            is_local = not any(word.startswith(("/", "~", "--kafka")) for word in words)
+            if is_run and name in OFFLINE and is_local:
+                warptape(name, *words, *OFFLINE[name])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/configuration.md"])
-def test_the_configurations_give_rows(page):
-    for text in examples(page, "toml"):
-        Path("my.toml").write_text(text)
-        assert warptape.replay("trades.csv", config="my.toml")["flow"].to_pylist() == [0, 100]
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_commands_have_real_options(page):
+    commands = typer.main.get_command(cli).commands
+    in_blocks = [example.text for example in examples(page) if example.language == "sh"]
+    for name, *words in map(words_of, in_blocks + re.findall(r"`warptape ([a-z][^`\n]*)`", PAGES[page])):
+        options = {
+            spelling
+            for option in commands[name].params
+            for spelling in (*option.opts, *option.secondary_opts)
+        }
+        assert {word for word in words if re.fullmatch("--?[a-z][a-z0-9-]*", word)} <= {*options, "--help"}
+
+
+def test_links_lead_somewhere():
+    def is_there(page, target, anchor):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        if not (anchor and path.exists()):
+            return path.exists()
+        titles = re.findall("^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+        return anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+    pattern = r"\]\((?!http)([\w./-]*)#?([\w-]*)\)"
+    links = [(page, *link) for page, text in PAGES.items() for link in re.findall(pattern, text)]
+    assert links and [link for link in links if not is_there(*link)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert {page for page in PAGES if f"]({page}" not in PAGES["README.md"]} == {"README.md"}
+
+
+def test_the_kafka_examples_print_rows_of_the_readmes_features(broker, topic, tmp_path):
+    config = next(example.text for example in examples("README.md") if example.language == "toml")
+    (tmp_path / "my.toml").write_text(config + 'vwap = "vwap()"\n')
+    service = ["demo", "-c", "my.toml", "--seconds", 0, "--rate", 500, "--http", "off"]
+    with running(*service, "--kafka", broker.address, "--topic", topic, cwd=tmp_path):
+        for language, text, _ in filter(reads_kafka, (each for page in PAGES for each in examples(page))):
+            text = text.replace(BROKER, broker.address).replace("warptape.features", topic)
+            is_code = language == "python"
+            command = (
+                [sys.executable, "-uc", text] if is_code else [*COMMAND, *words_of(text), "--topic", topic]
+            )
+            with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as reader:
+                try:
+                    assert re.search(rb"\d{19}", reader.stdout.readline()), text
+                finally:
+                    reader.kill()
 
 
 def test_every_key_is_documented():
-    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("configuration", "deployment"))
+    pages = "".join(text for page, text in PAGES.items() if page.startswith("docs"))
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", pages))))
     for section in (Settings, ModelSection, KafkaSection, LimitsSection, HealthSection):
         assert section.model_fields.keys() <= words

@@ -17,7 +17,7 @@ TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warp
 def tool():
     def find(name):
         refuse = pytest.fail if os.environ.get("CI") else pytest.skip
-        return shutil.which(name, path=TOOLS) or refuse(f"needs {name}: run .ci/install-deploy-tools")
+        return shutil.which(name, path=TOOLS) or refuse(f"needs {name}: run .ci/install-tools")
 
     return find
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.broker import free_ports
+from support.command import get_json, wait_until
 from support.image import ROOT, stage
 
 pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads packages: set CI=true to run it")
@@ -45,13 +47,33 @@ def by_the_images_steps(folder):
     shutil.rmtree(source)
 
 
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize("install", [from_wheel, from_git_url, by_the_images_steps])
+def files_in(package):
+    return {path.relative_to(package) for path in package.rglob("*.*") if path.suffix != ".pyc"}
+
+
+def test_the_images_steps_install_every_file(tmp_path):
+    by_the_images_steps(tmp_path)
+    (package,) = tmp_path.glob("venv/lib/*/site-packages/warptape")
+    assert Path("py.typed") in files_in(package)
+    for folder in ("app", "configs", "connectors", "kernels", "research", "stream"):
+        assert files_in(ROOT / folder) <= files_in(package if folder == "app" else package / folder)
+    assert "demo" in run(tmp_path / "venv/bin/warptape", "--help", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("install", [from_wheel, from_git_url])
 def test_the_demo_and_a_replay_work_once_installed(tmp_path, install):
     install(tmp_path)
     command = tmp_path / "venv/bin/warptape"
-    assert "score" in run(command, "demo", "--seconds", "3", "--http", "127.0.0.1:0", cwd=tmp_path)
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([command, "demo", "--seconds", "0", "--http", address], **options) as demo:
+        try:
+            wait_until(lambda: demo.poll() or (get_json(f"http://{address}/features/SPY") or {}).get("score"))
+        finally:
+            demo.terminate()
+            summary, messages = demo.communicate()
+    assert demo.returncode == 0 and "score" in summary, messages
+    assert messages.count("using the CPU: CuPy is not installed") == 1
     (tmp_path / "AAA.csv").write_text("timestamp,price,size\n1773151200,10,100\n1773151201,12,100\n")
     rows = run(command, "replay", "AAA.csv", "-c", "stocks", "--out", "-", cwd=tmp_path).splitlines()
     assert [json.loads(row)["session_vwap"] for row in rows] == [10, 11]
-    assert list(tmp_path.glob("venv/lib/*/site-packages/warptape/py.typed"))

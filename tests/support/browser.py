@@ -13,7 +13,7 @@ _QUIET = ["--disable-background-networking", "--disable-component-update", "--di
 def chromium():
     path = shutil.which("chromium") or shutil.which("google-chrome")
     if not path:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium or google-chrome on PATH")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium: run .ci/install-tools")
     from playwright.sync_api import sync_playwright
 
     with (

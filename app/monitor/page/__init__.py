@@ -13,6 +13,7 @@ import numpy as np
 import orjson
 from aiohttp import web
 
+from warptape.kernels.errors import WarptapeError
 from warptape.monitor.health import assess
 from warptape.monitor.history import BOUNDS_NS, History
 from warptape.monitor.latest import LatestRows
@@ -101,7 +102,8 @@ class Page:
         if not (pipeline and latest.has_row(slot)):
             raise web.HTTPNotFound
         book = None
-        with suppress(TimeoutError):  # the book is read between batches, and an overloaded engine has many
+        # The book is read between batches. An overloaded engine has many, and a failed one reports itself.
+        with suppress(TimeoutError, WarptapeError):
             async with asyncio.timeout(_BOOK_WAIT_S):
                 book = await pipeline.peek(partial(pipeline.engine.depth, slot, _BOOK_LEVELS))
         expressions = self._section(latest).features

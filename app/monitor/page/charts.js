@@ -62,7 +62,9 @@ export function drawTrail(trail, columns) {
   draw("price", traces, layout, "Choose columns to chart");
 }
 
-export function drawDepth([bids, asks]) {
+export function drawDepth(book) {
+  if (!book) return draw("depth", [], {}, "The engine is too busy<br>to show its book.");
+  const [bids, asks] = book;
   const side = (name, colour, levels) => {
     let total = 0;
     const [prices, sizes] = [levels.map(([price]) => price), levels.map(([, size]) => (total += size))];

@@ -157,7 +157,7 @@ async function updateInstrument() {
     button.style.setProperty("--colour", charts.LINE_COLOURS[place] ?? "");
   });
   charts.drawTrail(remember(slot, row), view.charted);
-  if (book) charts.drawDepth(book);
+  charts.drawDepth(book);
 }
 
 /** A row holds only features, so the price is the one that is a bare price. A score goes with it, if there is one. */
