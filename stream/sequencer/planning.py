@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels import records
-from warptape.kernels.addresses import event_at, ints_at, row_at, step_at
+from warptape.kernels.addresses import event_at, ints_at, prefetch, row_at, step_at
 from warptape.kernels.features.calendar import DAY_S
 from warptape.kernels.features.triggers import BOOK_LEVEL, BOOK_MESSAGE, QUOTE_EVENT
 from warptape.kernels.jit import kernel, subroutine
@@ -14,9 +14,12 @@ from warptape.kernels.primitives.book import SNAPSHOT_STARTS
 from warptape.kernels.records import ADDS_VOLUME, CROSSED, LATE, NO_TIME, SECOND_NS, SETS_HIGH_LOW, SETS_LAST
 from warptape.stream.sequencer.bars import add_source_bar, add_trade, close_due_bars
 from warptape.stream.sequencer.layout import (
+    INSTRUMENT,
     LATE_TRADE,
     NEVER,
     NO_FAULT,
+    OPEN_BAR,
+    SERIES,
     TIME_AHEAD,
     TOO_MANY_BOOKS,
     desk_at,
@@ -31,6 +34,8 @@ AHEAD_MAX_NS = 60 * SECOND_NS
 BOOKS_MAX = 8192
 REGULAR_HOURS_S = (9 * 3600 + 1800, 16 * 3600)
 NO_SUCH_INSTRUMENT = -1
+PREFETCH_EVENTS = 12
+INSTRUMENT_BYTES, SERIES_BYTES, OPEN_BAR_BYTES = INSTRUMENT.itemsize, SERIES.itemsize, OPEN_BAR.itemsize
 
 
 @kernel
@@ -45,6 +50,7 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
         desk.row_counts[output] = 0
     market_events = 0
     for index in range(count):
+        _fetch_ahead(desk, event_at(events, min(index + PREFETCH_EVENTS, count - 1)))
         event = event_at(events, index)
         kind = event.kind
         if kind == records.GAP or kind == records.RESET:
@@ -68,6 +74,16 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
         else:
             _add_tick(desk, event, is_timely, is_whole_event)
     return count, market_events, 0
+
+
+@subroutine
+def _fetch_ahead(desk: Any, event: Any) -> None:
+    """A whole market's records do not fit the nearest caches."""
+    prefetch(desk.instruments + event.instrument * INSTRUMENT_BYTES)
+    first_series = event.instrument * desk.length_count * (event.kind == records.TRADE)
+    prefetch(desk.series + first_series * SERIES_BYTES)
+    for line in range(3):
+        prefetch(desk.bars + first_series * desk.open_bars_max * OPEN_BAR_BYTES + 64 * line)
 
 
 @subroutine

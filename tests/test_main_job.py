@@ -1,0 +1,72 @@
+"""Real ticks, from a websocket through books, indicators and a model to a Kafka consumer."""
+
+import io
+import json
+import subprocess
+import time
+from importlib.resources import files
+
+import numpy as np
+import pyarrow.json
+import pyarrow.parquet as pq
+import pytest
+
+from support.command import COMMAND, warptape
+from support.events import GPU
+from support.models import lstm_model
+from support.service import Service
+
+MODEL = """
+[models.score]
+file = "model.onnx"
+inputs = ["bar_return", "bar_zscore_20", "quote_imbalance"]
+window = 30
+on = "bar"
+"""
+
+
+def assert_agree(actual, expected):
+    identity = [(name, "ascending") for name in ("symbol", "seq")]
+    actual, expected = actual.sort_by(identity), expected.sort_by(identity)
+    for name in ("symbol", "seq", "ts", "flags"):
+        assert actual[name].to_pylist() == expected[name].to_pylist(), name
+    for name in (field.name for field in expected.schema if field.type == "double"):
+        ours, theirs = (table[name].to_numpy() for table in (actual, expected))
+        assert np.isfinite(theirs).any(), name
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-5 if name == "score" else 0, err_msg=name)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_the_real_day_reaches_a_kafka_consumer_as_the_cpu_replays_it(
+    device, real_inputs, broker, topic, tmp_path
+):
+    day, config, report = real_inputs / "stocks.jsonl", tmp_path / "config.toml", tmp_path / "report.json"
+    config.write_text((files("warptape.configs") / "stocks.toml").read_text() + MODEL)
+    (tmp_path / "model.onnx").write_bytes(lstm_model(3, units=(32, 32)))
+    warptape(
+        "replay", day, "-c", config, "--device", "cpu", "--out", tmp_path / "rows.parquet", "--report", report
+    )
+    events = json.loads(report.read_text())["events"]
+    assert events > 2_000_000
+
+    with subprocess.Popen([*COMMAND, "simulate", day, "--port", "0"], stdout=subprocess.PIPE) as simulator:
+        try:
+            url = f"ws://127.0.0.1:{int(simulator.stdout.readline())}/stocks"
+            options = ("-c", config, "--device", device, "--kafka", broker.address, "--topic", topic)
+            with Service(url, *options) as service:
+                service.wait_for(lambda: time.sleep(0.5) or service.metric("events_total") >= events)
+                assert f"on the {device.upper()}" in service.stop()
+        finally:
+            simulator.kill()
+    lines = b"\n".join(message.value for message in broker.messages(topic))
+    assert_agree(pyarrow.json.read_json(io.BytesIO(lines)), pq.read_table(tmp_path / "rows.parquet"))
+
+
+@pytest.mark.gpu
+def test_real_depth_gives_the_same_rows_on_both_devices(real_inputs, tmp_path):
+    paths = real_inputs / "book.csv", real_inputs / "book_trades.csv"
+    features = ("mid", "depth(BID, 10)", "depth_imbalance_within(10)", "rolling_sum(side * size, '1m')")
+    options = ("--on", "book", *(f"-ff{index}={each}" for index, each in enumerate(features)))
+    for device in ("cpu", "gpu"):
+        warptape("replay", *paths, *options, "--device", device, "--out", tmp_path / f"{device}.parquet")
+    assert_agree(*(pq.read_table(tmp_path / f"{device}.parquet") for device in ("gpu", "cpu")))
