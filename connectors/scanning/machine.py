@@ -1,8 +1,8 @@
 """The few machine operations that scanning needs and Numba does not offer.
 
 Scanners walk raw addresses, which spares them an array's reference counts and index checks. They
-stay in bounds by one rule: every text ends with a line end and PADDING, no scanner steps over a
-line end, and no load reaches more than 16 bytes past where a scanner stands.
+stay in bounds by one rule: every line is followed by at least PADDING's length, no scanner steps over
+a line end, and no load reaches more than 16 bytes past where a scanner stands.
 """
 
 from collections.abc import Callable
@@ -68,10 +68,16 @@ def word_at(builder: Any, address: Any) -> Any:
 
 @_on_address(types.int64)
 def digit_run(builder: Any, address: Any) -> Any:
-    """How many digits come next, by one vector comparison."""
-    values = _load(builder, address, _BYTES)
-    stops = builder.or_(_compare(builder, values, "<", ord("0")), _compare(builder, values, ">", ord("9")))
-    return _count_before(builder, stops)
+    """How many digits come next. Most runs end within a word, whose sums answer sooner than a vector."""
+    values = builder.xor(_load(builder, address, _WORD), _WORD(word_of(b"0" * 8)))
+    above_nine = builder.or_(values, builder.add(values, _WORD(word_of(b"\x76" * 8))))
+    stops = builder.and_(above_nine, _WORD(word_of(b"\x80" * 8)))
+    count = alloca_once_value(builder, builder.lshr(builder.cttz(stops, ir.IntType(1)(1)), _WORD(3)))
+    with builder.if_then(builder.icmp_unsigned("==", stops, _WORD(0)), likely=False):
+        values = _load(builder, address, _BYTES)
+        below, above = _compare(builder, values, "<", ord("0")), _compare(builder, values, ">", ord("9"))
+        builder.store(_count_before(builder, builder.or_(below, above)), count)
+    return builder.load(count)
 
 
 @_on_address(types.int64)

@@ -39,18 +39,20 @@ def _word(at: int, length: int, offset: int) -> Any:
 @inlined
 def find_name(index: Any, names: Records, at: int, length: int, venue: int) -> Any:
     """The entry of a name of 1 to NAME_BYTES_MAX bytes, added if it is new; NO_NAME if there is no room."""
-    mixed = np.uint64(venue) * _GOLDEN_RATIO
-    for offset in range(0, length, 8):
+    first = _word(at, length, np.int64(0))
+    mixed = (np.uint64(venue) * _GOLDEN_RATIO ^ first) * _GOLDEN_RATIO
+    for offset in range(8, length, 8):
         mixed = (mixed ^ _word(at, length, offset)) * _GOLDEN_RATIO
     bucket = mixed >> np.uint64(64 - _BUCKET_BITS)
     entry = index.buckets[bucket]
     while entry != NO_NAME:
         name = names[entry]
-        is_same = name.length == length and name.venue == venue
-        for offset in range(0, length, 8):
-            is_same &= name.words[np.uint64(offset >> 3)] == _word(at, length, offset)
-        if is_same:
-            return entry
+        if name.words[0] == first and name.length == length and name.venue == venue:
+            offset = 8
+            while offset < length and name.words[offset >> 3] == _word(at, length, offset):
+                offset += 8
+            if offset >= length:
+                return entry
         entry = name.next
     if index.last + 1 == len(names):
         return np.uint32(NO_NAME)

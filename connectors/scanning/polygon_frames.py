@@ -9,9 +9,7 @@ from warptape.connectors.scanning.compiling import inlined, scanner
 from warptape.connectors.scanning.machine import address_of, byte_at
 from warptape.connectors.scanning.names import INDEX
 from warptape.connectors.scanning.polygon_events import REASONS, UNKNOWN_EVENT, write_event
-from warptape.connectors.scanning.polygon_layouts import (
-    OTHER_KEY,
-)
+from warptape.connectors.scanning.polygon_layouts import KEYS
 from warptape.connectors.scanning.polygon_objects import find_values
 from warptape.connectors.scanning.syntax import (
     CLOSE_ARRAY,
@@ -28,7 +26,7 @@ from warptape.kernels.records import NO_TIME, Records
 
 WORK = np.dtype(
     [
-        ("starts", "i8", (OTHER_KEY + 1,)),  # of the values of the event in hand
+        ("starts", "i8", (len(KEYS),)),  # of the values of the event in hand
         ("null", "u1", (32,)),  # the text that absent keys point at
         ("rejected", "i8", (len(REASONS),)),  # in the frame in hand
         ("condition_effects", "u2", (256,)),

@@ -21,7 +21,7 @@ _USED_KEYS = "ev sym pair T t r x i trfi p s ds c bp bs ap as b a o h l v dv e v
 _UNUSED_KEYS = "q z pt trft bx ax lp ls".split()  # noqa: SIM905
 KEYS = ("", *_USED_KEYS, *_UNUSED_KEYS)
 """A key's number is its place here. The unused ones are frequent, and are passed sooner for being known."""
-NO_KEY, OTHER_KEY = 0, len(KEYS)
+NO_KEY = 0
 EV, TIME, RECEIVED, EXCHANGE, TRADE_ID, FACILITY = map(KEYS.index, ("ev", "t", "r", "x", "i", "trfi"))
 CONDITIONS, EXACT_SIZE, START, END, EXACT_VOLUME = map(KEYS.index, ("c", "ds", "s", "e", "dv"))
 
@@ -91,12 +91,3 @@ LAYOUTS = np.array(
         align=True,
     ),
 )
-
-# A perfect hash of the keys, each taken as the word of its `,"key":`.
-KEY_MULTIPLIER, KEY_SHIFT = np.uint64(0x63CA828DD5F4B3B3), np.uint64(57)
-KEY_WORDS, KEY_NUMBERS = np.zeros(128, np.uint64), np.zeros(128, np.uint8)
-for _number, _key in enumerate(KEYS[1:], 1):
-    _word = word_of(f',"{_key}":'.encode())
-    _place = _word * int(KEY_MULTIPLIER) % 2**64 >> int(KEY_SHIFT)
-    assert not KEY_WORDS[_place], "two keys share a place: choose another multiplier"
-    KEY_WORDS[_place], KEY_NUMBERS[_place] = _word, _number

@@ -1,7 +1,7 @@
 """The hot loop: checking one Polygon event's syntax and noting where its values are.
 
-The vendor writes no spaces, short keys and simple values. A member of that usual form costs one
-word's comparison and one vector's. Any other is passed by the whole grammar.
+The vendor writes ticks with no spaces, simple values and its keys in a usual order, so straight code
+can pass them with one word's comparison a key. Any other object is passed by the whole grammar.
 """
 
 from typing import Any
@@ -10,21 +10,13 @@ import numpy as np
 
 from warptape.connectors.scanning.compiling import called, inlined
 from warptape.connectors.scanning.machine import address_of, byte_at, digit_run, plain_run, word_at, word_of
-from warptape.connectors.scanning.polygon_layouts import (
-    KEY_MULTIPLIER,
-    KEY_NUMBERS,
-    KEY_SHIFT,
-    KEY_WORDS,
-    OTHER_KEY,
-)
+from warptape.connectors.scanning.polygon_layouts import EV, KEYS
 from warptape.connectors.scanning.syntax import (
     CLOSE_ARRAY,
     CLOSE_OBJECT,
-    COLON,
     COMMA,
     NOT_PLAIN,
     OPEN_ARRAY,
-    OPEN_OBJECT,
     POINT,
     QUOTE_MARK,
     ZERO,
@@ -35,63 +27,109 @@ from warptape.connectors.scanning.syntax import (
     value_end,
 )
 
-_KEY_CLOSE = np.uint64(word_of(b'":'))
-_KEY_BYTES_MAX = len('"trfi"')
-_NO_VALUE = 0
+_OPENING, _OPENING_BYTES = np.uint64(word_of(b'{"ev":')), np.int64(6)
+_QUOTE, _TRADE = np.uint64(word_of(b'"Q"')), np.uint64(word_of(b'"T"'))
+_TIME_DIGITS = 13
+_LABELS = np.array([word_of(f',"{key}":'.encode()) for key in KEYS], np.uint64)
+_LABEL_BYTES = np.array([len(f',"{key}":') for key in KEYS])
+_NAMES = np.array([word_of(f'"{key}"'.encode()) for key in KEYS], np.uint64)
+
+
+def _numbers(keys: str) -> tuple[Any, ...]:
+    """Not plain integers, as Numba would compile a function afresh for each."""
+    return tuple(np.int64(KEYS.index(key)) for key in keys.split())
+
+
+_SYM, _PAIR, _C, _I, _DS = _numbers("sym pair c i ds")
+_X, _P, _S, _BX, _AX, _BP, _AP, _BS, _AS = _numbers("x p s bx ax bp ap bs as")
+_T, _PT, _Q, _Z, _TRFI, _TRFT, _R, _LP, _LS = _numbers("t pt q z trfi trft r lp ls")
 
 
 @inlined
-def find_values(at: int, work: Any, vetted: bool) -> int:
-    """Fill `work.starts` for the object at `at`, and give its end or NOT_PLAIN."""
+def find_values(start: int, work: Any, vetted: bool) -> int:
+    """Fill `work.starts` for the object at `start`, and give its end or NOT_PLAIN."""
     starts, null = work.starts, address_of(work.null)
     for key in range(len(starts)):
         starts[key] = null
-    value, word = (
-        _NO_VALUE,
-        word_at(at) ^ np.uint64(OPEN_OBJECT ^ COMMA),
-    )  # as if after a comma, like the rest
-    while True:
-        key, length = _usual_key(word)
-        if key != OTHER_KEY:
-            value = at + length
-        elif byte_at(at) == CLOSE_OBJECT:
-            return at + 1
-        else:
-            key, value, at = _any_key(at, value, vetted)
-            if value == _NO_VALUE:
-                return at
-        at = _usual_value_end(value)
-        if at == NOT_PLAIN:
-            value = skip_spaces(value)
-            at = value_end(value, vetted)
-            if at == NOT_PLAIN:
-                return NOT_PLAIN
-        starts[key], word = value, word_at(at)
+    if first_bytes(word_at(start), _OPENING_BYTES) == _OPENING:
+        before = starts[EV] = start + _OPENING_BYTES
+        is_stock_tick = first_bytes(word_at(before), np.int64(3)) in (_QUOTE, _TRADE)
+        at = before + 3 if is_stock_tick else _simple_value_end(before)
+        while at > before:  # keys in another order take more passes
+            before, at = at, _usual_members(at, starts)
+            if byte_at(at) == CLOSE_OBJECT:
+                return at + 1
+    return _any_members(start, starts, vetted)
 
 
 @inlined
-def _usual_key(word: Any) -> tuple[Any, int]:
-    """The number and length of a known `,"key":`.
-
-    Branching on the length, which the processor foresees, is quicker than waiting for a count.
-    """
-    for length in range(5, 9):
-        if word >> np.uint64(8 * length - 16) & np.uint64(0xFFFF) == _KEY_CLOSE:
-            return _key_number(first_bytes(word, length)), length
-    return np.uint8(OTHER_KEY), 0
+def _usual_members(at: int, starts: Any) -> int:
+    at = _simple(at, starts, _SYM)
+    at = _simple(at, starts, _I)
+    at = _number(at, starts, _X)
+    at = _number(at, starts, _P)
+    at = _number(at, starts, _S)
+    at = _simple(at, starts, _C)
+    at = _number(at, starts, _BX)
+    at = _number(at, starts, _AX)
+    at = _number(at, starts, _BP)
+    at = _number(at, starts, _AP)
+    at = _number(at, starts, _BS)
+    at = _number(at, starts, _AS)
+    at = _milliseconds(at, starts, _T)
+    at = _milliseconds(at, starts, _PT)
+    at = _number(at, starts, _Q)
+    at = _number(at, starts, _Z)
+    if byte_at(at) == CLOSE_OBJECT:
+        return at
+    at = _number(at, starts, _TRFI)
+    at = _milliseconds(at, starts, _TRFT)
+    at = _simple(at, starts, _DS)
+    at = _simple(at, starts, _PAIR)
+    at = _number(at, starts, _LP)
+    at = _number(at, starts, _LS)
+    return _milliseconds(at, starts, _R)
 
 
 @inlined
-def _usual_value_end(at: int) -> int:
-    """Passes a short number, string or list of whole numbers.
+def _number(at: int, starts: Any, key: int) -> int:
+    """Passes the member if it comes next and is a short number. Within a longer one, no key follows."""
+    if first_bytes(word_at(at), _LABEL_BYTES[key]) != _LABELS[key]:
+        return at
+    value = at + _LABEL_BYTES[key]
+    if not ZERO <= byte_at(value) <= ZERO + 9:
+        return at
+    starts[key], at = value, _whole_number_end(value)
+    if byte_at(at) == POINT and ZERO <= byte_at(at + 1) <= ZERO + 9:
+        return at + 1 + digit_run(at + 1)
+    return at
 
-    It may stop within a longer number. No usual key follows then, so `_any_key` reads it again.
-    """
+
+@inlined
+def _milliseconds(at: int, starts: Any, key: int) -> int:
+    """The length is known, so the processor need not wait for a count."""
+    value = at + _LABEL_BYTES[key]
+    if first_bytes(word_at(at), _LABEL_BYTES[key]) != _LABELS[key] or byte_at(value) == ZERO:
+        return at
+    if digit_run(value) < _TIME_DIGITS:
+        return at
+    starts[key] = value
+    return value + _TIME_DIGITS
+
+
+@inlined
+def _simple(at: int, starts: Any, key: int) -> int:
+    if first_bytes(word_at(at), _LABEL_BYTES[key]) != _LABELS[key]:
+        return at
+    starts[key] = at + _LABEL_BYTES[key]
+    end = _simple_value_end(starts[key])
+    return at if end == NOT_PLAIN else end
+
+
+@inlined
+def _simple_value_end(at: int) -> int:
+    """Passes a short string, whole number or list of whole numbers."""
     first = byte_at(at)
-    if ZERO <= first <= ZERO + 9:
-        at = _whole_number_end(at)
-        digits = digit_run(at + 1) if byte_at(at) == POINT else 0
-        return at + 1 + digits if digits else at
     if first == QUOTE_MARK:
         at += 1 + plain_run(at + 1)
         return at + 1 if byte_at(at) == QUOTE_MARK else NOT_PLAIN
@@ -99,7 +137,7 @@ def _usual_value_end(at: int) -> int:
         at = _whole_number_end(at + 1)
         if byte_at(at) != COMMA:
             return at + 1 if byte_at(at) == CLOSE_ARRAY else NOT_PLAIN
-    return NOT_PLAIN
+    return _whole_number_end(at) if ZERO <= first <= ZERO + 9 else NOT_PLAIN
 
 
 @inlined
@@ -108,30 +146,21 @@ def _whole_number_end(at: int) -> int:
 
 
 @called
-def _any_key(at: int, last_value: int, vetted: bool) -> tuple[Any, int, int]:
-    """The next key's number and the address of its value; or _NO_VALUE, and the object's end or NOT_PLAIN."""
-    other = np.uint8(OTHER_KEY)
-    at = at + 1 if last_value == _NO_VALUE else value_end(last_value, vetted)
-    if at == NOT_PLAIN:
-        return other, _NO_VALUE, NOT_PLAIN
-    at = skip_spaces(at)
-    if byte_at(at) == CLOSE_OBJECT:
-        return other, _NO_VALUE, at + 1
-    if last_value != _NO_VALUE:
-        if byte_at(at) != COMMA:
-            return other, _NO_VALUE, NOT_PLAIN
-        at = skip_spaces(at + 1)
-    value = key_end(at, vetted)
-    if value == NOT_PLAIN:
-        return other, _NO_VALUE, NOT_PLAIN
-    length = string_end(at, vetted) - at
-    if length > _KEY_BYTES_MAX:
-        return other, value, at
-    key = first_bytes(word_at(at), length) << np.uint64(8)
-    return _key_number(np.uint64(COMMA) | key | np.uint64(COLON << 8 * (length + 1))), value, at
-
-
-@inlined
-def _key_number(word: Any) -> Any:
-    place = word * KEY_MULTIPLIER >> KEY_SHIFT
-    return KEY_NUMBERS[place] if KEY_WORDS[place] == word else np.uint8(OTHER_KEY)
+def _any_members(at: int, starts: Any, vetted: bool) -> int:
+    at = skip_spaces(at + 1)
+    has_more = byte_at(at) != CLOSE_OBJECT
+    while has_more:
+        value = key_end(at, vetted)
+        if value == NOT_PLAIN:
+            return NOT_PLAIN
+        name = first_bytes(word_at(at), min(string_end(at, vetted) - at, 8))
+        for key in range(1, len(_NAMES)):
+            if _NAMES[key] == name:
+                starts[key] = value
+        at = value_end(value, vetted)
+        if at == NOT_PLAIN:
+            return NOT_PLAIN
+        at = skip_spaces(at)
+        has_more = byte_at(at) == COMMA
+        at = skip_spaces(at + has_more)
+    return at + 1 if byte_at(at) == CLOSE_OBJECT else NOT_PLAIN

@@ -237,7 +237,8 @@ def test_damaged_frames_agree_with_the_reference():
 def test_a_stray_byte_anywhere_in_a_usual_frame_is_judged_as_orjson_judges_it():
     usual = [
         trade(c=[0, 12], i="7", trfi=202, ds="0.5"),
-        {"ev": "Q", "sym": "B", "bp": 0.5, "bs": 0, "t": MS},
+        {"ev": "Q", "sym": "B", "i": [604], "bx": 1, "bp": 0.5, "bs": 0, "t": MS, "pt": MS, "q": 123456789},
+        {"ev": "XQ", "pair": "A-B", "lp": 0, "bp": 0.12345678, "bs": 2, "t": MS, "x": 1, "r": MS},
     ]
     frame = json.dumps(usual, separators=(",", ":")).encode()
     frames = [
