@@ -92,4 +92,4 @@ def _one_month(calendar: str) -> Any:
         raise WarptapeError(
             f"calendar: {calendar!r} is not known; use a market code such as XNYS, XLON or CMES"
         )
-    return exchange_calendars.get_calendar(calendar, start="2022-01-01", end="2022-02-01")
+    return exchange_calendars.get_calendar(calendar, start="2024-01-01", end="2024-02-01")
