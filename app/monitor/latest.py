@@ -23,6 +23,7 @@ class LatestRows:
         self._instruments = Instruments()
         self._header: Records = np.zeros(0, ROW)
         self._values = np.zeros((0, len(schema.columns)), schema.dtype)
+        self._symbols: NDArray = np.zeros(0, str)
         self._sends = 0
         self._sent_in: NDArray = np.zeros(0, np.int64)  # by slot, the send that wrote it, or 0
 
@@ -46,22 +47,22 @@ class LatestRows:
 
     def ranked(self, search: str = "") -> NDArray:
         """Slots with a row whose symbol holds the text, in any case: exact matches, then the busiest."""
-        slots, names, text = np.flatnonzero(self._sent_in), self._instruments.names, search.upper()
-        slots = slots[np.argsort(-self._header["seq"][slots])]
-        if not text:
-            return slots
-        found = [slot for slot in slots.tolist() if text in names[slot][0].upper()]
-        return np.array(sorted(found, key=lambda slot: len(names[slot][0]) != len(text)), np.int64)
+        slots, is_exact = np.flatnonzero(self._sent_in), False
+        if text := search.upper():
+            slots = slots[np.strings.find(self._capitals(), text)[slots] >= 0]
+            is_exact = (self._capitals() == text)[slots]
+        return slots[np.argsort(-self._header["seq"][slots] - is_exact * 2**62)]
 
     def rows(self, slots: NDArray) -> Rows:
         return Rows(self.schema, self._instruments, self._header[slots], self._values[slots])
 
     def find(self, symbol: str, venue: str | None = None) -> dict[str, Any] | None:
         """The symbol's latest row as it is published: on the venue, or else on any."""
+        names = self._instruments.names
         slots = [
             slot
-            for slot, name in enumerate(self._instruments.names)
-            if name[0] == symbol and venue in (None, name[1]) and self.has_row(slot)
+            for slot in np.flatnonzero(self._capitals() == symbol.upper()).tolist()
+            if names[slot][0] == symbol and venue in (None, names[slot][1]) and self.has_row(slot)
         ]
         return self.row(max(slots, key=self._header["ts"].__getitem__)) if slots else None
 
@@ -81,6 +82,12 @@ class LatestRows:
             **({"bar_start": times["bar_start"]} if self.schema.on_bars else {}),
             **dict(zip(self.schema.columns, values, strict=True)),
         }
+
+    def _capitals(self) -> NDArray:
+        """Each slot's symbol. A search in Python would hold the socket's loop for milliseconds."""
+        if new := self._instruments.names[len(self._symbols) :]:
+            self._symbols = np.append(self._symbols, [symbol.upper() for symbol, _ in new])
+        return self._symbols
 
     def _keep(self, header: Records, values: NDArray) -> None:
         self._sends += 1

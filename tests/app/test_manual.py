@@ -4,7 +4,7 @@
 |---|---|
 | `toml` | Loaded and compiled; saved too, if its first line is `# NAME.toml` |
 | `python` | Run, after the page's earlier ones |
-| a `warptape` command in `sh` | Run, if it is one of `OFFLINE` and names no absolute path. Others are only parsed |
+| a `warptape` command in `sh` | Run, if it is in `OFFLINE` and names no absolute path; else only parsed |
 | `tail` or `python` that reads `localhost:9092` | Run against the test broker until it prints a row |
 
 A block that follows the line `<!-- not run: REASON -->` is only parsed.
