@@ -3,9 +3,9 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aiokafka import errors
 from aiokafka.client import AIOKafkaClient
@@ -14,6 +14,8 @@ from aiokafka.protocol.admin import CreateTopicsRequest
 
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
+
+Servers = Collection[tuple[str, int]]
 
 _REPLICAS_MAX = 3
 
@@ -34,9 +36,9 @@ async def check_cluster(settings: KafkaSettings) -> int:
         return len(client.cluster.brokers())
 
 
-async def find_topic(settings: KafkaSettings, topic: str, *, create: bool) -> TopicRoute:
-    """A missing topic is created, or is an error."""
-    async with _client(settings) as (client, server):
+async def find_topic(settings: KafkaSettings, topic: str, *, create: bool, known: Servers = ()) -> TopicRoute:
+    """A missing topic is created, or is an error. `known` brokers are tried beside the configured ones."""
+    async with _client(settings, known) as (client, server):
         # Asking for the one topic would make some brokers create it, with their own defaults.
         cluster = await client.fetch_all_metadata()
         if partitions := cluster.partitions_for_topic(topic):
@@ -55,6 +57,10 @@ async def find_topic(settings: KafkaSettings, topic: str, *, create: bool) -> To
         return TopicRoute(server, len(await client._wait_on_metadata(topic)))
 
 
+def brokers_of(client: AIOKafkaClient) -> Servers:
+    return [(broker.host, broker.port) for broker in client.cluster.brokers()]
+
+
 @asynccontextmanager
 async def explained(settings: KafkaSettings, preface: str = "") -> AsyncIterator[None]:
     """Bounds a step of connecting, which aiokafka may retry for ever, and words its failure."""
@@ -67,25 +73,22 @@ async def explained(settings: KafkaSettings, preface: str = "") -> AsyncIterator
 
 
 @asynccontextmanager
-async def _client(settings: KafkaSettings) -> AsyncIterator[tuple[AIOKafkaClient, str]]:
-    server = await _first_to_answer(settings, collect_hosts(settings.servers))
+async def _client(settings: KafkaSettings, known: Servers = ()) -> AsyncIterator[tuple[AIOKafkaClient, str]]:
+    configured = [(host, port) for host, port, _ in collect_hosts(settings.servers)]
+    server = await _first_to_answer(settings, {*configured, *known})
     client = AIOKafkaClient(bootstrap_servers=server, **settings.client_options())
     try:
         async with explained(settings):
             await client.bootstrap()
-        advertised = [(broker.host, broker.port) for broker in client.cluster.brokers()]
-        await _first_to_answer(
-            settings, advertised, "it sends clients to {} (its advertised.listeners), where "
-        )
+        preface = "it sends clients to {} (its advertised.listeners), where "
+        await _first_to_answer(settings, brokers_of(client), preface)
         async with explained(settings):
             yield client, server
     finally:
         await client.close()
 
 
-async def _first_to_answer(
-    settings: KafkaSettings, servers: Sequence[tuple[Any, ...]], preface: str = ""
-) -> str:
+async def _first_to_answer(settings: KafkaSettings, servers: Servers, preface: str = "") -> str:
     """Connects directly, since aiokafka's clients raise one and the same error for every cause."""
     options = settings.client_options()
 
@@ -95,7 +98,7 @@ async def _first_to_answer(
             (await create_conn(host, port, **options)).close()
         return server
 
-    knocks = [asyncio.create_task(knock(host, port)) for host, port, *_ in servers]
+    knocks = [asyncio.create_task(knock(host, port)) for host, port in servers]
     fault = WarptapeError(f"cannot use Kafka at {settings.address}: it has no brokers yet")
     try:
         for finished in asyncio.as_completed(knocks):

@@ -14,7 +14,7 @@ from aiokafka.client import AIOKafkaClient
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.transaction import InitProducerIdRequest
 
-from warptape.connectors.kafka.cluster import explained, find_topic
+from warptape.connectors.kafka.cluster import Servers, brokers_of, explained, find_topic
 from warptape.connectors.kafka.record_batches import RecordBatch
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
@@ -57,6 +57,7 @@ class Producer:
         self._settings = settings
         self._topic = topic
         self._client: AIOKafkaClient | None = None
+        self._brokers: Servers = ()  # as last seen: the configured one may be the one that fails
         self._id_and_epoch: tuple[int, int] | None = None
         self._sent: Counter[int] = Counter()  # records under that id, by partition
         self.partitions = 0
@@ -65,7 +66,7 @@ class Producer:
 
     async def connect(self) -> None:
         settings = self._settings
-        server, partitions = await find_topic(settings, self._topic, create=True)
+        server, partitions = await find_topic(settings, self._topic, create=True, known=self._brokers)
         if partitions < self.partitions:
             raise WarptapeError(f"Kafka's topic {self._topic!r} has lost partitions: restart warptape")
         self.partitions = self.partitions or partitions
@@ -73,6 +74,7 @@ class Producer:
         async with explained(settings):
             await client.bootstrap()
             await client.add_topic(self._topic)
+            self._brokers = brokers_of(client)
             while self._id_and_epoch is None:
                 reply = await client.send(client.get_random_node(), InitProducerIdRequest(None, 0))
                 if not reply.error_code:

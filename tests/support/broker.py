@@ -124,13 +124,21 @@ class Broker(RunningBroker):
             self._zookeeper = self._launch("org.apache.zookeeper.server.ZooKeeperServerMain", properties)
         deadline, log = time.monotonic() + START_TIMEOUT_S, self.folder / "Kafka.log"
         self._kafka = self._launch("kafka.Kafka", self._properties)
-        while "[KafkaServer id=1] started" not in (text := log.read_text()):
+        while f"[KafkaServer id={self._properties['broker.id']}] started" not in (text := log.read_text()):
             assert time.monotonic() < deadline, f"Kafka did not start:\n{text[-3000:]}"
             if self._kafka.poll() is not None:
                 # After a kill, ZooKeeper refuses the broker's id until the old session has expired.
                 assert "NodeExists" in text, f"Kafka stopped:\n{text[-3000:]}"
                 self._kafka = self._launch("kafka.Kafka", self._properties)
             time.sleep(0.2)
+
+    def second(self, folder):
+        """Another broker of this one's cluster. Leaving it stops their ZooKeeper too."""
+        other = Broker(
+            folder, properties={"broker.id": 2, "zookeeper.connect": self._properties["zookeeper.connect"]}
+        )
+        other._zookeeper = self._zookeeper
+        return other
 
     def stop(self):
         self._kafka.terminate()

@@ -108,3 +108,18 @@ def test_a_broker_that_comes_back_without_its_data_gets_the_rows_that_follow(own
 
     asyncio.run(run())
     assert stored_rows(own_broker.messages(topic)) == by_instrument(as_dicts(after))
+
+
+def test_rows_go_on_through_the_other_broker_when_the_configured_one_stops(own_broker, topic, tmp_path):
+    before, after = batches_of(ROWS, 3000)
+
+    async def run():
+        sink = await started_sink(own_broker, topic, request_timeout_s=20, partitions=4)
+        await send_all(sink, [before])  # each broker leads two partitions
+        own_broker.stop()
+        await send_all(sink, batches_of(after, 500))
+        assert await sink.close(10) == 0
+
+    with own_broker.second(tmp_path) as other:
+        asyncio.run(run())
+        assert stored_rows(other.messages(topic)) == by_instrument(as_dicts(ROWS))
