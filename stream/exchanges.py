@@ -1,5 +1,6 @@
 """The work between a program's phases: scoring models, and comparing symbols at a bar's close."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -12,6 +13,8 @@ from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE
 from warptape.kernels.records import Records
 from warptape.stream.instruments import Instruments
 from warptape.stream.models import Model
+
+log = logging.getLogger(__name__)
 
 Values = NDArray[np.float64]
 
@@ -76,6 +79,8 @@ class _OtherSymbol:
     def __call__(self, slots: NDArray[np.int32], boundaries: NDArray[np.int32], inputs: Values) -> Values:
         if new_names := self._instruments.names[len(self._is_named) :]:
             matches = [self._name in (symbol, f"{symbol}@{venue}") for symbol, venue in new_names]
+            if not len(self._is_named) and not any(matches):
+                log.warning("[%r] is null for now: no symbol of that name has been seen yet", self._name)
             self._is_named = np.append(self._is_named, matches)
         own = np.flatnonzero(self._is_named[slots])
         values = np.vstack([self.carried, inputs[own]])

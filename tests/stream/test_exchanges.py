@@ -69,9 +69,11 @@ def test_a_flat_universe_has_no_z_score_and_a_late_bar_stands_alone():
     assert (rows["count"].tolist(), rows["flags"].tolist()) == ([3, 3, 3, 1, 1], [0, 0, 0, LATE, 0])
 
 
-def test_a_venue_can_be_named():
-    engine = new_engine(feature_set({"gap": "close - close['BTC-USD@2']"}, on="bar"), symbols=())
+def test_a_venue_can_be_named_and_an_unknown_name_is_reported(caplog):
+    features = {"gap": "close - close['BTC-USD@2']", "typo": "close['BTC']"}
+    engine = new_engine(feature_set(features, on="bar"), symbols=())
     events = [
         trade(0, 10 * venue, slot=engine.instruments.slot("BTC-USD", str(venue))) for venue in (1, 2, 3)
     ]
     assert collect(engine, ended(events))["gap"].tolist() == [-10, 0, 10]
+    assert caplog.messages == ["['BTC'] is null for now: no symbol of that name has been seen yet"]

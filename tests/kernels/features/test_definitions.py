@@ -90,7 +90,8 @@ def random_formula(rng, depth, smooth_only):
     ]
     if not smooth_only:
         forms += [
-            lambda: f"{rng.choice(['zscore', 'rsi', 'wma', 'minmax', 'returns'])}({x()}, {n})",
+            lambda: f"{rng.choice(['zscore', 'wma', 'minmax', 'returns'])}({x()}, {n})",
+            lambda: f"rsi({x()}, {count})",  # a timed one uses exp, whose last bit a z-score can magnify
             lambda: f"{rng.choice(['corr', 'beta'])}({x()}, {x()}, {n})",
             lambda: f"cross_above({x()}, {x()})",
             lambda: f"{rng.choice(['rank', 'cross_zscore'])}(sample({x()}, close))",
