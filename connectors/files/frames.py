@@ -39,9 +39,9 @@ def holds_frames(head: bytes) -> bool:
 def polygon_lines(file: TextFile, rejects: Rejects) -> Iterator[bytes] | None:
     """Blocks of lines, each a frame or an array's item, if the file holds Polygon's frames, unwrapped."""
     head = file.head()
-    if not (holds_frames(head) and _POLYGON.search(head)) or _ENVELOPE.match(head) or _STAMPED.search(head):
-        return None
-    return whole_lines(_items_as_lines(file, rejects) if _is_array(head) else file.chunks(), file.path)
+    if holds_frames(head) and _POLYGON.search(head) and not _wrapping(head):
+        return _lines(file, _is_array(head), rejects)
+    return None
 
 
 class FrameReader:
@@ -51,9 +51,7 @@ class FrameReader:
         self._file = file
         self._reading = reading
         self._is_polygon = bool(_POLYGON.search(head))
-        self._unwrap = (
-            _from_envelope if _ENVELOPE.match(head) else _from_stamp if _STAMPED.search(head) else None
-        )
+        self._unwrap = _wrapping(head)
         self._is_array = not self._unwrap and _is_array(head)
         self._decoder: Any = None
         self._feeds = self._feed()
@@ -78,9 +76,8 @@ class FrameReader:
         path, rejects = self._file.path, self._reading.rejects
         self._decoder = _open_decoder(self._is_polygon, self._reading)
         self._decoder.where = f"{path}, written one item to a line," if self._is_array else str(path)
-        chunks = _items_as_lines(self._file, rejects) if self._is_array else self._file.chunks()
         first_line, before = 1, rejects.counts()
-        for block in whole_lines(chunks, path):
+        for block in _lines(self._file, self._is_array, rejects):
             self._reading.stop_if_closed()
             if self._unwrap:
                 lines = enumerate(block.splitlines(), first_line)
@@ -104,6 +101,14 @@ class FrameReader:
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
             self._reading.rejects.add("malformed_line", where=f"{self._file.path} line {number}")
             return _NO_FRAME
+
+
+def _lines(file: TextFile, is_array: bool, rejects: Rejects) -> Iterator[bytes]:
+    return whole_lines(_items_as_lines(file, rejects) if is_array else file.chunks(), file.path)
+
+
+def _wrapping(head: bytes) -> Unwrap | None:
+    return _from_envelope if _ENVELOPE.match(head) else _from_stamp if _STAMPED.search(head) else None
 
 
 def _open_decoder(is_polygon: bool, reading: Reading) -> Any:

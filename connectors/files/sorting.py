@@ -65,8 +65,9 @@ def _sorted_on_disk(blocks: Iterable[Records], key: SortKey, tie_step: int) -> I
             for block in blocks:
                 ties = np.arange(count, count + len(block)) * tie_step
                 count += len(block)
-                columns = map(_as_arrow, (key(block), ties, block), _SCHEMA.types)
-                yield pa.RecordBatch.from_arrays(list(columns), schema=_SCHEMA)
+                records = pa.py_buffer(np.ascontiguousarray(block).view(np.uint8))
+                events = pa.Array.from_buffers(_RECORD, len(block), [None, records])
+                yield pa.record_batch([key(block), ties, events], schema=_SCHEMA)
         except BaseException as fault:  # DuckDB would reduce it to the text of a traceback
             faults.append(fault)
 
@@ -92,11 +93,6 @@ def _sorted_on_disk(blocks: Iterable[Records], key: SortKey, tie_step: int) -> I
             raise _no_room(error) from None
     if faults:
         raise faults[0]
-
-
-def _as_arrow(values: Records, kind: pa.DataType) -> pa.Array:
-    buffer = pa.py_buffer(np.ascontiguousarray(values).view(np.uint8))
-    return pa.Array.from_buffers(kind, len(values), [None, buffer])
 
 
 def _no_room(error: Exception) -> WarptapeError:

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from warptape.kernels.errors import WarptapeError
@@ -58,7 +57,3 @@ def whole_lines(chunks: Iterable[bytes], path: Path) -> Generator[bytes, None, N
             raise WarptapeError(f"{path}: a line is longer than the limit of {LINE_BYTES_MAX >> 20} MB")
     if last := b"".join(parts):
         yield last + b"\n"
-
-
-def count_lines(block: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))

@@ -12,9 +12,9 @@ import pyarrow.csv
 from warptape.connectors.files.reading import UnusableFile
 from warptape.connectors.files.tables.cells import matches, to_numpy
 from warptape.connectors.files.tables.layout import find_columns
-from warptape.connectors.files.tables.plain_csv import REAL, SKIP, TEXT, WHOLE, read_plain
+from warptape.connectors.files.tables.plain_csv import REAL, SKIP, TEXT, WHOLE, count_lines, read_plain
 from warptape.connectors.files.tables.table import Chunk, Chunks, Table
-from warptape.connectors.files.text import TextFile, count_lines, whole_lines
+from warptape.connectors.files.text import TextFile, whole_lines
 
 HEADER_LINE_MAX = 50
 _HEADER_BYTES_MAX = 1 << 16
@@ -52,7 +52,7 @@ class CsvTable(Table):
         for block in whole_lines(self._file.chunks(_CHUNK_BYTES), self._file.path):
             block, skip_bytes = block[skip_bytes:], 0
             self.progress = self._file.progress
-            line_count = count_lines(block)
+            line_count = count_lines(np.frombuffer(block, np.uint8))
             if rows := self._plain(block, names, line_count) or self._tidy(block, names, line_count):
                 yield Chunk(rows, np.arange(line, line + line_count))
             elif block:

@@ -72,13 +72,14 @@ class Naming:
         if places is None:
             return np.array(list(map(self._slot, symbols)), np.int32).take(rows)
         venues, venue_rows = labels(places)
-        pairs = from_numpy(rows * len(venues) + venue_rows).dictionary_encode()
+        pairs = rows * len(venues) + venue_rows
+        distinct = from_numpy(pairs[:1] if (pairs == pairs[:1]).all() else pairs).dictionary_encode()
         slots = []
-        for pair in pairs.dictionary.to_pylist():
+        for pair in distinct.dictionary.to_pylist():
             symbol, venue = symbols[pair // len(venues)], venues[pair % len(venues)]
             is_venue = "venue" in columns or self._has_books or self._market(symbol) == CRYPTO
             slots.append(self._slot(symbol, venue.removesuffix(".0") if is_venue else ""))
-        return np.array(slots, np.int32).take(to_numpy(pairs.indices))
+        return np.broadcast_to(np.array(slots, np.int32).take(to_numpy(distinct.indices)), count)
 
     def _find_slot(self, written: str, venue: str = "") -> int:
         symbol = canonical_symbol(written)

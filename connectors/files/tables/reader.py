@@ -62,9 +62,7 @@ class TableReader(BlockSource):
         events = self._events
         is_recorded_depth = events.has_books and "received_time" in events.names
         by_time, by_arrival = _Trend(allows_wild=not events.has_bars), _Trend(allows_wild=False)
-        trends = [by_arrival] if is_recorded_depth else [by_time]
-        if "received_time" in events.names and not is_recorded_depth:
-            trends.append(by_arrival)
+        trends = [by_time] * (not is_recorded_depth) + [by_arrival] * ("received_time" in events.names)
         for ts, received_ts in islice(events.times(), _DEPTH_SURVEY_CHUNKS if is_recorded_depth else None):
             by_time.add(ts)
             if received_ts is not None:

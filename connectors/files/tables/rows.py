@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from warptape.connectors.files.reading import opaque
 from warptape.connectors.files.tables.cells import numbers
-from warptape.kernels.jit import kernel
 from warptape.kernels.records import EVENT, Records
 
 Columns = dict[str, pa.Array]
@@ -16,8 +16,8 @@ Columns = dict[str, pa.Array]
 Reject = Callable[[str, int, int, str], None]
 """Is told a reason, a count of rows, and the first one's number and fault."""
 
-_FIELDS = ("ts", "received_ts", "instrument", "kind", "side", "flags", "detail")
-_VALUES = 5
+_BLANK = np.zeros(1, EVENT)
+_BLANK["values"] = np.nan
 
 
 class TableRows:
@@ -50,35 +50,9 @@ class TableRows:
 
     def events(self) -> Records:
         """One for every row, kept or not."""
-        events = np.empty(len(self), EVENT)
-        fields = [self._whole(self.fields.get(name, 0), EVENT[name]) for name in _FIELDS]
-        values = [*self.values, *[np.full(len(self), np.nan)] * (_VALUES - len(self.values))]
-        _pack(events, *fields, tuple(self._whole(column, np.float64) for column in values))
+        events = opaque(_BLANK).repeat(len(self)).view(EVENT)
+        for name, field in self.fields.items():
+            events[name] = field
+        for index, column in enumerate(self.values):
+            events["values"][:, index] = column
         return events
-
-    def _whole(self, field: Any, dtype: Any) -> Records:
-        """Always the same type of array, so that the kernel is compiled once."""
-        array = np.ascontiguousarray(field, dtype)[:] if np.ndim(field) else np.full(len(self), field, dtype)
-        array.flags.writeable = False
-        return array
-
-
-@kernel
-def _pack(
-    events: Records,
-    ts: Records,
-    received_ts: Records,
-    instrument: Records,
-    kind: Records,
-    side: Records,
-    flags: Records,
-    detail: Records,
-    values: tuple[Records, Records, Records, Records, Records],
-) -> None:
-    first, second, third, fourth, fifth = values
-    for row in range(len(events)):
-        event = events[row]
-        event.ts, event.received_ts, event.instrument = ts[row], received_ts[row], instrument[row]
-        event.kind, event.side, event.flags, event.detail = kind[row], side[row], flags[row], detail[row]
-        event.values[0], event.values[1], event.values[2] = first[row], second[row], third[row]
-        event.values[3], event.values[4] = fourth[row], fifth[row]

@@ -1,6 +1,7 @@
 """A table as chunks of Arrow columns, and the two kinds that need no parsing."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,57 +40,54 @@ class Table:
         raise NotImplementedError
 
 
-class MemoryTable(Table):
+class _ArrowTable(Table):
+    def __init__(self, name: str, schema: pa.Schema, row_count: int) -> None:
+        self.name, self.column_names, self._schema, self._row_count = name, schema.names, schema, row_count
+        # `fetch` states the length, as a few sparse bars do not show it.
+        if (stated := (schema.metadata or {}).get(b"warptape.bar_ns", b"")).isdigit():
+            self.bar_ns = int(stated)
+
+    def _numbered(self, batches: Iterable[pa.RecordBatch]) -> Chunks:
+        done = 0
+        for rows in batches:
+            done += len(rows)
+            self.progress = done / self._row_count
+            yield Chunk(rows, np.arange(done - len(rows), done) + 1)
+
+
+class MemoryTable(_ArrowTable):
     def __init__(self, table: pa.Table, name: str) -> None:
-        self.name = name
-        self.column_names = table.column_names
-        self.bar_ns = _stated_bar_ns(table.schema)
+        super().__init__(name, table.schema, len(table))
         self._table = table
 
     def chunks(self, names: list[str]) -> Chunks:
         table = self._table.select(names)
-        for start in range(0, len(table), BLOCK_EVENTS):
-            rows = pa.concat_batches(table.slice(start, BLOCK_EVENTS).to_batches())
-            self.progress = (start + len(rows)) / len(table)
-            yield Chunk(rows, np.arange(start + 1, start + 1 + len(rows)))
+        parts = (table.slice(start, BLOCK_EVENTS) for start in range(0, len(table), BLOCK_EVENTS))
+        return self._numbered(pa.concat_batches(part.to_batches()) for part in parts)
 
 
-class ParquetTable(Table):
+class ParquetTable(_ArrowTable):
     def __init__(self, path: Path) -> None:
-        import pyarrow.parquet as pq
-
-        self.name, self.file_name = str(path), path.name
-        try:
-            with pq.ParquetFile(path) as file:
-                self._schema = file.schema_arrow
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(error) from None
-        self.column_names = self._schema.names
-        self.bar_ns = _stated_bar_ns(self._schema)
+        self.file_name = path.name
+        with _parquet_file(str(path)) as file:
+            super().__init__(str(path), file.schema_arrow, file.metadata.num_rows)
 
     def chunks(self, names: list[str]) -> Chunks:
-        import pyarrow.parquet as pq
-
         labels = [
             name for name in names[1:] if self._schema.field(name).type in (pa.string(), pa.large_string())
         ]
-        start = 1
-        try:
-            with pq.ParquetFile(
-                self.name, read_dictionary=labels, buffer_size=1 << 18, pre_buffer=False
-            ) as file:
-                for rows in file.iter_batches(BLOCK_EVENTS, columns=names, use_threads=False):
-                    self.progress = (start - 1 + len(rows)) / file.metadata.num_rows
-                    yield Chunk(rows, np.arange(start, start + len(rows)))
-                    start += len(rows)
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(error) from None
-
-    def _damaged(self, error: Exception) -> WarptapeError:
-        return WarptapeError(f"{self.name}: the Parquet file is truncated or damaged ({str(error).strip()})")
+        with _parquet_file(self.name, labels) as file:
+            yield from self._numbered(file.iter_batches(BLOCK_EVENTS, columns=names, use_threads=False))
 
 
-def _stated_bar_ns(schema: pa.Schema) -> int | None:
-    """`fetch` states it, as a few sparse bars do not show their length."""
-    stated = (schema.metadata or {}).get(b"warptape.bar_ns", b"")
-    return int(stated) if stated.isdigit() else None
+@contextmanager
+def _parquet_file(path: str, labels: Sequence[str] = ()) -> Iterator["pa.parquet.ParquetFile"]:
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path, read_dictionary=labels, buffer_size=1 << 18, pre_buffer=False) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise WarptapeError(
+            f"{path}: the Parquet file is truncated or damaged ({str(error).strip()})"
+        ) from None
