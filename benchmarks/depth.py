@@ -1,20 +1,24 @@
 """`configs/crypto.toml` on 48 M level changes, beside a sorted-dict book with pandas on their first part.
 
-The changes and trades are a real capture in Tardis's CSV layout, repeated with later times:
-`book.csv` and `book_trades.csv` in TEST_INPUTS_FOLDER. The repeats take 3.6 GB in TMPDIR.
+The changes and trades are a real capture in Tardis's layout, repeated with later times: `book.csv` and
+`book_trades.csv` in TEST_INPUTS_FOLDER. Both sides read the same files, as CSV and then as Parquet. Speeds
+are by the wall clock, after start-up; warptape uses two threads. The repeats take 3.6 GB in TMPDIR.
 """
 
+import json
 import math
 import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
-from pyarrow import csv
+from pyarrow import csv, parquet
 from sortedcontainers import SortedDict
 
 from benchmarks.command import run_measured
@@ -22,19 +26,24 @@ from benchmarks.harness import Figure, publish
 
 CHANGES, PEER_REPEATS = 48_000_000, 2
 PEERS = {"sorted dict and pandas": False, "the same, tuned": True}
+WRITERS = {
+    ".csv": partial(csv.CSVWriter, write_options=csv.WriteOptions(quoting_style="none")),
+    ".parquet": parquet.ParquetWriter,
+}
+READERS = {".csv": pd.read_csv, ".parquet": pd.read_parquet}
 SECOND_US, GRACE_S = 1_000_000, 2
 BOOK_COLUMNS = ["best_bid", "bid_size", "best_ask", "ask_size", "bid_depth_10", "ask_depth_10"]
 
 
-def write_repeats(inputs: Path, folder: Path, repeats: int) -> list[Path]:
+def write_repeats(inputs: Path, folder: Path, suffix: str, repeats: int) -> list[Path]:
     """Each repeat starts with the capture's snapshot, so the book stays true."""
-    paths = [folder / "book.csv", folder / "book_trades.csv"]
-    tables = [csv.read_csv(inputs / path.name) for path in paths]
+    paths = [folder / f"book{suffix}", folder / f"book_trades{suffix}"]
+    tables = [csv.read_csv(inputs / f"{path.stem}.csv") for path in paths]
     times = np.concatenate([table["timestamp"] for table in tables])
     period_us = (np.ptp(times) // SECOND_US + 2) * SECOND_US
     folder.mkdir(exist_ok=True)
     for path, table in zip(paths, tables, strict=True):
-        with csv.CSVWriter(path, table.schema, write_options=csv.WriteOptions(quoting_style="none")) as file:
+        with WRITERS[suffix](path, table.schema) as file:
             for _ in range(repeats):
                 file.write(table)
                 for name in ("timestamp", "local_timestamp"):
@@ -46,7 +55,8 @@ def write_repeats(inputs: Path, folder: Path, repeats: int) -> list[Path]:
 
 def peer_snapshots(book_path: Path, trades_path: Path, *, is_tuned: bool = False) -> pd.DataFrame:
     """What a user would write by hand: the last value of each feature in each second."""
-    books, trades = _peer_books(book_path, is_tuned), pd.read_csv(trades_path, index_col="timestamp")
+    read = READERS[book_path.suffix]
+    books, trades = _peer_books(read(book_path), is_tuned), read(trades_path).set_index("timestamp")
     books["mid_price"] = (books.best_bid + books.best_ask) / 2
     books["mid_outlier"] = _outliers(books.mid_price)
     flow = trades.amount.where(trades.side == "buy", -trades.amount)
@@ -68,9 +78,8 @@ def peer_snapshots(book_path: Path, trades_path: Path, *, is_tuned: bool = False
     return rows.drop(columns=["bid_size", "ask_size"])
 
 
-def _peer_books(path: Path, is_tuned: bool) -> pd.DataFrame:
+def _peer_books(levels: pd.DataFrame, is_tuned: bool) -> pd.DataFrame:
     """The book after each message. Tuned, it sums depth only after the last message of a second."""
-    levels = pd.read_csv(path, usecols=["timestamp", "is_snapshot", "side", "price", "amount"])
     next_ts = levels.timestamp.shift(-1, fill_value=0)
     starts_snapshot = levels.is_snapshot & ~levels.is_snapshot.shift(fill_value=False)
     columns = (levels.timestamp, next_ts, starts_snapshot, levels.side == "bid", levels.price, levels.amount)
@@ -126,31 +135,32 @@ def check_equal(ours: pd.DataFrame, theirs: pd.DataFrame) -> None:
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-9, atol=1e-12, err_msg=name)
 
 
+def measure(inputs: Path, folder: Path, suffix: str) -> Iterator[Figure]:
+    changes = len(csv.read_csv(inputs / "book.csv"))
+    repeats, out, report = math.ceil(CHANGES / changes), folder / "rows.parquet", folder / "report.json"
+    command = ["replay", "-c", "crypto", "--device", "cpu", "--log-level", "warning", "--out", out]
+    part = write_repeats(inputs, folder / "part", suffix, PEER_REPEATS)
+    run_measured(*command, *part)  # compiles the kernels, if they are not cached
+    usage = run_measured(*command, "--report", report, *write_repeats(inputs, folder, suffix, repeats))
+    job = f"{repeats * changes / 1e6:.1f} M level changes from {suffix}"
+    ours = repeats * changes / json.loads(report.read_text())["seconds"]
+    yield Figure(job, "wall time, with start-up", usage.wall_s, "s")
+    yield Figure(job, "CPU time, with start-up", usage.cpu_s, "s")
+    yield Figure(job, "peak memory", usage.peak_bytes / 1e6, "MB")
+    yield Figure(f"speed from {suffix}", "warptape replay", ours / 1e6, "M changes/s")
+    for peer, is_tuned in PEERS.items():
+        start = time.perf_counter()
+        rows = peer_snapshots(*part, is_tuned=is_tuned)
+        theirs = PEER_REPEATS * changes / (time.perf_counter() - start)
+        check_equal(pd.read_parquet(out)[: len(rows)], rows)
+        yield Figure(f"speed from {suffix}", peer, theirs / 1e6, "M changes/s")
+        yield Figure(f"warptape over the peer, from {suffix}", peer, ours / theirs, "times")
+
+
 def main() -> None:
     inputs = Path(os.environ.get("TEST_INPUTS_FOLDER") or sys.exit(__doc__))
-    changes = len(csv.read_csv(inputs / "book.csv"))
-    repeats = math.ceil(CHANGES / changes)
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "rows.parquet")
-        command = ["replay", "-c", "crypto", "--device", "cpu", "--log-level", "warning", "--out", out]
-        part = write_repeats(inputs, Path(folder, "part"), PEER_REPEATS)
-        run_measured(*command, *part)  # compiles the kernels, if they are not cached
-        usage = run_measured(*command, *write_repeats(inputs, Path(folder), repeats))
-        job, ours = f"{repeats * changes / 1e6:.1f} M level changes", repeats * changes / usage.wall_s
-        figures = [
-            Figure(job, "wall time, with start-up", usage.wall_s, "s"),
-            Figure(job, "CPU time, with start-up", usage.cpu_s, "s"),
-            Figure(job, "peak memory", usage.peak_bytes / 1e6, "MB"),
-            Figure("level changes a second", "warptape replay", ours / 1e6, "M"),
-        ]
-        for peer, is_tuned in PEERS.items():
-            start = time.perf_counter()
-            rows = peer_snapshots(*part, is_tuned=is_tuned)
-            theirs = PEER_REPEATS * changes / (time.perf_counter() - start)
-            check_equal(pd.read_parquet(out)[: len(rows)], rows)
-            figures.append(Figure("level changes a second", peer, theirs / 1e6, "M"))
-            figures.append(Figure("warptape's speed over the peer's", peer, ours / theirs, "times"))
-    publish("depth", figures)
+        publish("depth", [figure for suffix in WRITERS for figure in measure(inputs, Path(folder), suffix)])
 
 
 if __name__ == "__main__":
