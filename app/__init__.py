@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from warptape.api import FeatureStream, replay
+    from warptape.api.research import backtest, dataset, promote, sweep
     from warptape.connectors.kafka import Consumer
     from warptape.kernels.errors import WarptapeError
 
-__all__ = ["Consumer", "FeatureStream", "WarptapeError", "replay"]
+__all__ = ["Consumer", "FeatureStream", "WarptapeError", "backtest", "dataset", "promote", "replay", "sweep"]
 
 # Loaded on first use, so that the command line starts without Numba and Arrow.
 _MODULES = {
@@ -19,6 +20,7 @@ _MODULES = {
     "FeatureStream": "api",
     "WarptapeError": "kernels.errors",
     "replay": "api",
+    **dict.fromkeys(("backtest", "dataset", "promote", "sweep"), "api.research"),
 }
 
 

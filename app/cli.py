@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from warptape.commands.dataset import batch, dataset
 from warptape.commands.demo import demo
 from warptape.commands.doctor import doctor
 from warptape.commands.features import features
@@ -15,6 +16,7 @@ from warptape.commands.replay import replay
 from warptape.commands.run import run
 from warptape.commands.simulate import simulate
 from warptape.commands.soak import soak
+from warptape.commands.sweep import backtest, promote, sweep
 from warptape.commands.tail import tail
 from warptape.kernels.errors import WarptapeError
 from warptape.logs import start_logging
@@ -23,6 +25,7 @@ from warptape.options import Command
 log = logging.getLogger(__name__)
 
 COMMANDS: list[Command] = [demo, run, replay, simulate, soak, tail, fetch, profile, doctor, features]
+COMMANDS += [dataset, batch, sweep, backtest, promote]
 
 cli = typer.Typer(
     add_completion=False,

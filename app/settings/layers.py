@@ -83,7 +83,7 @@ def load_settings(
         for layer in files:
             layer.tree = _without(layer.tree, "models")
     layers = [*files, *overrides]
-    needs_fallback = not any("features" in layer.tree or "outputs" in layer.tree for layer in layers)
+    needs_fallback = not any({"features", "outputs", "strategy"} & layer.tree.keys() for layer in layers)
     if needs_fallback:
         layers.insert(0, _read_file(_SHIPPED_FOLDER / f"{fallback}.toml"))
 
@@ -196,7 +196,7 @@ def _check_outputs(settings: Settings) -> None:
             f"[features] is already the output {MAIN_OUTPUT!r}: rename [outputs.{MAIN_OUTPUT}]"
         )
     outputs = settings.all_outputs()
-    if not outputs:
+    if not outputs and not settings.strategy.model_fields_set:
         raise WarptapeError("there are no features: add some under [features], or with -f NAME=EXPR")
     for name, output in outputs.items():
         if not (output.features or output.models):

@@ -6,9 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PrivateAttr
 
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import SECOND_NS
 from warptape.logs import LogFormat, LogLevel
+from warptape.research.strategy import Strategy
 from warptape.settings.feed import FeedSection
 from warptape.settings.kafka import KafkaSection
 from warptape.settings.outputs import (
@@ -56,6 +58,8 @@ class Settings(OutputSection):
     version: Literal[1] = 1
     functions: dict[str, str] = Field(default_factory=dict)
     outputs: dict[OutputName, OutputSection] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    strategy: Strategy = Field(default_factory=Strategy)
     grace: DurationNs = FeatureSet.grace_ns
     calendar: str = FeatureSet.calendar
 
@@ -116,5 +120,13 @@ class Settings(OutputSection):
 
     def feature_set(self) -> FeatureSet:
         """What the engine compiles. This reads the models' files."""
+        if self.labels:
+            raise WarptapeError(
+                "[labels] look ahead, so they cannot run live: they are for `warptape dataset`"
+            )
+        if self.strategy.model_fields_set:
+            raise WarptapeError(
+                "[strategy] is for research: `warptape promote` makes a live configuration of it"
+            )
         outputs = tuple(output.spec(name) for name, output in self.all_outputs().items())
         return FeatureSet(outputs, self.functions, self.grace, self.calendar, self.limits.book_levels)

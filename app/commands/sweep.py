@@ -1,0 +1,126 @@
+"""`warptape sweep`, `warptape backtest` and `warptape promote`."""
+
+import logging
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+from warptape.commands.dataset import Paths, Ray, check_parquet
+from warptape.kernels.errors import WarptapeError
+from warptape.options import FEATURE_OPTIONS, FILE_OPTIONS, with_settings
+
+if TYPE_CHECKING:
+    from warptape.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Results = Annotated[
+    Path | None, Option(metavar="FILE.parquet", help="A sweep's results, to take the best of.")
+]
+Fixed = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="A parameter; repeatable.")]
+By = Annotated[Literal["sharpe", "pnl"], Option(help="What makes a set the best.")]
+_OPTION = {option.name: option for option in FEATURE_OPTIONS}
+
+
+@with_settings(_OPTION["bar"], _OPTION["device"], *FILE_OPTIONS)
+def sweep(
+    settings: "Settings",
+    paths: Paths,
+    out: Annotated[Path, Option(metavar="FILE.parquet", help="The file to write.")] = Path("results.parquet"),
+    by: By = "sharpe",
+    ray: Ray = None,
+) -> None:
+    """Run every parameter set of the configuration's [strategy], and write a row of results for each."""
+    import pyarrow.parquet as pq
+
+    from warptape.research.choosing import best_of_folds, ranked
+    from warptape.research.files import replacing
+    from warptape.researching import run_sweep
+
+    check_parquet(out, paths)
+    with replacing(out) as unfinished:
+        pq.write_table(results := run_sweep(paths, settings, ray), unfinished)
+    log.info("wrote %s rows to %s", f"{len(results):,}", out)
+    parameters = list(settings.strategy.grid)
+    for row in best_of_folds(results, parameters, by) or ranked(results, parameters, by)[:1].to_pylist():
+        log.info("best by %s: %s", by, _described(row))
+
+
+@with_settings(_OPTION["bar"], *FILE_OPTIONS)
+def backtest(
+    settings: "Settings",
+    paths: Paths,
+    results: Results = None,
+    top: Annotated[int, Option(min=1, max=100, metavar="N", help="How many of the best sets.")] = 3,
+    fixed: Fixed = None,
+    by: By = "sharpe",
+    out: Annotated[Path, Option(metavar="DIR", help="For the report, trades and equity.")] = Path("backtest"),
+) -> None:
+    """Run a few sets in detail, with orders, sizing and limits, and write an HTML report."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from warptape.research.backtest.portfolio import run_backtest
+    from warptape.research.backtest.report import report_page
+    from warptape.researching import choose_sets, open_history, read_results
+
+    check_parquet(out / "trades.parquet", paths)
+    table, history, backtests = read_results(results), open_history(paths, settings), []
+    sets = choose_sets(settings, table, _values(fixed), by, top)
+    out.mkdir(parents=True, exist_ok=True)
+    for chosen in sets:
+        backtests.append(run_backtest(history, settings.strategy, chosen))
+        log.info("%s", _described(chosen | backtests[-1].summary))
+    for name in ("trades", "equity"):
+        parts = [getattr(each, name) for each in backtests]
+        ranks = [part.add_column(0, "rank", pa.repeat(rank, len(part))) for rank, part in enumerate(parts, 1)]
+        pq.write_table(pa.concat_tables(ranks), out / f"{name}.parquet")
+    (out / "report.html").write_text(report_page(backtests, table, by), encoding="utf-8")
+    log.info("wrote report.html, trades.parquet and equity.parquet to %s", out)
+
+
+def promote(
+    config: Annotated[Path, Option("-c", "--config", metavar="FILE", help="The strategy.")],
+    results: Results = None,
+    fixed: Fixed = None,
+    by: By = "sharpe",
+    bar: Annotated[str | None, Option(metavar="LENGTH", help="The sweep's, if it was given one.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE.toml", help="[default: stdout]")] = None,
+) -> None:
+    """Turn one parameter set into a live configuration, whose column `position` is the sweep's signal."""
+    from warptape.api import research
+
+    if (
+        out
+        and out.exists()
+        and any(path.exists() and out.samefile(path) for path in (config, results) if path)
+    ):
+        raise WarptapeError(f"--out is {out}, which is an input: give another path")
+    text = research.promote(config, results=results, parameters=_values(fixed), by=by, bar=bar)
+    if out:
+        out.write_text(text, encoding="utf-8")
+    else:
+        typer.echo(text, nl=False)
+
+
+def _values(definitions: list[str] | None) -> dict[str, Any]:
+    values = {}
+    for definition in ",".join(definitions).split(",") if definitions else []:
+        name, equals, text = (part.strip() for part in definition.partition("="))
+        if not equals:
+            raise WarptapeError(f"--set {definition!r}: write NAME=VALUE, as in --set fast=10")
+        try:
+            values[name] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            values[name] = text  # a duration
+    return values
+
+
+def _described(row: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={value}" for key, value in row.items()
+    )

@@ -1,0 +1,145 @@
+"""From settings to research, for the commands and the Python API alike."""
+
+import logging
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from warptape.connectors.live.reader import is_state_folder
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import FeatureSet
+from warptape.research.choosing import Measure, ranked
+from warptape.research.cluster import open_cluster
+from warptape.research.datasets import Dataset
+from warptape.research.grid import Grid, Value
+from warptape.research.history import History
+from warptape.research.signals import live_formulas
+from warptape.research.sweep.sweeping import Sweep
+from warptape.settings import Settings
+from warptape.settings.outputs import MAIN_OUTPUT
+from warptape.stream.device import Device, choose_device, gpu_obstacle
+
+log = logging.getLogger(__name__)
+
+
+def open_history(inputs: Sequence[Any], settings: Settings) -> History:
+    """Research works on the top-level features, or on the first output if there are none."""
+    for given in inputs:
+        if isinstance(given, str | os.PathLike) and is_state_folder(Path(given)):
+            raise WarptapeError(f"{given} is a state folder: research reads files and tables")
+    outputs = {} if settings.strategy.model_fields_set else settings.all_outputs()
+    name, output = next(iter(outputs.items()), (MAIN_OUTPUT, settings))
+    features = FeatureSet(
+        (output.spec(name),),
+        settings.functions,
+        settings.grace,
+        settings.calendar,
+        settings.limits.book_levels,
+    )
+    reading = settings.model_dump(include={"symbol", "timezone", "columns"})
+    return History(inputs, features, reading, settings.limits.instruments)
+
+
+def run_sweep(inputs: Sequence[Any], settings: Settings, ray: str | None) -> pa.Table:
+    if not settings.strategy.model_fields_set:
+        raise WarptapeError("there is no strategy: give a configuration that has a [strategy] table")
+    history = open_history(inputs, settings)
+    with open_cluster(ray, settings.device) as cluster:
+        device = cluster.device if cluster else _sweep_device(settings)
+        sweep = Sweep(history, settings.strategy, device)
+        bars = sum(len(job.times) for job in sweep.jobs.values())
+        log.info(
+            "sweeping %s sets over %s bars on the %s", f"{sweep.grid.size:,}", f"{bars:,}", device.upper()
+        )
+        return sweep.run(cluster)
+
+
+def open_dataset(inputs: Sequence[Any], settings: Settings, device: Device | None = None) -> Dataset:
+    if settings.strategy.model_fields_set:
+        raise WarptapeError("[strategy] is for sweeps: `warptape promote` turns it into features")
+    history = open_history(inputs, settings)
+    return Dataset(history, settings.labels, device or choose_device(settings.device, history.features)[0])
+
+
+def run_batch(paths: Sequence[Path], settings: Settings, folder: Path, shards: int, ray: str | None) -> int:
+    """Replay each path by itself, to a file for each shard. Returns the number of rows."""
+    if folder.is_dir() and any(folder.iterdir()):
+        raise WarptapeError(
+            f"{folder} is not empty, so old parts would be read with the new: give a new folder"
+        )
+    for path in paths:
+        if not path.exists():
+            raise WarptapeError(f"{path}: no such file or folder")
+        if folder.resolve().is_relative_to(path.resolve()):
+            raise WarptapeError(f"{folder} is inside the input {path}: give another folder")
+    with open_cluster(ray, settings.device) as cluster:
+        datasets = [
+            open_dataset([path.resolve()], settings, cluster.device if cluster else None) for path in paths
+        ]
+        tasks = [
+            (
+                replace(dataset, shard=shard, shards=shards),
+                folder.resolve() / f"part-{number:05}-{shard:04}.parquet",
+            )
+            for number, dataset in enumerate(datasets)
+            for shard in range(shards)
+        ]
+        folder.mkdir(parents=True, exist_ok=True)
+        return sum(
+            cluster.map(Dataset.write, tasks) if cluster else (each.write(path) for each, path in tasks)
+        )
+
+
+def read_results(results: Any) -> pa.Table | None:
+    """A sweep's results, from their file or as any table."""
+    if not isinstance(results, str | os.PathLike):
+        return None if results is None else pa.table(results)
+    try:
+        return pq.ParquetFile(results).read()
+    except (OSError, pa.ArrowException) as error:
+        raise WarptapeError(f"cannot read the results {results}: {error}") from None
+
+
+def choose_sets(
+    settings: Settings, results: pa.Table | None, fixed: Mapping[str, Any], by: Measure, count: int
+) -> list[dict[str, Value]]:
+    """The best sets in the results, with any `fixed` values in place of theirs."""
+    grid = Grid(settings.strategy.grid)
+    best = (
+        [{}]
+        if results is None
+        else ranked(results, [*grid.values], by).select([*grid.values])[:count].to_pylist()
+    )
+    chosen = [grid.check_set({**each, **fixed}) for each in best]
+    return list({tuple(each.values()): each for each in chosen}.values())
+
+
+def live_configuration(config: Path, settings: Settings, chosen: Mapping[str, Value]) -> str:
+    """The strategy's file, with its rules as features on bars, and without what is for research."""
+    import tomli_w
+
+    features, functions = live_formulas(open_history([], settings), settings.strategy, chosen)
+    tree = tomllib.loads(config.read_text(encoding="utf-8-sig"))
+    tree = {
+        key: value for key, value in tree.items() if key not in ("strategy", "labels", "conflate", "model")
+    }
+    bar = f"{settings.bar // 10**9}s" if settings.bar % 10**9 == 0 else f"{settings.bar / 1e6:f}ms"
+    tree |= {"on": "bar", "bar": bar, "features": features} | ({"functions": functions} if functions else {})
+    for name, model in settings.models.items():  # the new file may be in another folder
+        tree.setdefault("models", {}).setdefault(name, {})["file"] = str(model.file.resolve())
+    return tomli_w.dumps(tree)
+
+
+def _sweep_device(settings: Settings) -> Device:
+    obstacle = gpu_obstacle() if settings.device != "cpu" else "as asked"
+    if obstacle and settings.device == "gpu":
+        raise WarptapeError(f"device gpu: {obstacle}")
+    if obstacle:
+        log.info("using the CPU: %s", obstacle)
+    return "cpu" if obstacle else "gpu"

@@ -1,0 +1,1 @@
+"""The detailed backtest of a few sets, and its report."""

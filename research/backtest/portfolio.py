@@ -1,0 +1,79 @@
+"""One parameter set over all of its markets, with one account. Its signal comes from the live engine."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+
+from warptape.research.backtest.trader import FIELDS, Fill, Trader
+from warptape.research.grid import Value
+from warptape.research.history import History, read_formula
+from warptape.research.markets import bars_per_year, read_markets
+from warptape.research.signals import live_formulas
+from warptape.research.strategy import POSITION, Strategy
+from warptape.research.sweep.account import sharpe
+
+_FILLS = pa.schema(
+    zip(Fill._fields, [pa.int64(), pa.string(), pa.string(), *[pa.float64()] * 5], strict=True)
+)
+
+
+@dataclass(frozen=True)
+class Backtest:
+    parameters: dict[str, Value]
+    summary: dict[str, float | None]
+    """`pnl`, `sharpe`, `max_drawdown` and `trades`, as in a sweep."""
+    trades: pa.Table
+    """A row for each fill of each leg."""
+    equity: pa.Table
+    """`ts`, `equity`, `drawdown` and gross `exposure`, at each close."""
+
+
+def run_backtest(history: History, strategy: Strategy, chosen: Mapping[str, Value]) -> Backtest:
+    features, functions = live_formulas(history, strategy, chosen)
+    history = replace(history, features=replace(history.features, functions=functions))
+    position = read_formula(history.scope(features), POSITION, "strategy")
+    markets, rules = read_markets(history, strategy, [position], FIELDS), strategy.backtest
+    fills: list[Fill] = []
+    traders = [Trader(market, np.nan_to_num(market.columns[:, 0]), strategy, fills) for market in markets]
+
+    all_ts = np.concatenate([market.ts for market in markets])
+    order = np.argsort(all_ts, kind="stable")
+    owners = np.repeat(np.arange(len(markets)), [len(market.ts) for market in markets])[order]
+    ts = np.unique(all_ts)
+    pnls, exposures = np.zeros((2, len(ts)))
+    equity = rules.capital
+    for step, (_, bars) in enumerate(groupby(zip(all_ts[order], owners, strict=True), lambda bar: bar[0])):
+        due = [traders[owner] for _, owner in bars]
+        # Every order is worked before any of these bars' closes is known.
+        spare = rules.exposure_max * equity - exposures[step - 1] if rules.exposure_max else math.inf
+        for trader in due:
+            before = trader.exposure
+            trader.trade(spare + before)
+            spare -= trader.exposure - before
+        for trader in due:
+            trader.mark()
+        pnls[step], exposures[step] = (
+            sum(each.pnl for each in traders),
+            sum(each.exposure for each in traders),
+        )
+        equity = rules.capital + pnls[step]
+        for trader in due:
+            trader.decide(equity)
+
+    drawdowns = np.maximum.accumulate(np.maximum(pnls, 0.0)) - pnls
+    squares = np.square(np.diff(pnls, prepend=0.0)).sum()
+    ratio = float(sharpe(pnls[-1], squares, len(ts), bars_per_year(strategy, ts)))
+    summary = {
+        "pnl": float(pnls[-1]),
+        "sharpe": None if math.isnan(ratio) else ratio,
+        "max_drawdown": float(drawdowns.max()),
+        "trades": sum(trader.trades for trader in traders),
+    }
+    curve = pa.table({"ts": ts, "equity": rules.capital + pnls, "drawdown": drawdowns, "exposure": exposures})
+    return Backtest(
+        dict(chosen), summary, pa.Table.from_pylist([fill._asdict() for fill in fills], _FILLS), curve
+    )

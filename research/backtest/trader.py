@@ -1,0 +1,173 @@
+"""Orders and fills in one market."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warptape.research.markets import BASIS_POINT, Floats, Market, unit_cost
+from warptape.research.strategy import Strategy
+
+FIELDS = ("open", "high", "low", "close", "volume")
+
+
+class Fill(NamedTuple):
+    """Of one leg."""
+
+    ts: int
+    """The end of the bar that it fell in."""
+    symbol: str
+    reason: str
+    units: float
+    price: float
+    cost: float
+    realised: float
+    """The gain on the units that it closed, before costs."""
+    position: float
+
+
+@dataclass
+class _Order:
+    target: float
+    reason: str = "signal"
+    limit: float | None = None
+    bars_left: float = math.inf
+
+
+class Trader:
+    """For each bar: `trade`, then `mark`, then `decide`."""
+
+    def __init__(self, market: Market, signals: Floats, strategy: Strategy, fills: list[Fill]) -> None:
+        self.pnl = self.exposure = 0.0
+        self.trades = 0
+        self._market, self._strategy, self._rules, self._fills = market, strategy, strategy.backtest, fills
+        self._signals, self._weights = signals, list(market.legs.values())
+        self._opens, self._closes, self._gross = (
+            market.price("open"),
+            market.price("close"),
+            market.gross("close"),
+        )
+        # The legs' highs and lows do not say where their spread went, so it trades only at opens.
+        ends = [self._opens] * 2 if len(market.legs) > 1 else [market.price("low"), market.price("high")]
+        self._lows, self._highs = ends if self._weights[0] > 0 else ends[::-1]
+        self._bar, self._order = -1, _Order(0.0)
+        self._held = self._cash = self._signal = self._volume_left = 0.0
+        self._entries = [0.0] * len(market.legs)
+
+    def trade(self, exposure_allowed: float) -> None:
+        """Work the order, and then the stop and the target, through the next bar."""
+        self._bar += 1
+        if math.isnan(opening := self._opens[self._bar]):
+            return
+        if (share := self._rules.volume_share) is None:
+            self._volume_left = math.inf
+        else:
+            volumes = zip(self._market.bars["volume"][:, self._bar], self._weights, strict=True)
+            self._volume_left = self._in_lots(min(share * volume / abs(weight) for volume, weight in volumes))
+        price = self._work_order(opening, exposure_allowed) if self._order.target != self._held else opening
+        if self._held and (self._rules.stop_bps or self._rules.target_bps):
+            self._protect(price, may_take_profit=price == opening)
+
+    def mark(self) -> None:
+        self.pnl = self._cash + self._held * self._closes[self._bar]
+        self.exposure = abs(self._held) * self._gross[self._bar]
+
+    def decide(self, equity: float) -> None:
+        """A new signal replaces the order. So a stopped or expired one is not tried again until then."""
+        if (signal := self._signals[self._bar]) == self._signal:
+            return
+        rules, gross = self._rules, self._gross[self._bar]
+        self._signal = target = signal
+        if rules.equity_share:
+            target = signal * rules.equity_share * max(equity, 0.0) / gross if gross else 0.0
+        order = self._order = _Order(self._in_lots(target))
+        if (
+            order.target * (order.target - self._held) > 0
+        ):  # an order that only reduces must not be left unfilled
+            order.bars_left = rules.order_bars or math.inf
+            if rules.limit_bps is not None:
+                order.limit = self._closes[self._bar] - math.copysign(
+                    rules.limit_bps * BASIS_POINT * gross, target
+                )
+
+    def _work_order(self, opening: float, exposure_allowed: float) -> float:
+        """Returns the price from which the rest of the bar is faced."""
+        order, price = self._order, opening
+        side = math.copysign(1.0, order.target - self._held)
+        if order.limit is not None and side * opening > side * order.limit:
+            price = order.limit
+        if price == opening or self._lows[self._bar] < price < self._highs[self._bar]:
+            gross = self._gross_of(self._leg_prices(price))
+            room = self._in_lots(max(exposure_allowed, 0.0) / gross) if gross else math.inf
+            kept = abs(self._held) if self._held * order.target > 0 else 0.0
+            order.target = math.copysign(min(abs(order.target), max(room, kept)), order.target)
+            self._fill(price)
+        else:
+            price = opening
+        order.bars_left -= 1
+        if not order.bars_left:
+            self._order = _Order(self._held if self._held * order.target > 0 else 0.0)
+        return price
+
+    def _protect(self, start: float, may_take_profit: bool) -> None:
+        """A bar that reaches both levels is taken to reach the stop first. A gap is filled at the open."""
+        side = math.copysign(1.0, self._held)
+        entry = side * sum(weight * price for weight, price in zip(self._weights, self._entries, strict=True))
+        point = BASIS_POINT * self._gross_of(self._entries)
+        stop, target = (
+            entry - point * (self._rules.stop_bps or math.inf),
+            entry + point * (self._rules.target_bps or math.inf),
+        )
+        worst, best = sorted((side * self._lows[self._bar], side * self._highs[self._bar]))
+        if worst <= stop and side * start < target:
+            reason, price = "stop", min(stop, side * start)
+        elif best >= target and may_take_profit:
+            reason, price = "target", max(target, side * start)
+        else:
+            return
+        self._order = _Order(0.0, reason)
+        self._fill(side * price)
+
+    def _fill(self, price: float) -> None:
+        before, wanted = self._held, self._order.target - self._held
+        if not (change := math.copysign(min(abs(wanted), self._volume_left), wanted)):
+            return
+        self._held = self._order.target if change == wanted else before + change
+        self._volume_left -= abs(change)
+        self.exposure = abs(self._held) * self._gross_of(self._leg_prices(price))
+        self.trades += 1
+        closed = math.copysign(min(abs(change), abs(before)), before) if change * before < 0 else 0.0
+        legs = zip(self._market.legs.items(), self._leg_prices(price), strict=True)
+        for leg, ((symbol, weight), leg_price) in enumerate(legs):
+            cost = abs(change) * unit_cost(self._strategy, abs(weight), abs(weight * leg_price))
+            self._cash -= change * weight * leg_price + cost
+            realised = closed * weight * (leg_price - self._entries[leg])
+            if self._held:
+                self._entries[leg] += (leg_price - self._entries[leg]) * (change + closed) / self._held
+            ts = int(self._market.ts[self._bar])
+            self._fills.append(
+                Fill(
+                    ts,
+                    symbol,
+                    self._order.reason,
+                    change * weight,
+                    leg_price,
+                    cost,
+                    realised + 0.0,
+                    self._held * weight + 0.0,
+                )
+            )
+
+    def _leg_prices(self, price: float) -> list[float]:
+        return (
+            self._market.bars["open"][:, self._bar].tolist()
+            if len(self._weights) > 1
+            else [price / self._weights[0]]
+        )
+
+    def _gross_of(self, prices: list[float]) -> float:
+        return sum(abs(weight * price) for weight, price in zip(self._weights, prices, strict=True))
+
+    def _in_lots(self, units: float) -> float:
+        lot = self._rules.lot
+        # The tolerance makes 0.3 three lots of 0.1.
+        return math.trunc(units / lot * (1 + 1e-12)) * lot if lot and math.isfinite(units) else units

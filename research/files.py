@@ -1,0 +1,25 @@
+"""Result files, which are whole or absent."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from warptape.kernels.errors import WarptapeError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A hidden file to write, which takes the place of `path` if all goes well. It is made at once."""
+    if path.exists() and not path.is_file():
+        raise WarptapeError(f"cannot write {path}: it is a folder or a device")
+    unfinished = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    try:
+        unfinished.touch()
+    except OSError as error:
+        raise WarptapeError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        yield unfinished
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -1,0 +1,81 @@
+"""Recorded data and the features to compute on it, by the readers and the engine of a replay."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from warptape.connectors.files import open_files
+from warptape.connectors.files.reading import blocks_of
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.compiler import ReadOutput, output_scope
+from warptape.kernels.features.expression import Expr
+from warptape.kernels.features.scope import FeatureScope
+from warptape.kernels.features.spec import FeatureSet, OutputSpec, Trigger
+from warptape.kernels.features.triggers import bar_close
+from warptape.kernels.records import Records
+from warptape.stream.device import Device
+from warptape.stream.engine import Engine
+from warptape.stream.instruments import INSTRUMENTS_MAX, Instruments
+from warptape.stream.models import Model
+from warptape.stream.rejects import Rejects
+
+BAR_CLOSE = bar_close(0)
+"""Research has one length of bar."""
+
+
+@dataclass(frozen=True)
+class History:
+    inputs: Sequence[Any]
+    """Files, folders or tables."""
+    features: FeatureSet
+    """With one output."""
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    """Options of `open_files`."""
+    instruments_max: int = INSTRUMENTS_MAX
+
+    @property
+    def output(self) -> OutputSpec:
+        return self.features.outputs[0]
+
+    def scope(self, formulas: Mapping[str, str]) -> FeatureScope:
+        """What names mean among these features, beside the output's models."""
+        counts = {
+            (self.output.name, spec.name): Model(spec, Instruments(), "cpu").scorer.outputs
+            for spec in self.output.models
+        }
+        return output_scope(self.features, replace(self.output, features=formulas), 0, counts)
+
+    def output_of(self, expressions: Sequence[Expr], on: Trigger, name: str | None = None) -> ReadOutput:
+        """Without a name, it takes the place of the user's output, and runs its models."""
+        own, models = self.output, () if name else self.output.models
+        return ReadOutput({}, name or own.name, on, own.bar_ns, 0, models, "float64", tuple(expressions))
+
+    def engine(self, outputs: Sequence[OutputSpec], device: Device = "cpu") -> Engine:
+        features = replace(self.features, outputs=tuple(outputs))
+        return Engine(features, Instruments(self.instruments_max), Rejects(), device=device)
+
+    def events(self, engine: Engine, **options: Any) -> Iterator[Records]:
+        options = {"bar_ns": self.output.bar_ns, **self.reading, **options}
+        with closing(open_files(self.inputs, engine.instruments, engine.rejects, **options)) as source:
+            yield from blocks_of(source)
+
+
+def read_formula(scope: FeatureScope, formula: str, subject: str) -> Expr:
+    try:
+        x = scope.read(formula, subject)
+    except RecursionError:
+        raise WarptapeError(f"{subject}: a formula is nested too deeply") from None
+    if x.is_duration:
+        raise WarptapeError(f"{subject}: a duration is not a value")
+    return x
+
+
+def walk(roots: Sequence[Expr]) -> set[Expr]:
+    """These expressions, and all that they read."""
+    found, pending = set(roots), list(roots)
+    while pending:
+        new = set(pending.pop().inputs) - found
+        found |= new
+        pending += new
+    return found

@@ -1,0 +1,61 @@
+"""A strategy's position as an expression: over the whole grid, or for one set as it goes live."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.expression import Axis, Expr, lanes_allowed
+from warptape.research.grid import SETS_MAX, Grid, Value
+from warptape.research.history import History, read_formula
+from warptape.research.strategy import POSITION, Strategy
+
+
+def swept_position(history: History, strategy: Strategy, grid: Grid) -> tuple[Expr, list[Axis]]:
+    """The position, and the axis of each parameter."""
+    scope, parameters = history.scope(strategy.features(history.output.features)), grid.constants()
+    for name in parameters:
+        if name in scope.features or name in scope.others:
+            raise WarptapeError(f"strategy.grid.{name}: there is a feature of this name; rename one of them")
+        scope.others[name] = partial(parameters.__getitem__, name)
+    usual = lanes_allowed.set(SETS_MAX)
+    try:
+        position = read_formula(scope, POSITION, "strategy")
+    except WarptapeError as error:
+        unknown = "is not an input or a feature"
+        raise WarptapeError(
+            str(error).replace(unknown, f"{unknown}, nor a parameter in strategy.grid")
+        ) from None
+    finally:
+        lanes_allowed.reset(usual)
+    axes = [parameter.axes[0] for parameter in parameters.values()]
+    for name, axis in zip(parameters, axes, strict=True):
+        if axis not in position.axes:
+            raise WarptapeError(
+                f"strategy.grid.{name}: unknown parameter; the position does not depend on it"
+            )
+    if len(position.axes) > len(axes):
+        raise WarptapeError(
+            "strategy: the position reads a list or range; make it a parameter in strategy.grid"
+        )
+    return position, axes
+
+
+def live_formulas(
+    history: History, strategy: Strategy, chosen: Mapping[str, Value]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The features and the functions, each starting with the values of the parameters that it names."""
+    swept_position(history, strategy, Grid({name: [value] for name, value in chosen.items()}))
+
+    def fixed(formula: str, signature: str = "") -> str:
+        own_arguments = re.findall(r"[(,]\s*(\w+)", signature)
+        names = set(re.findall(r"\w+", formula)).difference(own_arguments)
+        return (
+            "".join(f"{name} = {value!r}; " for name, value in chosen.items() if name in names)
+            + formula.strip()
+        )
+
+    features = {name: fixed(text) for name, text in strategy.features(history.output.features).items()}
+    return features, {
+        signature: fixed(text, signature) for signature, text in history.features.functions.items()
+    }

@@ -1,0 +1,100 @@
+"""`[strategy]`: the rules, their grid, what they trade and what that costs."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+
+from warptape.kernels.errors import WarptapeError
+
+POSITION = "position"
+"""The feature that a strategy becomes."""
+_STOPS = ("stop_loss", "take_profit", "trailing_stop")
+
+Formula = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class WalkForward(_Table):
+    """The bars are cut into `train + folds` equal parts. Each of the last `folds` is tested once."""
+
+    folds: int = Field(default=0, ge=0, le=100)
+    train: int = Field(default=3, ge=1, le=100)
+    anchored: bool = False
+
+
+class Execution(_Table):
+    """What only the detailed backtest knows about. The defaults leave it equal to the sweep."""
+
+    capital: float = Field(default=100_000, gt=0)
+    equity_share: float | None = Field(default=None, gt=0)
+    lot: float | None = Field(default=None, gt=0)
+    exposure_max: float | None = Field(default=None, gt=0)
+    volume_share: float | None = Field(default=None, gt=0, le=1)
+    limit_bps: float | None = Field(default=None, ge=0)
+    order_bars: int | None = Field(default=None, ge=1)
+    stop_bps: float | None = Field(default=None, gt=0)
+    target_bps: float | None = Field(default=None, gt=0)
+
+
+class Strategy(_Table):
+    position: Formula | None = None
+    entry: Formula | None = None
+    exit: Formula | None = None
+    exit_long: Formula | None = None
+    exit_short: Formula | None = None
+    stop_loss: Formula | None = None
+    take_profit: Formula | None = None
+    trailing_stop: Formula | None = None
+    grid: dict[str, Any] = Field(default_factory=dict)
+
+    symbols: tuple[str, ...] = ()
+    legs: dict[str, float] = Field(default_factory=dict)
+    commission: float = Field(default=0, ge=0)
+    commission_bps: float = Field(default=0, ge=0)
+    slippage: float = Field(default=0, ge=0)
+    slippage_bps: float = Field(default=0, ge=0)
+    bars_per_year: float | None = Field(default=None, gt=0)
+
+    dtype: Literal["float64", "float32"] = "float64"
+    memory_budget: ByteSize = Field(default=ByteSize(1 << 30), gt=0)
+    walk_forward: WalkForward = Field(default_factory=WalkForward)
+    backtest: Execution = Field(default_factory=Execution)
+
+    def features(self, own: Mapping[str, str]) -> dict[str, str]:
+        """The user's features, then the rules as features, then `position`."""
+        self._check()
+        given = {
+            key: getattr(self, key) for key in (POSITION, "entry", "exit", "exit_long", "exit_short", *_STOPS)
+        }
+        rules = {f"strategy_{key}": text for key, text in given.items() if text is not None}
+        rules = {POSITION: rules["strategy_position"]} if [*rules] == ["strategy_position"] else rules
+        rules.setdefault(POSITION, self._held(rules))
+        for name in rules.keys() & own.keys():
+            raise WarptapeError(f"features.{name}: the strategy needs this name; rename the feature")
+        return {**own, **rules}
+
+    def _held(self, rules: Mapping[str, str]) -> str:
+        if self.position is not None:
+            entry = "strategy_position"
+            exits = [f"fill_null({entry}, 0) <= 0", f"fill_null({entry}, 0) >= 0"]
+        else:
+            entry = "strategy_entry"
+            names = [("strategy_exit", f"strategy_exit_{side}") for side in ("long", "short")]
+            exits = [" | ".join(f"fill_null({x}, 0)" for x in pair if x in rules) or "0" for pair in names]
+        legs = [f"{weight!r} * close[{symbol!r}]" for symbol, weight in self.legs.items()]
+        stops = [f"{key}=strategy_{key}" for key in _STOPS if f"strategy_{key}" in rules]
+        return f"hold({', '.join([' + '.join(legs) or 'close', entry, *exits, *stops])})"
+
+    def _check(self) -> None:
+        if (self.position is None) == (self.entry is None):
+            raise WarptapeError("[strategy] needs either position, or entry with its exits")
+        if self.position is not None and (self.exit, self.exit_long, self.exit_short) != (None,) * 3:
+            raise WarptapeError("strategy.exit goes with entry; a position says itself when it is flat")
+        if self.legs and self.symbols:
+            raise WarptapeError("[strategy] trades either symbols, each by itself, or legs, as one spread")
+        if 0 in self.legs.values():
+            raise WarptapeError("strategy.legs: a leg's weight cannot be 0")

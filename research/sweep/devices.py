@@ -1,0 +1,76 @@
+"""Where stages run: on threads for all cores, or on a GPU."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.addresses import address_of
+from warptape.research.sweep.source import cpu_kernels, cuda_source
+from warptape.research.sweep.stages import Program
+
+_BLOCK_THREADS = 64
+
+
+class Cpu:
+    sets_max, bars_max = 16_384, 4096
+    """A chunk's bars stay in a core's cache while it takes one lane after another through them."""
+    tiles_are_by_bar = False
+
+    def __init__(self, program: Program, threads: int) -> None:
+        self._kernels, self._threads = cpu_kernels(program), threads
+        self._pool = ThreadPoolExecutor(threads, "sweep")
+
+    def put(self, array: NDArray[Any]) -> Any:
+        return np.ascontiguousarray(array)
+
+    def get(self, array: Any) -> NDArray[Any]:
+        return np.array(array)
+
+    def address(self, array: Any) -> int:
+        return address_of(array)
+
+    def run(self, launches: list[NDArray[Any]]) -> None:
+        for kernel, launch in zip(self._kernels, launches, strict=True):
+            edges = np.linspace(0, launch["lanes"][0], self._threads + 1).astype(int).tolist()
+            shares = [self._pool.submit(kernel, address_of(launch), *lanes) for lanes in pairwise(edges)]
+            try:
+                for share in shares:
+                    share.result()
+            except KeyboardInterrupt:
+                self._pool.shutdown()  # the threads must not outlive the arrays that they write
+                raise
+
+
+class Gpu:
+    sets_max, bars_max = 1 << 21, 16_384
+    tiles_are_by_bar = True
+
+    def __init__(self, program: Program, cuda: Any) -> None:
+        find: Callable[[str], Any] = cuda.compile(cuda_source(program))
+        self._kernels, self._cuda = [find(f"stage_{number}") for number in range(len(program.stages))], cuda
+
+    def put(self, array: NDArray[Any]) -> Any:
+        source, copy = np.ascontiguousarray(array), self._cuda.device_array(max(array.size, 1), array.dtype)
+        self._cuda.copy(self.address(copy), address_of(source), source.nbytes)
+        self._cuda.wait()
+        return copy
+
+    def get(self, array: Any) -> NDArray[Any]:
+        copy = np.empty(array.shape, array.dtype)
+        self._cuda.copy(address_of(copy), self.address(array), copy.nbytes)
+        self._cuda.wait()
+        return copy
+
+    def address(self, array: Any) -> int:
+        return int(self._cuda.address(array))
+
+    def run(self, launches: list[NDArray[Any]]) -> None:
+        for kernel, launch in zip(self._kernels, launches, strict=True):
+            self._cuda.launch(
+                kernel, (-(-int(launch["lanes"][0]) // _BLOCK_THREADS),), _BLOCK_THREADS, launch
+            )
+        self._cuda.wait()

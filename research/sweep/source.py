@@ -1,0 +1,208 @@
+"""A stage's loop over bars, for one lane, written out for Numba or for CUDA."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import import_module
+from textwrap import indent
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from warptape.kernels.addresses import floats_at, longs_at, record_of, singles_at
+from warptape.kernels.gpu.source import fixed_source
+from warptape.kernels.gpu.translate import translate
+from warptape.kernels.jit import kernel
+from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, windows  # noqa: F401 (cache key)
+from warptape.kernels.primitives.portable import History, at, callees
+from warptape.research.sweep.account import account
+from warptape.research.sweep.stages import ALWAYS_FLOAT64, Program, Stage
+
+_NUMBERS = ("lanes", "start", "stop", "width", "stride", "ring_words")
+_ARRAYS = {
+    **dict.fromkeys(("times", "offsets"), "const long long"),
+    **dict.fromkeys(("given", "earlier", "constants"), "const real"),
+    **dict.fromkeys(("rings", "tiles", "states", "buffers"), "real"),
+    **{"prices": "const double", "accounts": "double"},
+}
+LAUNCH = np.dtype([(name, "i8") for name in (*_NUMBERS, *_ARRAYS)])
+"""Sizes and addresses. `constants`, `offsets`, `states` and `accounts` are words by lanes."""
+
+_CUDA_TYPES = """
+struct Step {{
+  long long ts;
+  __device__ Step(long long ts) : ts(ts) {{}}
+}};
+struct History {{
+  real* ring;
+  long long mask, pushed;
+  __device__ History(real* ring, long long mask, long long pushed)
+      : ring(ring), mask(mask), pushed(pushed) {{}}
+}};
+template <int N> struct Floats {{
+  real item[N];
+  __device__ real operator[](int index) const {{ return item[index]; }}
+}};
+struct Launch {{ long long {fields}; }};
+__device__ __forceinline__ real* at(real* pointer, long long offset) {{ return pointer + offset; }}
+"""
+
+
+class Step(NamedTuple):
+    ts: int
+
+
+def cuda_source(program: Program) -> str:
+    wide, narrow = _functions({pair for stage in program.stages for pair in stage.functions})
+    indicators = translate(narrow)
+    if program.dtype == "float32":
+        indicators = re.sub(r"\b\d+(\.\d+(e[-+]\d+)?|e[-+]\d+)", r"\g<0>f", indicators)
+        indicators = re.sub(
+            "NULL_VALUE|INFINITE", r"float(\g<0>)", re.sub(r"\bdouble\b", "float", indicators)
+        )
+    parts = [
+        fixed_source(wide),
+        *(f"#define wide_{function.__name__} warptape::{function.__name__}" for function in wide),
+        f"namespace sweep {{\nusing real = {'float' if program.dtype == 'float32' else 'double'};",
+        _CUDA_TYPES.format(fields=", ".join(LAUNCH.names or ())),
+        indicators,
+    ]
+    for number, stage in enumerate(program.stages):
+        before, each_bar, after = _in_cpp(
+            _statements(stage, "{kind} {name}[{words}]", stage is program.stages[-1])
+        )
+        parts += [
+            f'extern "C" __global__ void stage_{number}(const Launch launch) {{',
+            *(f"const long long {name} = launch.{name};" for name in _NUMBERS),
+            *(f"{kind}* __restrict__ {name} = ({kind}*)launch.{name};" for name, kind in _ARRAYS.items()),
+            "const long long lane = (long long)blockIdx.x * blockDim.x + threadIdx.x;",
+            f"if (lane >= lanes) return;\n{before}",
+            f"for (int bar = start; bar < int(stop); ++bar) {{\n{each_bar}\n}}\n{after}\n}}",
+        ]
+    return "\n".join([*parts, "}}"])
+
+
+def cpu_kernels(program: Program) -> list[Callable[[int, int, int], None]]:
+    """Each takes the address of a LAUNCH record, and a range of lanes."""
+    kernels = []
+    for stage in program.stages:
+        statements = _statements(
+            stage, "{name} = local_array({kind}(0), {words})", stage is program.stages[-1]
+        )
+        before, each_bar, after = ("\n".join(lines) for lines in statements)
+        body = "\n".join(
+            [
+                "launch = launch_at(address, 0)",
+                *(f"{name} = launch.{name}" for name in _NUMBERS),
+                *(f"{name} = {kind.split()[-1]}s_at(launch.{name})" for name, kind in _ARRAYS.items()),
+                "for lane in range(first, last):",
+                indent(f"{before}\nfor bar in range(start, stop):\n{indent(each_bar, ' ')}\n{after}", " "),
+            ]
+        )
+        kernels.append(_compile(body, frozenset(stage.functions), program.dtype))
+    return kernels
+
+
+def _statements(stage: Stage, declaration: str, has_accounts: bool) -> tuple[list[str], list[str], list[str]]:
+    """What comes before the bars, for each bar, and after them."""
+    before = [f"buffer = at(buffers, lane * {stage.buffer_words})"]
+    before += [f"constant_{row} = constants[{row} * lanes + lane]" for row in range(len(stage.constants))]
+    before += [f"offset_{row} = offsets[{row} * lanes + lane]" for row in range(len(stage.offsets))]
+    before += [
+        declaration.format(kind="real", name=name, words=len(state)) for name, state in stage.states.items()
+    ]
+    own = [f"{name}[{word}]" for name, state in stage.states.items() for word in range(len(state))]
+    homes = {word: f"states[{row} * lanes + lane]" for row, word in enumerate(own)}
+    if has_accounts:
+        before.append(declaration.format(kind="double", name="money", words=len(account.initial_state)))
+        homes |= {
+            f"money[{row}]": f"accounts[{row} * lanes + lane]" for row in range(len(account.initial_state))
+        }
+    before += [f"{word} = {home}" for word, home in homes.items()]
+    # Each bar's values are asked for a bar early. A GPU thread would otherwise wait for memory at every step.
+    before += [f"next_{name} = {place.format(bar='start')}" for name, place in stage.loads.items()]
+    each_bar = ["ahead = bar + (bar + 1 < stop)"]
+    for name, place in stage.loads.items():
+        each_bar += [f"{name} = next_{name}", f"next_{name} = {place.format(bar='ahead')}"]
+    return before, each_bar + stage.lines, [f"{home} = {word}" for word, home in homes.items()]
+
+
+def _in_cpp(blocks: Iterable[list[str]]) -> list[str]:
+    declared: set[str] = set()
+
+    def statement(line: str) -> str:
+        name = line.partition(" = ")[0]
+        is_new = name.isidentifier() and name not in declared
+        declared.add(name)
+        return f"auto {line};" if is_new else f"{line};"
+
+    return ["\n".join(map(statement, lines)) for lines in blocks]
+
+
+def _functions(names: Iterable[tuple[str, str]]) -> tuple[list[Any], list[Any]]:
+    """Those that stay in float64, and the others."""
+    found = [getattr(import_module(module), name) for module, name in sorted(names)]
+    wide = [op.function for op in found if op in ALWAYS_FLOAT64]
+    return wide, [getattr(op, "function", op) for op in found if op not in ALWAYS_FLOAT64]
+
+
+@cache
+def _compile(body: str, functions: frozenset[tuple[str, str]], dtype: str) -> Any:
+    wide, narrow = _functions(functions)
+    real: Any = np.dtype(dtype).type
+    namespace = {
+        **{f"wide_{function.__name__}": _inlined(function, np.float64) for function in wide},
+        **{function.__name__: _inlined(function, real) for function in narrow},
+        **{"real": real, "double": np.float64, "NULL_VALUE": math.nan, "History": History, "Step": Step},
+        **{"reals_at": singles_at if dtype == "float32" else floats_at, "doubles_at": floats_at},
+        **{"longs_at": longs_at, "launch_at": _launch_at, "at": at, "local_array": _local_array},
+        "__name__": __name__,
+    }
+    # Numba keeps compiled code under the function's name.
+    name = f"stage_{hashlib.sha256((dtype + body).encode()).hexdigest()[:24]}"
+    exec(compile(f"def {name}(address, first, last):\n{indent(body, ' ')}", __file__, "exec"), namespace)
+    return kernel(namespace[name])
+
+
+@cache
+def _inlined(function: Any, real: type) -> Any:
+    """A portable function with all its floats of one type, which leaves its caller's state in registers."""
+
+    def converted(value: Any) -> Any:
+        return (
+            tuple(map(converted, value))
+            if type(value) is tuple
+            else real(value)
+            if type(value) is float
+            else value
+        )
+
+    plain = function.py_func
+    names = {
+        name: converted(plain.__globals__[name])
+        for name in plain.__code__.co_names
+        if name in plain.__globals__
+    }
+    names |= {name: _inlined(callee, real) for name, callee in callees(function).items()}
+    code = plain.__code__.replace(co_consts=converted(plain.__code__.co_consts))
+    copy = FunctionType(code, names | {"float": real, "__name__": __name__})
+    return numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(
+        copy
+    )
+
+
+@intrinsic(prefer_literal=True)
+def _local_array(_context: Any, zero: Any, words: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(zero), words.literal_value)
+
+    return numba.types.CPointer(zero)(zero, words), generate
+
+
+_launch_at = record_of(LAUNCH)

@@ -1,0 +1,221 @@
+"""Cuts a position's expression into what the engine computes once, and fused stages over the grid.
+
+Whatever depends on no parameter is *given*: a column of the engine's rows. So is whatever moves on ticks
+or compares symbols, with a column for each value of its own parameters. The rest steps once a bar, in a
+loop that keeps its state in registers. A part that has state but few of the parameters can be a stage of
+its own, which runs once for each of their values and hands on a *tile*: its results for a few bars.
+
+A stage's lines are valid both in Python and in C++. They hold only numbers and the names of primitives.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.expression import LANES_MAX, Axis, Expr, Form, lane_count
+from warptape.kernels.gpu.translate import literal
+from warptape.kernels.primitives import arithmetic
+from warptape.kernels.primitives.portable import Primitive
+from warptape.research.history import BAR_CLOSE
+from warptape.research.sweep.account import account
+
+SHARERS_MIN = 4
+"""A part becomes a stage only if this many sets would read each of its lanes."""
+ALWAYS_FLOAT64 = (arithmetic.logarithm, arithmetic.exponential, arithmetic.power, account)
+"""Money, and the functions whose float32 versions round differently on each device."""
+
+
+@dataclass(eq=False)
+class Stage:
+    """It has a lane for each combination of its parameters. Arrays here broadcast to the grid's shape."""
+
+    parameters: tuple[int, ...]
+    constants: list[NDArray[Any]] = field(default_factory=list)
+    offsets: list["NDArray[Any] | tuple[Stage, int]"] = field(default_factory=list)
+    """Where each lane reads or writes: among the given columns, or in one of a stage's tiles."""
+    tiles: int = 0
+    states: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    buffer_words: int = 0
+    loads: dict[str, str] = field(default_factory=dict)
+    """Values in memory, with `{bar}` in place of the bar's number."""
+    lines: list[str] = field(default_factory=list)
+    functions: set[tuple[str, str]] = field(default_factory=set)
+    """By module and name, so that a stage can be sent to another machine."""
+
+
+@dataclass(frozen=True)
+class Program:
+    stages: list[Stage]
+    """Each comes after those that it reads. The last has every parameter, and keeps the accounts."""
+    shape: tuple[int, ...]
+    dtype: str
+    histories: list[int]
+    """The given columns whose past is read. Each is its own history, for all lanes at once."""
+
+
+def cut(position: Expr, axes: Sequence[Axis], dtype: str, shares: bool) -> tuple[Program, list[Expr]]:
+    """The program, and the expressions that it must be given."""
+    cutter = _Cutter(axes, dtype, shares)
+    last = cutter.stage(frozenset(axes))
+    signal = cutter.value(last, position)
+    last.loads |= {
+        name: f"prices[{{bar}} * 3 + {index}]" for index, name in enumerate(("opening", "closing", "cost"))
+    }
+    last.lines.append(f"{cutter.function(last, account)}(money, double({signal}), opening, closing, cost)")
+    stages = sorted(cutter.stages.values(), key=lambda stage: len(stage.parameters))
+    return Program(stages, tuple(map(len, axes)), dtype, cutter.histories), list(cutter.given)
+
+
+class _Cutter:
+    def __init__(self, axes: Sequence[Axis], dtype: str, shares: bool) -> None:
+        self.stages: dict[frozenset[Axis], Stage] = {}
+        self.given: dict[Expr, int] = {}
+        self.histories: list[int] = []
+        self._axes, self._dtype, self._shares = list(axes), dtype, shares
+        self._names: dict[tuple[Any, ...], str] = {}
+        self._tiles: dict[Expr, tuple[Stage, int]] = {}
+        self._has_state = cache(self._find_state)
+
+    def stage(self, axes: frozenset[Axis]) -> Stage:
+        return self.stages.setdefault(axes, Stage(tuple(sorted(map(self._axes.index, axes)))))
+
+    def function(self, stage: Stage, op: Primitive) -> str:
+        stage.functions.add((op.function.__module__, op.name))
+        return f"wide_{op.name}" if op in ALWAYS_FLOAT64 else op.name
+
+    def value(self, stage: Stage, x: Expr) -> str:
+        if (stage, x) not in self._names:
+            self._names[stage, x] = self._place(stage, x)
+        return self._names[stage, x]
+
+    def _place(self, stage: Stage, x: Expr) -> str:
+        if x.value is not None:
+            if not x.axes:
+                return f"real({literal(float(x.value))})"
+            stage.constants.append(self._on_grid(x.value, x.axes))
+            return f"constant_{len(stage.constants) - 1}"
+        if _is_given(x):
+            first = self._column(x)
+            lanes = np.arange(lane_count(x.axes)).reshape([len(axis) for axis in x.axes])
+            column = _offset(stage, self._on_grid(first + lanes, x.axes)) if x.axes else first
+            return _load(stage, f"given[{{bar}} * width + {column}]")
+        if self._is_shared(x) and (home := self.stage(frozenset(x.axes))) is not stage:
+            return _load(
+                stage, f"earlier[({{bar}} - start) * stride + {_offset(stage, self._tile(home, x))}]"
+            )
+        if x.op in (Form.SAMPLE, Form.PULSE):  # every step here closes a bar
+            return self.value(stage, x.inputs[0])
+        if x.op is Form.PICK:
+            return f"{self.value(stage, x.inputs[0])}[{x.detail}]"
+        return self._call(stage, x)
+
+    def _call(self, stage: Stage, x: Expr) -> str:
+        assert isinstance(x.op, Primitive)
+        operands = [
+            self._history(stage, y, x) if y.op is Form.HISTORY else self.value(stage, y) for y in x.inputs
+        ]
+        if x.op in ALWAYS_FLOAT64:
+            return _line(
+                stage, f"real({self.function(stage, x.op)}({', '.join(f'double({y})' for y in operands)}))"
+            )
+        arguments = dict(zip(x.op.operands, operands, strict=True), size=str(x.detail))
+        if "state" in x.op.parameters:
+            arguments["state"] = _state(stage, x.op.initial_state)
+        if "buffer" in x.op.parameters:
+            arguments["buffer"] = _buffer(stage, x.detail)
+        if "step" in x.op.parameters:
+            arguments["step"] = _line(stage, f"Step({_load(stage, 'times[{bar}]')})")
+        if self._dtype == "float32" and {"step", "bucket"} & x.op.parameters.keys():
+            raise WarptapeError(
+                "strategy.dtype: float32 is too coarse for windows of a duration; use float64"
+            )
+        return _line(
+            stage, f"{self.function(stage, x.op)}({', '.join(map(arguments.__getitem__, x.op.parameters))})"
+        )
+
+    def _history(self, stage: Stage, history: Expr, reader: Expr) -> str:
+        series, window = history.inputs[0], next(y.value for y in reader.inputs if y.value is not None)
+        words = 1 << int(window.max()).bit_length() if series.axes else 0
+        if (key := (stage, history, words)) not in self._names:
+            latest, count = self.value(stage, series), _state(stage, (0.0,))
+            if series.axes:
+                ring, mask = _buffer(stage, words), str(words - 1)
+                stage.functions.add(("warptape.kernels.primitives.windows", "push"))
+                stage.lines.append(f"{count}[0] = push({ring}, {mask}, {count}[0], {latest})")
+            else:
+                if (column := self._column(series)) not in self.histories:
+                    self.histories.append(column)
+                ring, mask = f"at(rings, {self.histories.index(column)} * ring_words)", "ring_words - 1"
+                stage.lines.append(f"{count}[0] += real({latest} == {latest})")
+            self._names[key] = _line(stage, f"History({ring}, {mask}, int({count}[0]))")
+        return self._names[key]
+
+    def _tile(self, home: Stage, x: Expr) -> tuple[Stage, int]:
+        if x not in self._tiles:
+            value = self.value(home, x)
+            self._tiles[x], home.tiles = (home, home.tiles), home.tiles + 1
+            home.lines.append(f"tiles[(bar - start) * stride + {_offset(home, self._tiles[x])}] = {value}")
+        return self._tiles[x]
+
+    def _column(self, x: Expr) -> int:
+        if lane_count(x.axes) > LANES_MAX:
+            raise WarptapeError(
+                f"strategy.grid: a feature of ticks, or across symbols, takes {lane_count(x.axes):,} "
+                f"combinations of parameters; the limit is {LANES_MAX:,}"
+            )
+        return self.given.setdefault(x, sum(lane_count(other.axes) for other in self.given))
+
+    def _is_shared(self, x: Expr) -> bool:
+        return (
+            self._shares and SHARERS_MIN * lane_count(x.axes) <= lane_count(self._axes) and self._has_state(x)
+        )
+
+    def _find_state(self, x: Expr) -> bool:
+        return not _is_given(x) and (_remembers(x) or any(map(self._has_state, x.inputs)))
+
+    def _on_grid(self, values: NDArray[Any], axes: Sequence[Axis]) -> NDArray[Any]:
+        ordered = values.transpose([axes.index(axis) for axis in self._axes if axis in axes])
+        return ordered.reshape([len(axis) if axis in axes else 1 for axis in self._axes])
+
+
+def _is_given(x: Expr) -> bool:
+    if x.op is Form.PICK:
+        return _is_given(x.inputs[0])
+    has_own_pace = x.op in (Form.SAMPLE, Form.PULSE) or _remembers(x)
+    return not x.axes or x.op is Form.EXCHANGE or (has_own_pace and x.moves != BAR_CLOSE)
+
+
+def _remembers(x: Expr) -> bool:
+    return isinstance(x.op, Primitive) and (
+        bool(x.op.initial_state) or any(y.op is Form.HISTORY for y in x.inputs)
+    )
+
+
+def _line(stage: Stage, value: str) -> str:
+    stage.lines.append(f"value_{len(stage.lines)} = {value}")
+    return f"value_{len(stage.lines) - 1}"
+
+
+def _load(stage: Stage, place: str) -> str:
+    stage.loads[name := f"load_{len(stage.loads)}"] = place
+    return name
+
+
+def _offset(stage: Stage, offset: NDArray[Any] | tuple[Stage, int]) -> str:
+    stage.offsets.append(offset)
+    return f"offset_{len(stage.offsets) - 1}"
+
+
+def _state(stage: Stage, initial: tuple[float, ...]) -> str:
+    stage.states[name := f"state_{len(stage.states)}"] = initial
+    return name
+
+
+def _buffer(stage: Stage, words: int) -> str:
+    stage.buffer_words += words
+    return f"at(buffer, {stage.buffer_words - words})"

@@ -1,0 +1,151 @@
+"""A sweep from start to table: prepared once, run here or on a cluster, and checked."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import pyarrow as pa
+
+from warptape.kernels.errors import WarptapeError
+from warptape.research.cluster import Cluster
+from warptape.research.grid import METRICS, SETS_MAX, Grid
+from warptape.research.history import History
+from warptape.research.markets import Market, bars_per_year, read_markets, unit_cost
+from warptape.research.signals import swept_position
+from warptape.research.strategy import Strategy
+from warptape.research.sweep.account import Floats
+from warptape.research.sweep.devices import Cpu, Gpu
+from warptape.research.sweep.running import Job, Sets, run_sets
+from warptape.research.sweep.stages import Program, cut
+from warptape.stream.device import Device, gpu_obstacle
+
+log = logging.getLogger(__name__)
+
+CHECKED_SETS = 8
+GPU_SHARING_SETS_MIN = 65_536
+"""Fewer sets do not fill a GPU, so they gain nothing from sharing, and stages would wait for each other."""
+_LINE_EVERY_S = 10
+_FLOAT32_COUNT_MAX = 1 << 24
+
+
+class Sweep:
+    """Making it reads the history, and computes all that the sets have in common."""
+
+    def __init__(self, history: History, strategy: Strategy, device: Device) -> None:
+        self.grid, self.device, self._folds = Grid(strategy.grid), device, strategy.walk_forward.folds
+        if not self.grid.values:
+            raise WarptapeError("the grid is empty: list some parameters under [strategy.grid]")
+        shares = device == "cpu" or self.grid.size >= GPU_SHARING_SETS_MIN
+        program, given = cut(*swept_position(history, strategy, self.grid), strategy.dtype, shares)
+        markets = read_markets(history, strategy, given, ("open", "close"))
+        if (rows := self.grid.size * len(markets) * max(self._folds, 1)) > SETS_MAX:
+            raise WarptapeError(
+                f"sets, symbols and folds multiply to {rows:,} rows; the limit is {SETS_MAX:,}"
+            )
+        self.jobs = {market.name: _job(program, market, strategy) for market in markets}
+
+    def run(self, cluster: Cluster | None = None) -> pa.Table:
+        sets = np.arange(self.grid.size)
+        if cluster:
+            # Small tasks even out, and lose little with their worker; a GPU needs large ones to be full.
+            wanted = -(-cluster.slots * (1 if self.device == "gpu" else 4) // len(self.jobs))
+            shares = np.array_split(sets, min(wanted, len(sets)))
+            jobs = map(cluster.share, self.jobs.values())
+            done = cluster.map(
+                run_checked, [(job, share, self.device, 1) for job in jobs for share in shares]
+            )
+            results = [
+                np.concatenate(done[at : at + len(shares)], axis=2) for at in range(0, len(done), len(shares))
+            ]
+        else:
+            advance = _progress(len(sets) * sum(len(job.times) for job in self.jobs.values()))
+            results = [
+                run_checked(job, sets, self.device, numba.config.NUMBA_NUM_THREADS, advance)
+                for job in self.jobs.values()
+            ]
+        return self._table(sets, results)
+
+    def _table(self, sets: Sets, results: list[Floats]) -> pa.Table:
+        parameters, tables = self.grid.columns(sets), []
+        for name, windows in zip(self.jobs, results, strict=True):
+            for fold in range(max(self._folds, 1)):
+                labels = ({"symbol": name} if len(self.jobs) > 1 else {}) | (
+                    {"fold": fold + 1} if self._folds else {}
+                )
+                columns = {key: pa.repeat(value, len(sets)) for key, value in labels.items()} | parameters
+                for prefix, metrics in zip(("", "oos_"), windows[2 * fold :], strict=False):
+                    columns |= {
+                        prefix + key: pa.array(row, mask=np.isnan(row))
+                        for key, row in zip(METRICS, metrics, strict=True)
+                    }
+                    columns[f"{prefix}trades"] = columns[f"{prefix}trades"].cast(pa.int64())
+                tables.append(pa.table(columns))
+        return pa.concat_tables(tables)
+
+
+def run_checked(
+    job: Job, sets: Sets, device: Device, threads: int, advance: Callable[[int], object] = int
+) -> Floats:
+    """After a GPU, the CPU runs the best set and a seeded sample again."""
+    if device == "cpu":
+        return run_sets(job, sets, Cpu(job.program, threads), advance)
+    results = run_sets(job, sets, Gpu(job.program, open_cuda()), advance)
+    sample = np.random.default_rng(0).choice(len(sets), min(CHECKED_SETS, len(sets)), replace=False)
+    sample[0] = np.nan_to_num(results[0, METRICS.index("sharpe")], nan=-np.inf).argmax()
+    expected = run_sets(job, sets[sample], Cpu(job.program, threads))
+    if not np.allclose(results[:, :, sample], expected, rtol=1e-9, atol=0, equal_nan=True):
+        raise WarptapeError("the GPU's results differ from the CPU's on a sample of sets; use --device cpu")
+    return results
+
+
+def open_cuda() -> Any:
+    if obstacle := gpu_obstacle():
+        raise WarptapeError(f"device gpu: {obstacle}")
+    from warptape.kernels.gpu.cuda import Cuda
+
+    return Cuda(1.0)
+
+
+def _job(program: Program, market: Market, strategy: Strategy) -> Job:
+    walk, count = strategy.walk_forward, len(market.ts)
+    parts = walk.train + walk.folds if walk.folds else 1
+    if count < parts:
+        raise WarptapeError(f"strategy.walk_forward needs {parts} parts, but {market.name} has {count} bars")
+    windows = []
+    for test in range(walk.train, walk.train + walk.folds):
+        windows += [range(0 if walk.anchored else test - walk.train, test), range(test, test + 1)]
+    if strategy.dtype == "float32" and (count > _FLOAT32_COUNT_MAX or (abs(market.columns) > 1e9).any()):
+        raise WarptapeError(
+            "strategy.dtype: float32 cannot count over 16 million bars, "
+            "nor hold times or other values over 1e9; use float64"
+        )
+    costs = unit_cost(strategy, sum(map(abs, market.legs.values())), market.gross("open"))
+    prices = np.column_stack([market.price("open"), market.price("close"), costs])
+    edges = [count * part // parts for part in range(parts + 1)]
+    given = market.columns.astype(strategy.dtype, copy=False)
+    return Job(
+        program,
+        market.ts,
+        prices,
+        given,
+        edges,
+        windows or [range(1)],
+        bars_per_year(strategy, market.ts),
+        int(strategy.memory_budget),
+    )
+
+
+def _progress(total: int) -> Callable[[int], None]:
+    done, shown_at = 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal done, shown_at
+        done += count
+        if time.monotonic() - shown_at > _LINE_EVERY_S:
+            shown_at = time.monotonic()
+            log.info("%.0f %% of the sweep is done", 100 * done / total)
+
+    return advance

@@ -1,0 +1,18 @@
+import numpy as np
+import pytest
+
+from support.emulator import EmulatedCuda
+from warptape.research.sweep import sweeping
+
+
+class _Cuda(EmulatedCuda):
+    def launch(self, kernel, blocks, threads, argument):
+        # The emulator copies as much as the live engine's argument, which is longer.
+        super().launch(kernel, blocks, threads, np.concatenate([argument, np.zeros(2, argument.dtype)]))
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch):
+    if request.param == "emulated":
+        monkeypatch.setattr(sweeping, "open_cuda", _Cuda)
+        monkeypatch.setattr("warptape.researching.gpu_obstacle", lambda: None)
