@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from warptape.connectors.live.reader import is_state_folder
+from warptape.devices import choose_device
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import FeatureSet
 from warptape.research.choosing import Measure, ranked
@@ -23,7 +24,7 @@ from warptape.research.signals import live_formulas
 from warptape.research.sweep.sweeping import Sweep
 from warptape.settings import Settings
 from warptape.settings.outputs import MAIN_OUTPUT
-from warptape.stream.device import Device, choose_device, gpu_obstacle
+from warptape.stream.device import Device, gpu_obstacle
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def open_dataset(inputs: Sequence[Any], settings: Settings, device: Device | Non
     if settings.strategy.model_fields_set:
         raise WarptapeError("[strategy] is for sweeps: `warptape promote` turns it into features")
     history = open_history(inputs, settings)
-    return Dataset(history, settings.labels, device or choose_device(settings.device, history.features)[0])
+    return Dataset(history, settings.labels, device or choose_device(settings, history.features)[0])
 
 
 def run_batch(paths: Sequence[Path], settings: Settings, folder: Path, shards: int, ray: str | None) -> int:

@@ -1,19 +1,22 @@
 """Recorded data and the features to compute on it, by the readers and the engine of a replay."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from warptape.connectors.files import open_files
-from warptape.connectors.files.reading import blocks_of
+from warptape.connectors.files.reading import BLOCK_EVENTS
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.compiler import ReadOutput, output_scope
 from warptape.kernels.features.expression import Expr
 from warptape.kernels.features.scope import FeatureScope
 from warptape.kernels.features.spec import FeatureSet, OutputSpec, Trigger
 from warptape.kernels.features.triggers import bar_close
-from warptape.kernels.records import Records
+from warptape.kernels.records import EVENT, Records
 from warptape.stream.device import Device
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import INSTRUMENTS_MAX, Instruments
@@ -56,9 +59,16 @@ class History:
         return Engine(features, Instruments(self.instruments_max), Rejects(), device=device)
 
     def events(self, engine: Engine, **options: Any) -> Iterator[Records]:
+        """Blocks that last until the next is asked for, which is read meanwhile."""
         options = {"bar_ns": self.output.bar_ns, **self.reading, **options}
-        with closing(open_files(self.inputs, engine.instruments, engine.rejects, **options)) as source:
-            yield from blocks_of(source)
+        source = open_files(self.inputs, engine.instruments, engine.rejects, **options)
+        block, spare = np.empty((2, BLOCK_EVENTS), EVENT)
+        with ThreadPoolExecutor(1, "read") as thread, closing(source):
+            reading = thread.submit(source.read_into, block)
+            while count := reading.result():
+                reading = thread.submit(source.read_into, spare)
+                yield block[:count]
+                block, spare = spare, block
 
 
 def read_formula(scope: FeatureScope, formula: str, subject: str) -> Expr:

@@ -99,7 +99,7 @@ def read_markets(
         else [{name: 1.0} for name in dict.fromkeys(strategy.symbols or rows_by_name)]
     ):
         first, *others = map(rows_of, legs)
-        own, own_ts = values.take(first, axis=0), ts[first]
+        own, own_ts = values.take(first, axis=0), ts.take(first)
         aligned = [own, *(_aligned(values[rows, : len(fields)], ts[rows], own_ts, fields) for rows in others)]
         bars = {field: np.array([leg[:, index] for leg in aligned]) for index, field in enumerate(fields)}
         markets.append(Market(dict(legs), own_ts, bars, np.ascontiguousarray(own[:, len(fields) :])))
@@ -110,33 +110,32 @@ def _bar_rows(
     history: History, expressions: Sequence[Expr]
 ) -> tuple[list[str], NDArray[Any], NDArray[Any], Floats]:
     """The instruments' names, then each row's instrument, time and values."""
-    slots, ts, values = [], [], []
-    room_bytes = psutil.virtual_memory().available // 4  # they are copied as they are grouped
     with closing(history.engine([history.output_of(expressions, "bar")])) as engine:
+        # Memory is taken only as it is written. The rows are copied again as they are grouped.
+        width, count = len(engine.schemas[0].columns), 0
+        room = psutil.virtual_memory().available // 4 // (8 * width + 12)
+        slots, ts, values = np.empty(room, np.int32), np.empty(room, np.int64), np.empty((room, width))
         for events in history.events(engine, needs_ordered_bars=True):
-            for batch in engine.process(events):
-                (rows,) = batch.rows
-                slots.append(rows.header["instrument"].copy())
-                ts.append(rows.header["ts"].copy())
-                values.append(rows.values.copy())
-                if (room_bytes := room_bytes - rows.values.nbytes) < 0:
+            for (rows,) in (batch.rows for batch in engine.process(events)):
+                if (count := count + len(rows)) > room:
                     raise WarptapeError(
-                        f"the bars, with {rows.values.shape[1]:,} values each, do not fit in memory: "
-                        "use fewer symbols or days, or longer bars"
+                        f"{room:,} bars of {width:,} values fill the memory: use fewer or longer bars"
                     )
+                new = slice(count - len(rows), count)
+                slots[new], ts[new], values[new] = rows.header["instrument"], rows.header["ts"], rows.values
     rejected = engine.rejects.counts()
     if repeats := rejected.get("revised_bar"):
         raise WarptapeError(f"{repeats:,} bars are repeated or out of order: do two of the files overlap?")
     if rejected:
         log.warning("rejected: %s", rejected)
-    if not sum(map(len, ts)):
+    if not count:
         raise WarptapeError("the input makes no bars: a strategy needs bars or trades")
     venues = Counter(symbol for symbol, _ in engine.instruments.names)
     names = [
         f"{symbol}@{venue}" if venues[symbol] > 1 and venue else symbol
         for symbol, venue in engine.instruments.names
     ]
-    return names, np.concatenate(slots), np.concatenate(ts), np.concatenate(values)
+    return names, slots[:count], ts[:count], values[:count]
 
 
 def _aligned(

@@ -35,7 +35,8 @@ class Cpu:
 
     def run(self, launches: list[NDArray[Any]]) -> None:
         for kernel, launch in zip(self._kernels, launches, strict=True):
-            edges = np.linspace(0, launch["lanes"][0], self._threads + 1).astype(int).tolist()
+            count = int(launch["lanes"][0])
+            edges = sorted({count * thread // self._threads for thread in range(self._threads + 1)})
             shares = [self._pool.submit(kernel, address_of(launch), *lanes) for lanes in pairwise(edges)]
             try:
                 for share in shares:

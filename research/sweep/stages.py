@@ -99,6 +99,8 @@ class _Cutter:
                 return f"real({literal(float(x.value))})"
             stage.constants.append(self._on_grid(x.value, x.axes))
             return f"constant_{len(stage.constants) - 1}"
+        if x.op in (Form.SAMPLE, Form.PULSE) and x.moves == BAR_CLOSE:  # as does every step here
+            return self.value(stage, x.inputs[0])
         if _is_given(x):
             first = self._column(x)
             lanes = np.arange(lane_count(x.axes)).reshape([len(axis) for axis in x.axes])
@@ -108,8 +110,6 @@ class _Cutter:
             return _load(
                 stage, f"earlier[({{bar}} - start) * stride + {_offset(stage, self._tile(home, x))}]"
             )
-        if x.op in (Form.SAMPLE, Form.PULSE):  # every step here closes a bar
-            return self.value(stage, x.inputs[0])
         if x.op is Form.PICK:
             return f"{self.value(stage, x.inputs[0])}[{x.detail}]"
         return self._call(stage, x)

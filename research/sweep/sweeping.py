@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -89,14 +90,14 @@ class Sweep:
 def run_checked(
     job: Job, sets: Sets, device: Device, threads: int, advance: Callable[[int], object] = int
 ) -> Floats:
-    """After a GPU, the CPU runs the best set and a seeded sample again."""
+    """While a GPU works, the CPU runs a seeded sample of its sets, to compare."""
     if device == "cpu":
         return run_sets(job, sets, Cpu(job.program, threads), advance)
-    results = run_sets(job, sets, Gpu(job.program, open_cuda()), advance)
     sample = np.random.default_rng(0).choice(len(sets), min(CHECKED_SETS, len(sets)), replace=False)
-    sample[0] = np.nan_to_num(results[0, METRICS.index("sharpe")], nan=-np.inf).argmax()
-    expected = run_sets(job, sets[sample], Cpu(job.program, threads))
-    if not np.allclose(results[:, :, sample], expected, rtol=1e-9, atol=0, equal_nan=True):
+    with ThreadPoolExecutor(1, "check") as thread:
+        expected = thread.submit(lambda: run_sets(job, sets[sample], Cpu(job.program, threads)))
+        results = run_sets(job, sets, Gpu(job.program, open_cuda()), advance)
+    if not np.allclose(results[:, :, sample], expected.result(), rtol=1e-9, atol=0, equal_nan=True):
         raise WarptapeError("the GPU's results differ from the CPU's on a sample of sets; use --device cpu")
     return results
 
