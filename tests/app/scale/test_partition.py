@@ -1,0 +1,113 @@
+"""One partition, given the relay's messages with some repeated, missing or foreign."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import warptape
+from support.events import trades_of
+from warptape.kernels.records import AFTER_GAP
+from warptape.scale.checkpoints import PartitionCheckpoints
+from warptape.scale.partition import Partition, _Events
+from warptape.scale.relay import Relay
+from warptape.scale.router import Router
+from warptape.scale.tally import Tally
+from warptape.service.epochs import Epoch
+from warptape.settings import load_settings
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+
+TRADES = trades_of(np.arange(1.0, 13))
+
+
+@pytest.fixture
+def settings(broker, topic):
+    kafka = {"address": broker.address, "partitions": 1}
+    return load_settings(features={"total": "rolling_sum(price, 2)"}, kafka=kafka, topic=topic, device="cpu")
+
+
+@pytest.fixture
+def relayed(broker, topic, settings):
+    """Each call is a start of the ingest process at the first cut. It gives the epoch's message, then batches."""
+    features, events_topic, seen = settings.feature_set(), f"{topic}-events", []
+    epoch = Epoch(
+        name="e", features=features, fingerprint="", instruments_max=9, begun_at=0, state_from=0, rows_from=0
+    )
+
+    async def relay(*cuts):
+        router = Router(features, Instruments(9), Rejects(), 1)
+        router.instruments.slot("AAA")
+        router.route(TRADES[: cuts[0]])
+        await (relay := Relay(router, settings.kafka.connection(), events_topic, epoch)).start()
+        for part in np.split(TRADES, cuts)[1:-1]:
+            await relay.pour(_Events(part))
+            await relay.acknowledged()
+        await relay.close(10)
+
+    def start(*cuts):
+        asyncio.run(relay(*cuts))
+        seen.extend(new := broker.messages(events_topic)[len(seen) :])
+        return new
+
+    return start
+
+
+def taken(settings, messages):
+    """The rejects and the fault that the messages leave."""
+
+    async def take():
+        partition = Partition(0, tally := Tally(settings))
+        await partition.take(messages)
+        if capture := partition.capture():
+            await capture
+        await partition.close()
+        return tally.rejects.counts(), partition.fault
+
+    return asyncio.run(take())
+
+
+def published(broker, topic):
+    epochs = [dict(message.headers)["epoch"].decode() for message in broker.messages(topic)]
+    with warptape.Consumer(broker.address, topic, follow=False) as consumer:
+        rows = [(row["total"], row["flags"]) for row in consumer]
+    return [(epoch, *row) for epoch, row in zip(epochs, rows, strict=True)]
+
+
+def test_resends_that_are_cut_elsewhere_and_foreign_messages_change_nothing(broker, topic, settings, relayed):
+    messages = relayed(0, 2, 5) + relayed(1, 3, 6)
+    foreign = [replace(messages[1], headers=()), replace(messages[1], value=b"{}")]
+    assert taken(settings, [*messages[:2], *foreign, *messages[2:]]) == ({"not_an_event_batch": 2}, None)
+    assert published(broker, topic) == [("e", total, 0) for total in (None, 3, 5, 7, 9, 11)]
+
+
+def test_after_events_that_kafka_has_deleted_rows_are_flagged_and_in_a_new_epoch(broker, topic, settings, relayed):
+    start, first, _, last = relayed(0, 2, 5, 6)
+    assert taken(settings, [start, first, last]) == ({"lost_from_topic": 3}, None)
+    assert published(broker, topic) == [("e", None, 0), ("e", 3, 0), ("e-6", 2 + 6, AFTER_GAP)]
+
+
+def test_without_the_start_of_its_events_a_partition_waits_for_a_restart_of_ingest(broker, topic, settings, relayed):
+    orphans = relayed(0, 2, 5)[2:]
+    counts, fault = taken(settings, orphans)
+    assert counts == {"before_epoch": 3} and "restart the ingest process" in fault
+    assert taken(settings, orphans + relayed(5, 7))[1] is None
+    assert published(broker, topic) == [("e-6", None, AFTER_GAP), ("e-6", 6 + 7, AFTER_GAP)]
+
+
+def test_a_former_owner_cannot_outrank_its_successor_and_damage_falls_back(tmp_path):
+    checkpoints = PartitionCheckpoints(tmp_path, "events", 0)
+    for generation, offset in ((9, 10), (10, 20), (9, 30), (9, 20)):
+        checkpoints.save(generation, offset, {"place": [generation, offset]}, {})
+    assert checkpoints.load()[0] == {"place": [10, 20]}
+    checkpoints.paths()[-1].write_bytes(b"damaged")
+    assert checkpoints.load()[0] == {"place": [9, 30]}
+
+
+def test_a_group_that_counts_from_1_again_replaces_the_old_generations(tmp_path):
+    checkpoints = PartitionCheckpoints(tmp_path, "events", 0)
+    for generation, offset in ((7, 10), (1, 20), (1, 30), (1, 40)):
+        checkpoints.delete(checkpoints.save(generation, offset, {}, {}))
+    assert [(int(path.parent.name), int(path.stem)) for path in checkpoints.paths()] == [(1, 30), (1, 40)]
+    assert len(list(checkpoints.folder.iterdir())) == 1

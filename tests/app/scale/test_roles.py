@@ -1,0 +1,118 @@
+"""The two roles as real processes, on a real broker, against one process that replays the same journal."""
+
+import signal
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+from support.command import warptape
+from support.crew import Crew, assert_same_tables, share_of
+from support.models import lstm_model
+from warptape.connectors.simulator.market import SimulatedMarket
+from warptape.connectors.simulator.schedule import Schedule
+from warptape.engines import open_engine
+from warptape.kernels.records import AFTER_GAP
+from warptape.settings import load_settings
+
+OFTEN = {"WARPTAPE_STATE__CHECKPOINT_EVERY": "500ms"}
+MODEL = """
+[models.score]
+file = "model.onnx"
+inputs = ["bar_return", "quote_imbalance"]
+window = 3
+on = "bar"
+"""
+
+
+def simulated(request):
+    market = SimulatedMarket(60, seed=1, schedule=Schedule(10, 0))
+    return market.frames(8000), market.symbols[0], "10s"
+
+
+def real_day(request):
+    return (request.getfixturevalue("real_inputs") / "stocks.jsonl").read_bytes().splitlines(), "SPY", "1m"
+
+
+@pytest.mark.parametrize("source", [simulated, real_day])
+def test_three_workers_equal_one_process_through_a_kill_a_pause_and_a_join(
+    request, source, broker, topic, tmp_path
+):
+    """The standard set, a feature across symbols and a model. The ingest process is killed once too."""
+    frames, reference, bar = source(request)
+    standard = (files("warptape.configs") / "stocks.toml").read_text()
+    beta = f"beta_20 = \"beta(returns(close), returns(close['{reference}']), 20)\"\n"
+    (tmp_path / "my.toml").write_text(standard + beta + MODEL)
+    (tmp_path / "model.onnx").write_bytes(lstm_model(2))
+    open_engine(load_settings(tmp_path / "my.toml", device="cpu")).close()  # compiles once for all workers
+    parts = (
+        frames[start : start + len(frames) // 8 + 1] for start in range(0, len(frames), len(frames) // 8 + 1)
+    )
+
+    options = ("-c", tmp_path / "my.toml", "--bar", bar, "--format", "arrow")
+    with Crew(broker, topic, tmp_path, *options, WARPTAPE_KAFKA__MESSAGE_BYTES_MAX="100000") as crew:
+        # The victims save only at a rebalance, so they leave rows that no checkpoint covers.
+        killed, paused = (crew.start("worker", WARPTAPE_STATE__CHECKPOINT_EVERY="1h") for _ in range(2))
+        steady, ingest = (
+            crew.start("worker", **OFTEN),
+            crew.start("ingest", WARPTAPE_STATE__CHECKPOINT_EVERY="2s"),
+        )
+
+        def deliver_past(worker):
+            rows = worker.metric("rows_total")
+            crew.deliver(ingest, next(parts))
+            worker.wait_for(lambda: worker.metric("rows_total") > rows)
+
+        crew.wait_for_rebalance([killed, paused, steady])
+        deliver_past(killed)
+        killed.kill()
+        crew.deliver(ingest, next(parts))
+        crew.wait_for_rebalance([paused, steady])
+
+        deliver_past(paused)
+        paused.process.send_signal(signal.SIGSTOP)
+        (tmp_path / "model.onnx").write_bytes(lstm_model(2, seed=1))
+        ingest.process.send_signal(signal.SIGHUP)
+        ingest.wait_for_log("changed: the model")
+        crew.deliver(ingest, next(parts))
+        ingest.kill()
+        ingest = crew.start("ingest", **OFTEN)
+        crew.wait_for_rebalance([steady])
+        deliver_past(steady)
+        lost_generation, lost = share_of(paused)
+        steady.wait_for(lambda: all(int(path.parent.name) > lost_generation for path in newest(crew, lost)))
+
+        paused.process.send_signal(signal.SIGCONT)
+        joined = crew.start("worker", **OFTEN)
+        crew.deliver(ingest, next(parts))
+        crew.wait_for_rebalance([paused, steady, joined])
+        assert all(int(path.parent.name) > lost_generation for path in newest(crew, lost))
+        deliver_past(joined)
+        crew.deliver(ingest, next(parts))
+        paused.stop()
+        crew.finish(ingest, [steady, joined])
+
+    (rows, repeats), expected = crew.rows(), crew.rows_of_one_process()
+    assert_same_tables(rows, expected)
+    assert repeats and np.any(expected["flags"].to_numpy() & AFTER_GAP)
+    assert all(expected[name].null_count < len(expected) for name in ("beta_20", "score"))
+    assert all(len(crew.checkpoints(partition)) <= 2 for partition in range(crew.partitions))
+
+
+def newest(crew, partitions):
+    return [
+        path for partition in partitions for path in crew.checkpoints(partition)[-1:] or [crew.folder / "0/0"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--role ingest", "--role ingest needs --kafka"),
+        ("--role worker --kafka 127.0.0.1:1", "needs --state DIR"),
+        ("--role worker --kafka 127.0.0.1:1 --out rows.csv", "writes no files"),
+        ("--role ingest --kafka 127.0.0.1:1 --topic warptape-events", "is for events"),
+    ],
+)
+def test_a_role_says_what_it_lacks(arguments, message):
+    assert message in warptape("run", *arguments.split(), status=1).stderr
