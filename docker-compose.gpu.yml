@@ -1,7 +1,7 @@
 # docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build
 # The host needs an NVIDIA driver and the NVIDIA Container Toolkit.
 services:
-  warptape:
+  warptape: &gpu
     image: warptape-gpu # its own name, so that an image built for the CPU is not reused
     pull_policy: build
     build:
@@ -16,3 +16,4 @@ services:
             - driver: nvidia
               count: 1
               capabilities: [gpu]
+  worker: *gpu

@@ -1,11 +1,12 @@
 # docker compose up                        Kafka and the service
 # docker compose --profile monitoring up   adds Prometheus and Grafana
 # docker compose --profile notebook up     adds JupyterLab
+# docker compose up ingest worker --scale worker=3   the service split over processes: docs/scale-out.md
 # Every port is published on loopback only. See docs/deployment.md.
 name: warptape
 
 services:
-  warptape:
+  warptape: &service
     build:
       context: .
       target: service
@@ -27,6 +28,18 @@ services:
     stop_grace_period: 30s # time to drain rows and write a checkpoint
     init: true
     cap_drop: [ALL]
+
+  # In the place of `warptape`. The journal's lock keeps the two from running at once.
+  ingest:
+    <<: *service
+    profiles: [scale]
+    command: [warptape, run, --role, ingest]
+
+  worker:
+    <<: *service
+    profiles: [scale]
+    command: [warptape, run, --role, worker]
+    ports: []
 
   kafka:
     image: apache/kafka:4.4.0

@@ -36,6 +36,7 @@ QUOTE = 2  # bid, bid size, ask, ask size; both values of an empty side are NaN
 BAR = 3  # open, high, low, close, volume
 LEVEL = 4  # price, size; size 0 deletes the level, and side 0 changes nothing (an empty snapshot)
 CLOCK = 5  # `ts` is the time that a silent feed has reached; the grace is still taken from it
+# A CLOCK with a `detail` of 1 stands for another symbol's BAR that ends at `ts`.
 END = 6  # the input is over: close the open bars
 GAP = 7  # events before `ts` were lost: flag the next rows, and call books stale until a snapshot
 RESET = 8  # forget an instrument's features and model state, as after a split, and flag its next rows

@@ -28,9 +28,6 @@ from warptape.stream.rows import Rows
 
 log = logging.getLogger(__name__)
 
-_GAP = np.zeros(1, EVENT)
-_GAP["kind"], _GAP["instrument"] = GAP, ALL_INSTRUMENTS
-
 
 class Partition:
     """Its state depends on the topic's messages alone, so any worker can go on from any checkpoint."""
@@ -48,7 +45,7 @@ class Partition:
         self._epoch: Epoch
         self._rows_epoch = ""
         self._partitions = self._position = 0
-        self._is_muted = False
+        self._is_muted = self._has_gap = False
 
     async def restore(self, description: Mapping[str, Any], arrays: Arrays) -> None:
         self._epoch = Epoch.parse(description["epoch"])
@@ -58,7 +55,7 @@ class Partition:
             engine.close()
             return
         await asyncio.to_thread(engine.restore, arrays)
-        self.offset, self._position, self._partitions = description["place"]
+        self.offset, self._position, self._partitions, self._has_gap = description["place"]
         await self._publish(engine, description["rows_epoch"])
 
     async def take(self, messages: Sequence[ConsumerRecord]) -> None:
@@ -81,7 +78,7 @@ class Partition:
             "epoch": self._epoch.model_dump_json(),
             "rows_epoch": self._rows_epoch,
             "fingerprint": pipeline.engine.fingerprint,
-            "place": (self.offset, self._position, self._partitions),
+            "place": (self.offset, self._position, self._partitions, self._has_gap),
         }
         arrays, acknowledged = pipeline.call(pipeline.engine.snapshot), pipeline.acknowledged()
 
@@ -113,12 +110,19 @@ class Partition:
         if head.kind == "epoch":
             await self._swap_models(self._pipeline, Epoch.parse(batch.body))
         else:
-            if self._is_muted != (head.kind == "muted"):
-                self._is_muted = not self._is_muted
-                self._pipeline.mute(self._is_muted)
             events = decode_events(batch.body, self._pipeline.engine.instruments)
-            await self._pipeline.pour(_Events(events[repeats:]), live=True)
+            await self._pour(self._pipeline, events[repeats:], head.kind == "muted")
         self._position = head.position + head.records
+
+    async def _pour(self, pipeline: Pipeline, events: Records, is_muted: bool) -> None:
+        if self._is_muted != is_muted:
+            self._is_muted = is_muted
+            pipeline.mute(is_muted)
+        if self._has_gap:
+            gap, self._has_gap = np.zeros(1, EVENT), False
+            gap["kind"], gap["instrument"], gap["ts"] = GAP, ALL_INSTRUMENTS, events["ts"].min()
+            events = np.concatenate([gap, events])
+        await pipeline.pour(Events(events), live=True)
 
     async def _begin(self, batch: EventBatch) -> None:
         """Start on a new epoch, with no state."""
@@ -126,7 +130,7 @@ class Partition:
             await self._pipeline.acknowledged()
         await self.close()
         self._epoch = Epoch.parse(batch.body).model_copy(update={"swapped": {}})
-        self._partitions, self._position, self.fault = batch.head.partitions, 0, None
+        self._partitions, self._position, self._has_gap, self.fault = batch.head.partitions, 0, False, None
         await self._publish(await self._open_engine(), self._epoch.name)
         if batch.head.position:
             await self._skip_to(batch.head.position)
@@ -135,8 +139,8 @@ class Partition:
         """Rows from here on are not those that these `seq` may once have had, so they need a new epoch."""
         pipeline = self._pipeline
         assert pipeline
+        rows_epoch = f"{self._epoch.name}-{self._position}-{position}"
         lost, self._position = position - self._position, position
-        rows_epoch = f"{self._epoch.name}-{position}"
         log.error(
             "partition %d: Kafka no longer has %s events that it needs; its rows go on in epoch %s",
             *(self.number, f"{lost:,}", rows_epoch),
@@ -144,7 +148,8 @@ class Partition:
         self._tally.rejects.add("lost_from_topic", lost)
         await pipeline.acknowledged()
         await self._stop_publishing(pipeline)
-        await (await self._publish(pipeline.engine, rows_epoch)).pour(_Events(_GAP))
+        await self._publish(pipeline.engine, rows_epoch)
+        self._has_gap = True
 
     def _pass_over(self, records: int) -> None:
         fault = (
@@ -172,7 +177,7 @@ class Partition:
             open_engine, settings, self._epoch.features, instruments, self._tally.rejects
         )
 
-    async def _publish(self, engine: Engine, rows_epoch: str) -> Pipeline:
+    async def _publish(self, engine: Engine, rows_epoch: str) -> None:
         settings = self._tally.settings
         if settings.all_outputs().keys() != {schema.name for schema in engine.schemas}:
             settings = with_outputs(settings, self._epoch.features)
@@ -184,7 +189,6 @@ class Partition:
         await pipeline.start()
         self._pipeline, self._rows_epoch, self._is_muted = pipeline, rows_epoch, False
         self._tally.add(pipeline)
-        return pipeline
 
     async def _stop_publishing(self, pipeline: Pipeline) -> None:
         self._pipeline = None
@@ -194,7 +198,9 @@ class Partition:
             self._tally.retire(pipeline)
 
 
-class _Events:
+class Events:
+    """An array as a source."""
+
     def __init__(self, events: Records) -> None:
         self._left = events.view(np.uint8)  # NumPy copies records field by field, and bytes all at once
 

@@ -58,7 +58,8 @@ class Router:
         self._desk = np.zeros(1, DESK)
         self._desk["grace_ns"] = features.grace_ns
         self._counts = np.zeros(partitions + 1, np.int64)
-        self._known_ts = np.zeros(partitions + 1, np.int64)
+        self._known = np.zeros(partitions + 1, np.int64)
+        """By target: the time as its last record left it."""
         self._homes, self._home_count = np.zeros(instruments.limit, np.int32), 0
         self.route(np.zeros(0, EVENT))
 
@@ -76,19 +77,19 @@ class Router:
             self._homes[self._home_count] = EVERY if is_named else partition_of(symbol, self.partitions)
             self._home_count += 1
         routed, targets = np.zeros(2 * len(events), EVENT), np.empty(2 * len(events), np.int32)
-        state = (address_of(self._desk), self._periods_ns, self._homes, self._known_ts, self._counts)
+        state = (address_of(self._desk), self._periods_ns, self._homes, self._known, self._counts)
         count, market_events = _route(events, routed, targets, *state)
         self.event_count += market_events
         return routed[:count], targets[:count]
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
         clock = np.array([self._desk[name][0] for name in _CLOCK_FIELDS])
-        return {"clock": clock, "counts": self._counts.copy(), "known_ts": self._known_ts.copy()}
+        return {"clock": clock, "counts": self._counts.copy(), "known": self._known.copy()}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         for name, value in zip(_CLOCK_FIELDS, arrays["clock"], strict=True):
             self._desk[name] = value
-        self._counts[:], self._known_ts[:] = arrays["counts"], arrays["known_ts"]
+        self._counts[:], self._known[:] = arrays["counts"], arrays["known"]
 
     def close(self) -> None:
         pass
@@ -105,7 +106,7 @@ def _route(
     desk_address: int,
     periods_ns: NDArray[np.int64],
     homes: NDArray[np.int32],
-    known_ts: NDArray[np.int64],
+    known: NDArray[np.int64],
     counts: NDArray[np.int64],
 ) -> tuple[int, int]:
     desk, count, market_events = desk_at(desk_address, 0), 0, 0
@@ -113,22 +114,24 @@ def _route(
         kind = event.kind
         target = EVERY if event.instrument == ALL_INSTRUMENTS else homes[event.instrument]
         is_marker = kind == records.GAP or kind == records.RESET
-        tells_time = not is_marker and advance_clock(desk, event) and event.ts == desk.greatest_ts
+        is_believed = not is_marker and advance_clock(desk, event)
+        tells_time = is_believed and event.ts == desk.greatest_ts and kind != records.BAR
+        now = desk.greatest_ts + desk.clock_ts  # neither goes back, so this changes when either does
         if desk.clock_ts >= desk.next_due_ts:
             # Bars close everywhere, and their rows bear this event's arrival time.
             desk.next_due_ts = NEVER
             for period_ns in periods_ns:
                 desk.next_due_ts = min(desk.next_due_ts, (desk.clock_ts // period_ns + 1) * period_ns)
-            _write_clock(routed[count], desk.greatest_ts, event.received_ts)
-            targets[count], known_ts[EVERY], count = EVERY, desk.greatest_ts, count + 1
+            _write_clock(routed[count], desk, event.received_ts)
+            targets[count], known[EVERY], count = EVERY, now, count + 1
         if kind == CLOCK:
             continue
-        if not tells_time and max(known_ts[target], known_ts[EVERY]) < desk.greatest_ts:
+        if not tells_time and max(known[target], known[EVERY]) < now:
             # Whether this event is late depends on times that its partition has not seen.
-            _write_clock(routed[count], desk.greatest_ts, NO_TIME)
+            _write_clock(routed[count], desk, NO_TIME)
             targets[count], count = target, count + 1
         routed[count] = event
-        targets[count], known_ts[target], count = target, desk.greatest_ts, count + 1
+        targets[count], known[target], count = target, now, count + 1
         is_whole = kind < records.LEVEL or (kind == records.LEVEL and event.flags & records.ENDS_MESSAGE != 0)
         market_events += is_whole and not event.flags & records.WARM_UP
     for target in targets[:count]:
@@ -137,5 +140,7 @@ def _route(
 
 
 @subroutine
-def _write_clock(record: Any, ts: int, received_ts: int) -> None:
-    record.kind, record.instrument, record.ts, record.received_ts = CLOCK, ALL_INSTRUMENTS, ts, received_ts
+def _write_clock(record: Any, desk: Any, received_ts: int) -> None:
+    record.kind, record.instrument, record.received_ts = CLOCK, ALL_INSTRUMENTS, received_ts
+    record.ts = desk.greatest_ts
+    record.detail = desk.greatest_ts - desk.clock_ts > desk.grace_ns  # the time is a bar's end

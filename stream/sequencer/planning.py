@@ -100,7 +100,8 @@ def advance_clock(desk: Any, event: Any) -> bool:
         return False
     desk.greatest_ts = max(desk.greatest_ts, event.ts)
     # Even without a grace, a bar must not close the interval that it ends: other symbols' bars are to come.
-    desk.clock_ts = max(desk.clock_ts, event.ts - max(desk.grace_ns, int(event.kind == records.BAR)))
+    is_bar_end = event.kind == records.BAR or (event.kind == records.CLOCK and event.detail != 0)
+    desk.clock_ts = max(desk.clock_ts, event.ts - max(desk.grace_ns, int(is_bar_end)))
     return True
 
 

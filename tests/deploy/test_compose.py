@@ -24,7 +24,7 @@ def test_no_image_runs_as_root_and_the_build_sees_what_it_copies():
 
 def test_ports_are_on_loopback_and_mounted_files_exist(compose, tmp_path):
     services = compose().values()
-    assert {port["host_ip"] for service in services for port in service["ports"]} == {"127.0.0.1"}
+    assert {port["host_ip"] for service in services for port in service.get("ports", ())} == {"127.0.0.1"}
     for mount in (mount for service in services for mount in service["volumes"] if mount["type"] == "bind"):
         assert (ROOT / Path(mount["source"]).relative_to(tmp_path)).exists() and mount["read_only"]
 
@@ -34,6 +34,15 @@ def test_only_the_override_asks_for_a_gpu(compose):
     service = compose("docker-compose.gpu.yml", env="CUDA=cuda12")["warptape"]
     assert service["build"]["args"] == {"EXTRAS": "cuda12"}
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+def test_workers_can_be_scaled_and_share_their_checkpoints(compose):
+    services = compose("docker-compose.gpu.yml")
+    ingest, worker = services["ingest"], services["worker"]
+    assert [each["command"][-2:] for each in (ingest, worker)] == [["--role", "ingest"], ["--role", "worker"]]
+    assert ingest["profiles"] == worker["profiles"] == ["scale"] and not worker.get("ports")
+    assert {mount["target"]: mount["source"] for mount in worker["volumes"]}["/var/lib/warptape"] == "state"
+    assert "deploy" in worker and "deploy" not in ingest
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import warptape
 from support.events import trades_of
 from warptape.kernels.records import AFTER_GAP
 from warptape.scale.checkpoints import PartitionCheckpoints
-from warptape.scale.partition import Partition, _Events
+from warptape.scale.partition import Events, Partition
 from warptape.scale.relay import Relay
 from warptape.scale.router import Router
 from warptape.scale.tally import Tally
@@ -30,7 +30,7 @@ def settings(broker, topic):
 
 @pytest.fixture
 def relayed(broker, topic, settings):
-    """Each call is a start of the ingest process at the first cut. It gives the epoch's message, then batches."""
+    """Each call starts the ingest process at the first cut, and gives the epoch's message, then batches."""
     features, events_topic, seen = settings.feature_set(), f"{topic}-events", []
     epoch = Epoch(
         name="e", features=features, fingerprint="", instruments_max=9, begun_at=0, state_from=0, rows_from=0
@@ -42,7 +42,7 @@ def relayed(broker, topic, settings):
         router.route(TRADES[: cuts[0]])
         await (relay := Relay(router, settings.kafka.connection(), events_topic, epoch)).start()
         for part in np.split(TRADES, cuts)[1:-1]:
-            await relay.pour(_Events(part))
+            await relay.pour(Events(part))
             await relay.acknowledged()
         await relay.close(10)
 
@@ -82,18 +82,22 @@ def test_resends_that_are_cut_elsewhere_and_foreign_messages_change_nothing(brok
     assert published(broker, topic) == [("e", total, 0) for total in (None, 3, 5, 7, 9, 11)]
 
 
-def test_after_events_that_kafka_has_deleted_rows_are_flagged_and_in_a_new_epoch(broker, topic, settings, relayed):
+def test_after_events_that_kafka_has_deleted_rows_are_flagged_and_in_a_new_epoch(
+    broker, topic, settings, relayed
+):
     start, first, _, last = relayed(0, 2, 5, 6)
     assert taken(settings, [start, first, last]) == ({"lost_from_topic": 3}, None)
-    assert published(broker, topic) == [("e", None, 0), ("e", 3, 0), ("e-6", 2 + 6, AFTER_GAP)]
+    assert published(broker, topic) == [("e", None, 0), ("e", 3, 0), ("e-3-6", 2 + 6, AFTER_GAP)]
 
 
-def test_without_the_start_of_its_events_a_partition_waits_for_a_restart_of_ingest(broker, topic, settings, relayed):
+def test_without_the_start_of_its_events_a_partition_waits_for_a_restart_of_ingest(
+    broker, topic, settings, relayed
+):
     orphans = relayed(0, 2, 5)[2:]
     counts, fault = taken(settings, orphans)
     assert counts == {"before_epoch": 3} and "restart the ingest process" in fault
     assert taken(settings, orphans + relayed(5, 7))[1] is None
-    assert published(broker, topic) == [("e-6", None, AFTER_GAP), ("e-6", 6 + 7, AFTER_GAP)]
+    assert published(broker, topic) == [("e-0-6", None, AFTER_GAP), ("e-0-6", 6 + 7, AFTER_GAP)]
 
 
 def test_a_former_owner_cannot_outrank_its_successor_and_damage_falls_back(tmp_path):

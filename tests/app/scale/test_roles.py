@@ -6,13 +6,15 @@ from importlib.resources import files
 import numpy as np
 import pytest
 
-from support.command import warptape
 from support.crew import Crew, assert_same_tables, share_of
 from support.models import lstm_model
+from support.scripted import frame, trade
 from warptape.connectors.simulator.market import SimulatedMarket
 from warptape.connectors.simulator.schedule import Schedule
 from warptape.engines import open_engine
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import AFTER_GAP
+from warptape.scale.roles import open_role
 from warptape.settings import load_settings
 
 OFTEN = {"WARPTAPE_STATE__CHECKPOINT_EVERY": "500ms"}
@@ -105,14 +107,32 @@ def newest(crew, partitions):
     ]
 
 
+def test_workers_follow_ingest_through_new_features_and_a_power_cut(broker, topic, tmp_path):
+    """Each begins an epoch, whose state is rebuilt from the journal without rows."""
+    with Crew(broker, topic, tmp_path, "--on", "trade", "--subscribe", "T.*", partitions=2) as crew:
+        worker = crew.start("worker", **OFTEN)
+        for first, feature in ((1, "x=size"), (3, "x=rolling_sum(size, 3)"), (5, "x=rolling_sum(size, 3)")):
+            if first == 5:
+                (tmp_path / "state/journal/lock").write_text("an earlier boot of the host")
+            ingest = crew.start("ingest", "-f", feature)
+            crew.deliver(ingest, [frame(trade(number, s=number)) for number in (first, first + 1)])
+            assert "unsent" not in ingest.stop()
+        worker.wait_for(lambda: worker.metric("rows_total") == 6)
+        assert "ok" in worker.get("/readyz")
+        worker.stop()
+    assert crew.rows()[0]["x"].to_pylist() == [1, 2, 6, 9, 12, 15]
+    assert len({dict(message.headers)["epoch"] for message in broker.messages(topic)}) == 3
+
+
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("flags", "message"),
     [
-        ("--role ingest", "--role ingest needs --kafka"),
-        ("--role worker --kafka 127.0.0.1:1", "needs --state DIR"),
-        ("--role worker --kafka 127.0.0.1:1 --out rows.csv", "writes no files"),
-        ("--role ingest --kafka 127.0.0.1:1 --topic warptape-events", "is for events"),
+        ({"role": "ingest", "kafka": None}, "--role ingest needs --kafka"),
+        ({"role": "worker"}, "needs --state DIR"),
+        ({"role": "worker", "out": "rows.csv"}, "writes no files"),
+        ({"role": "ingest", "topic": "warptape-events"}, "is for events"),
     ],
 )
-def test_a_role_says_what_it_lacks(arguments, message):
-    assert message in warptape("run", *arguments.split(), status=1).stderr
+def test_a_role_says_what_it_lacks(flags, message):
+    with pytest.raises(WarptapeError, match=message):
+        open_role(load_settings(**{"kafka": "127.0.0.1:1"} | flags))

@@ -73,14 +73,15 @@ def rows_of(symbol, rows, engine):
     return {name: column[is_own] for name, column in rows.items() if name != "instrument"}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "grace_ns"), [(0, 2 * SECOND_NS), (1, 2 * SECOND_NS), (2, 0), (3, 0)])
 @pytest.mark.parametrize("settings", [{"on": "event"}, {"on": "bar"}, {"on": "trade", "conflate": "700ms"}])
-def test_each_symbols_rows_are_those_of_one_engine(seed, settings):
-    features, events = feature_set(FEATURES, bar="5s", **settings), rough_market(seed)
+def test_each_symbols_rows_are_those_of_one_engine(seed, grace_ns, settings):
+    features, events = feature_set(FEATURES, bar="5s", grace_ns=grace_ns, **settings), rough_market(seed)
     whole, router = new_engine(features), new_router(features)
     expected = collect(whole, events)
     assert expected["flags"].any() and np.isfinite(expected["ratio"]).any()
     routed, targets = router.route(events)
+    assert grace_ns or routed["detail"][routed["kind"] == records.CLOCK].any()
     for partition in range(PARTITIONS):
         engine = new_engine(features, symbols=())
         body = encode_events(routed[np.isin(targets, [partition, EVERY])], router.instruments)
