@@ -1,8 +1,10 @@
 """`[feed]`: where live events come from."""
 
 import os
+from typing import Annotated
+from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
 from warptape.connectors.live.feed import Dialect, FeedSettings
 from warptape.kernels.records import SECOND_NS
@@ -16,12 +18,18 @@ def _key_from_environment() -> SecretStr | None:
     return SecretStr(key) if key else None
 
 
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    _ = (parts.hostname or "").encode("idna"), parts.port  # each raises ValueError if malformed
+    return url
+
+
 class FeedSection(Section):
-    url: str = "wss://socket.polygon.io/stocks"
+    url: Annotated[str, AfterValidator(_check_url)] = "wss://socket.polygon.io/stocks"
     subscribe: Names = ()
     api_key: SecretStr | None = Field(default_factory=_key_from_environment)
     dialect: Dialect | None = None
-    rest_url: str | None = None
+    rest_url: Annotated[str, AfterValidator(_check_url)] | None = None
     delay: DurationNs | None = None
     idle: PositiveDurationNs | None = None
     handshake: PositiveDurationNs | None = None
