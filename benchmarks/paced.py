@@ -2,6 +2,7 @@
 
 Another process sends each frame at its own time, over loopback. Frames are journalled on disk, and
 every event is timed. The sender spins, so the machine needs at least three free cores.
+On the CPU, small batches are computed on the socket's thread; `--direct 0` hands every one to the other.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from warptape.connectors.simulator.market import SimulatedMarket
 from warptape.connectors.simulator.schedule import Schedule
 from warptape.kernels.features.schema import RowSchema
 from warptape.monitor import Monitor
+from warptape.service import live
 from warptape.service.process import serve
 from warptape.settings import load_settings
 from warptape.stream.edges import Sink
@@ -50,7 +52,7 @@ def send(options: argparse.Namespace, parent: Connection) -> None:
                     feed.send_raw(b"".join(frames[sent:due]))
                     late_s, sent = max(late_s, elapsed_s - sent / frames_per_s), due
             parent.send((sent, late_s))
-        parent.recv()
+        parent.poll(None)  # until the parent has gone
 
 
 class UntappedMonitor(Monitor):
@@ -78,6 +80,7 @@ async def measure(monitor: Monitor, sender: Connection) -> list[Figure]:
         ("rate achieved", events / (end_s - start_s), "events/s"),
         ("mean batch", events / (after.pipeline.batches - before.pipeline.batches), "events"),
         ("processor time", cpu_s / (end_s - start_s), "cores"),
+        ("processor time for each event", 1e6 * cpu_s / events, "µs"),
         ("backlog at the end", (end_s - sent_s) * 1000, "ms"),
         ("the sender's worst lateness", late_s * 1000, "ms"),
     ]
@@ -100,10 +103,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--rate", type=int, default=350_000, help="events a second")
-    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("--symbols", type=int, default=8000)
     parser.add_argument("--config", default="stocks")
+    parser.add_argument("--direct", type=int, default=live.DIRECT_EVENTS_MAX, help="events, at most")
     options = parser.parse_args()
+    live.DIRECT_EVENTS_MAX = options.direct
     sender, child = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=send, args=(options, child), daemon=True).start()
     child.close()

@@ -1,7 +1,7 @@
 """The compute thread: it takes whatever events have arrived, and runs the engine on them."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,6 +29,9 @@ class Stretch(NamedTuple):
     position: int
 
 
+Work = Stretch | Callable[[], None]
+
+
 class EventRing(Ring):
     """A ring of EVENT records, with the times at which each was read and decoded."""
 
@@ -44,7 +47,7 @@ class _Stopped(Exception):
 
 
 class Compute(threading.Thread):
-    """Works through `inbox` in order: stretches of events, and functions to call between them."""
+    """Does what it is given in order: stretches of events, and functions to call between them."""
 
     def __init__(
         self,
@@ -57,7 +60,8 @@ class Compute(threading.Thread):
         on_error: Callable[[BaseException], object],
     ) -> None:
         super().__init__(name="compute", daemon=True)
-        self.inbox: SimpleQueue[Stretch | Callable[[], None]] = SimpleQueue()
+        self._inbox: SimpleQueue[Work] = SimpleQueue()
+        self._given = self._finished = 0  # each has one writer; they are equal while the thread is idle
         self._room: SimpleQueue[None] = SimpleQueue()
         self.results = Ring(engine.allocate(result_ring_bytes), lambda: self._room.put(None))
         self.publisher = Publisher(sinks, self.results, latency, clock)
@@ -72,18 +76,35 @@ class Compute(threading.Thread):
         self._batch_start_ns = 0
         self._claimed_bytes = 0
 
+    def give(self, work: Work) -> None:
+        """Event loop: queue the work."""
+        self._given += 1
+        self._inbox.put(work)
+
+    def begin_here(self, stretch: Stretch) -> None:
+        """Event loop: run the stretch's first batch on this thread, if it need wait for nothing."""
+        start, stop, position = stretch
+        is_idle = self._given == self._finished and not self._is_stopping
+        if is_idle and not self._is_crowded() and self.results.has_room(self._engine.result_bytes_max):
+            start = next(self._run_batches(start, stop))
+        if start == stop:
+            self._events.release(position)
+        else:
+            self.give(Stretch(start, stop, position))
+
     def stop(self) -> None:
         """End after the current batch, whatever is still queued. Any thread may call."""
         self._is_stopping = True
         self._room.put(None)
-        self.inbox.put(lambda: None)
+        self._inbox.put(lambda: None)
 
     def run(self) -> None:
         try:
-            work = self.inbox.get()
+            work = self._inbox.get()
             while not self._is_stopping:
                 following = self._process(work) if isinstance(work, Stretch) else work()
-                work = following or self.inbox.get()
+                self._finished += 1
+                work = following or self._inbox.get()
         except _Stopped:
             pass
         except BaseException as error:
@@ -92,20 +113,22 @@ class Compute(threading.Thread):
             if not self._is_stopping:
                 self._on_error(error)
 
-    def _process(self, stretch: Stretch) -> Stretch | Callable[[], None] | None:
+    def _process(self, stretch: Stretch) -> Work | None:
         """Run the stretch with all that adjoin it, and return any other work that was taken to find them."""
         start, stop, position = stretch
         following = None
-        while following is None and stop - start < self._engine.batch_max and not self.inbox.empty():
-            following = self.inbox.get()
+        while following is None and stop - start < self._engine.batch_max and not self._inbox.empty():
+            following = self._inbox.get()
             if isinstance(following, Stretch) and following.start == stop:
                 _, stop, position = following
-                following = None
-        self._run_engine(start, stop)
+                following, self._finished = None, self._finished + 1
+        for _ in self._run_batches(start, stop):
+            pass
         self._events.release(position)
         return following
 
-    def _run_engine(self, start: int, stop: int) -> None:
+    def _run_batches(self, start: int, stop: int) -> Iterator[int]:
+        """After each batch, yield where the next starts."""
         self._batch_start_ns = self._clock()
         for batch in self._engine.process(self._events.records[start:stop], self._claim):
             ready_ns = self._clock()
@@ -115,6 +138,7 @@ class Compute(threading.Thread):
                 self._publish(batch, slice(start, start + batch.records), ready_ns)
             self.batch_count += 1
             start, self._batch_start_ns = start + batch.records, ready_ns
+            yield start
 
     def _publish(self, batch: "Batch", done: slice, ready_ns: int) -> None:
         ring, to_send = self._events, 0
@@ -131,11 +155,13 @@ class Compute(threading.Thread):
                 Delivery(tuple(batch.rows), to_send, self._claimed_bytes, position, ready_ns, arrivals)
             )
 
+    def _is_crowded(self) -> bool:
+        return len(self.publisher.waiting) >= _UNSENT_BATCHES_MAX
+
     def _claim(self, size_bytes: int) -> NDArray[np.uint8]:
         """Wait for room in the result ring. The wait counts as queueing, not as compute."""
         # Asking for the whole ring waits until it is empty, which bounds the count of tiny batches too.
-        is_crowded = len(self.publisher.waiting) >= _UNSENT_BATCHES_MAX
-        size_min = self.results.size_bytes if is_crowded else size_bytes
+        size_min = self.results.size_bytes if self._is_crowded() else size_bytes
         while (stretch := self.results.claim(size_min, size_bytes)) is None:
             wait_start_ns = self._clock()
             self._room.get()

@@ -76,12 +76,17 @@ class Pipeline:
         *,
         event_ring_bytes: int = EVENT_RING_BYTES,
         result_ring_bytes: int = RESULT_RING_BYTES,
+        direct_events_max: int = 0,
         clock: Callable[[], int] = time.time_ns,
     ) -> None:
-        """`sinks` are by output name. The result ring is enlarged to hold the largest batch."""
+        """`sinks` are by output name. The result ring is enlarged to hold the largest batch.
+
+        Up to `direct_events_max` events that find the engine idle are computed on the event loop, as waking
+        a thread and trading the GIL with it take longer than they do. It is for engines that cannot stall.
+        """
         self.engine = engine
         self.latency = Latency()
-        self._clock = clock
+        self._clock, self._direct_events_max = clock, direct_events_max
         self._loop = asyncio.get_running_loop()
         self._has_room = asyncio.Event()
         self._peeking = asyncio.Lock()
@@ -171,7 +176,7 @@ class Pipeline:
                 outcome = partial(promise.set_exception, error)
             self._loop.call_soon_threadsafe(lambda: promise.done() or outcome())
 
-        self._compute.inbox.put(run)
+        self._compute.give(run)
         return promise
 
     async def peek(self, function: Callable[[], T]) -> T:
@@ -183,7 +188,7 @@ class Pipeline:
 
     def mute(self, is_muted: bool) -> None:
         """Events poured while muted move the engine's state, but give no rows and are not counted."""
-        self._compute.inbox.put(partial(setattr, self._compute, "is_muted", is_muted))
+        self._compute.give(partial(setattr, self._compute, "is_muted", is_muted))
 
     def flush(self) -> asyncio.Future[None]:
         """Completes when the rows of all events poured so far have been given to the sinks."""
@@ -243,12 +248,18 @@ class Pipeline:
         ring, stop = self._events, start + count
         ring.read_ns[start:stop] = read_ns
         ring.decoded_ns[start:stop] = self._clock()
-        self._compute.inbox.put(Stretch(start, stop, ring.commit(count * EVENT.itemsize)))
+        stretch = Stretch(start, stop, ring.commit(count * EVENT.itemsize))
+        if count > self._direct_events_max:
+            return self._compute.give(stretch)
+        try:
+            self._compute.begin_here(stretch)
+        except Exception as error:
+            self._fail(error)
 
     def _barrier(self, needs_acknowledgement: bool) -> asyncio.Future[None]:
         promise = self._promise()
         barrier = Barrier(promise, needs_acknowledgement)
-        self._compute.inbox.put(partial(self._publisher.hand_over, barrier))
+        self._compute.give(partial(self._publisher.hand_over, barrier))
         return promise
 
     def _promise(self) -> asyncio.Future[Any]:

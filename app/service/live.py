@@ -16,7 +16,7 @@ from warptape.monitor import FeedStatus, Monitor
 from warptape.outputs import open_sinks
 from warptape.service.changes import Changes
 from warptape.service.checkpoints import Checkpoint
-from warptape.service.epochs import Epoch
+from warptape.service.epochs import Epoch, models_of
 from warptape.service.files import OutputFiles
 from warptape.service.keeper import Keeper
 from warptape.service.playback import time_of
@@ -29,6 +29,7 @@ from warptape.stream.rejects import Rejects
 
 log = logging.getLogger(__name__)
 
+DIRECT_EVENTS_MAX = 128
 # Shares of the time allowed for draining, by which each step must be over.
 _BACKLOG_SHARE, _LAST_ENTRY_SHARE, _SINKS_SHARE = 0.6, 0.7, 0.95
 
@@ -98,7 +99,9 @@ class LiveRun:
 
     def _open_pipeline(self, engine: Engine, epoch: Epoch) -> Pipeline:
         sinks = open_sinks(self._settings, engine.schemas, epoch.name, self._files.open_sink)
-        return Pipeline(engine, self._monitor.tap(engine.schemas, sinks))
+        may_stall = engine.device == "gpu" or models_of(epoch.features)
+        sinks = self._monitor.tap(engine.schemas, sinks)
+        return Pipeline(engine, sinks, direct_events_max=0 if may_stall else DIRECT_EVENTS_MAX)
 
     async def _play(self) -> None:
         playback, follower = self._playback, self._follower

@@ -1,6 +1,7 @@
 """The real rings, thread and publisher, around an engine and sinks that stall and fail on demand."""
 
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -114,10 +115,14 @@ async def run_with_faults(loop):
     def delay_s():
         return draw.choice([0, 0, 0, 1e-4, 1e-2, 30 * draw.random() ** 8])
 
-    engine = EchoEngine(draw.randint(1, 40), lambda engine: loop.pause(delay_s()))
+    def stall(_):
+        if threading.current_thread().name == "compute":
+            loop.pause(delay_s())
+
+    engine = EchoEngine(draw.randint(1, 40), stall)
     sinks = {"all": [SlowSink(delay_s, delay_s) for _ in range(2)], "thirds": [SlowSink(delay_s, delay_s)]}
     sizes = {"event_ring_bytes": draw.randint(1, 9000), "result_ring_bytes": draw.randint(1, 20000)}
-    pipeline = await started(engine, sinks, **sizes)
+    pipeline = await started(engine, sinks, direct_events_max=draw.choice([0, 7, 100]), **sizes)
 
     async def check_barrier(poured, seen, acknowledged):
         assert await seen == poured

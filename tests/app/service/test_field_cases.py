@@ -198,6 +198,7 @@ def test_a_gpu_error_ends_the_run_in_one_message_and_a_restart_loses_nothing(tmp
         async with scripted_feed(script) as url:
             with monkeypatch.context() as patch, pytest.raises(WarptapeError, match="GPU has failed: ECC"):
                 patch.setattr(Engine, "process", fail)
+                patch.setattr(live, "DIRECT_EVENTS_MAX", 0)  # as on a GPU
                 async with Run(tmp_path, url, {"x": "price"}) as run:
                     await run.until(lambda _: False)
             async with Run(tmp_path, url, {"x": "price"}) as run:

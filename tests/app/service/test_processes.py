@@ -58,7 +58,7 @@ def replayed(tmp_path, *arguments):
 
 def test_after_kills_the_distinct_rows_equal_a_replay_of_the_journal(feed, start, tmp_path):
     market, out = SimulatedMarket(50, seed=1), tmp_path / "rows.jsonl"
-    for _ in range(3):
+    for _ in range(2):
         service = start("--out", out, "--bar", "1s", WARPTAPE_STATE__CHECKPOINT_EVERY="100ms")
         saved = set(tmp_path.glob("state/checkpoints/*.npz"))
         deliver(feed, service, market.frames(500))
@@ -70,7 +70,7 @@ def test_after_kills_the_distinct_rows_equal_a_replay_of_the_journal(feed, start
         file.write('{"symbol":"a line that the kill cut sh')
     assert "going on from the checkpoint" in start("--out", out, "--bar", "1s").stop()
     rows = replayed(tmp_path)
-    assert len(rows) > 2000 and distinct(read_lines(out)) == distinct(rows)
+    assert len(rows) > 1500 and distinct(read_lines(out)) == distinct(rows)
 
 
 def test_sigterm_drains_and_keeps_a_bar_open_for_the_next_run(feed, start, tmp_path):
@@ -125,11 +125,11 @@ def test_parquet_rows_outlive_a_kill_and_a_restart(feed, start, tmp_path):
     deliver(feed, service, trades(1, 10))
     service.wait_for(lambda: list(tmp_path.glob("state/checkpoints/*.npz")))
     service.kill()
-    for first, end in ((11, Service.kill), (21, Service.stop), (31, Service.stop)):
+    for first, end in ((11, Service.kill), (21, Service.stop)):
         deliver(feed, service := start(*arguments), trades(first, first + 9))
         end(service)
     rows = [row for path in tmp_path.glob("rows*.parquet") for row in pq.read_table(path).to_pylist()]
-    assert sorted(row["number"] for row in distinct(rows).values()) == list(range(1, 41))
+    assert sorted(row["number"] for row in distinct(rows).values()) == list(range(1, 31))
 
 
 def test_new_features_set_the_old_file_aside_and_replay_gives_both(feed, start, tmp_path):

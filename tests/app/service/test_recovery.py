@@ -42,6 +42,7 @@ class World:
         self.is_broker_up = True
         monkeypatch.setattr(live, "Recorder", partial(FakeRecorder, self))
         monkeypatch.setattr(live, "Journal", partial(Journal, segment_bytes=1500, tail_bytes=3000))
+        monkeypatch.setattr(live, "DIRECT_EVENTS_MAX", self.draw.choice([0, 2, 256]))
         monkeypatch.setattr(live, "tune_interpreter", lambda: None)
         monkeypatch.setattr(
             live, "open_sinks", lambda _, s, epoch, *__: {"features": [FakeSink(self, epoch)]}
