@@ -155,7 +155,8 @@ class Broker(RunningBroker):
     def resume(self):
         self._kafka.send_signal(signal.SIGCONT)
 
-    def java(self, main_class, *arguments):
+    @staticmethod
+    def java(main_class, *arguments):
         """The command that runs one of Kafka's programs."""
         options = ["-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xverify:none"]
         options += ["-Dzookeeper.jmx.log4j.disable=true", "-cp", HOME / "jars/*"]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from confluent_kafka.admin import AdminClient, NewTopic
 
-from support.broker import TOOLS, require_kafka
+from support.broker import TOOLS, Broker, require_kafka
 from support.publishing import PATIENT, by_instrument, publish
 from support.rows import as_dicts, make_rows, make_schema
 from warptape.connectors.kafka import KafkaSettings, KafkaSink
@@ -59,17 +59,18 @@ def test_kcat_reads_the_rows(broker, topic):
 
 
 def test_partitions_of_an_existing_topic_agree_with_javas(broker, topic):
-    assert (partition_of("BTCUSDT", 12), partition_of("AAPL", 12)) == (2, 9)  # from Java's Utils.murmur2
+    require_kafka()
     create_topic(broker, topic, 12)
     publish(broker.address, topic, make_rows(3000, names=MANY_NAMES))
-    ours = {(message.key, message.partition) for message in broker.messages(topic)}
+    options = ["--broker-list", broker.address, "--topic", topic, "--property", "parse.key=true"]
+    lines = "".join(f"{symbol}\tjava\n" for symbol, _ in MANY_NAMES).encode()
+    command = Broker.java("-Dfile.encoding=UTF-8", "kafka.tools.ConsoleProducer", *options)
+    subprocess.run(command, input=lines, check=True, capture_output=True)
 
-    theirs = []
-    producer = confluent_kafka.Producer(confluent(broker) | {"partitioner": "murmur2_random"})
-    for symbol, _ in MANY_NAMES:
-        producer.produce(topic, key=symbol, on_delivery=lambda _, message: theirs.append(message))
-    producer.flush()
-    assert ours == {(message.key(), message.partition()) for message in theirs}
+    ours, javas = set(), set()
+    for message in broker.messages(topic):
+        (javas if message.value == b"java" else ours).add((message.key, message.partition))
+    assert ours == javas and len({partition for _, partition in ours}) == 12
 
 
 def test_arrow_is_one_stream_for_each_partition_and_batch(broker, topic):
