@@ -89,7 +89,7 @@ def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
 
 
 def race(paths: list[Path], peer: Callable[..., Any]) -> tuple[float, float, list[Table], Any]:
-    """The best CPU seconds of warptape and a peer, and their rows. They take turns, as a host's speed drifts."""
+    """The best CPU seconds of warptape and a peer, and their rows. They take turns, as speeds drift."""
     our_seconds, their_seconds = [], []
     for _ in range(ROUNDS):
         ours = theirs = None  # free the last round's rows off the clock

@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
+from textwrap import shorten
 from typing import NamedTuple
 
 from aiokafka import errors
@@ -44,7 +45,7 @@ async def find_topic(settings: KafkaSettings, topic: str, *, create: bool, known
         if partitions := cluster.partitions_for_topic(topic):
             return TopicRoute(server, len(partitions))
         if not create:
-            others = ", ".join(sorted(cluster.topics())[:10]) or "none"
+            others = shorten(", ".join(sorted(cluster.topics())), 300, placeholder=" ...") or "none"
             raise MissingTopicError(f"Kafka at {settings.address} has no topic {topic!r} (it has: {others})")
         replicas = min(_REPLICAS_MAX, len(cluster.brokers()))
         timeout_ms = round(settings.connect_timeout_s * 1000)

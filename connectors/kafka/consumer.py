@@ -12,6 +12,7 @@ from aiokafka import ConsumerRecord
 from warptape.connectors.kafka.decoding import Decoder, Row
 from warptape.connectors.kafka.fetching import Fetcher, Start
 from warptape.connectors.kafka.settings import KafkaSettings, check_topic_name
+from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Consumer:
             raise WarptapeError(f"start must be 'beginning', 'new' or a number of messages, not {start!r}")
         given = {"address": kafka} if isinstance(kafka, str) else vars(kafka)
         self._fetcher = Fetcher(KafkaSettings(**given | connection), topic, start, follow)
-        self._decoder = Decoder(_names(symbols), _names(columns))
+        self._decoder = Decoder(set(map(canonical_symbol, _names(symbols))), _names(columns))
         self._rows: Iterator[Row] = iter(())
         # A loop of its own, as the caller may be inside one already, as in a notebook.
         self._loop = asyncio.new_event_loop()
@@ -107,7 +108,9 @@ class Consumer:
     def _fetch(self) -> list[ConsumerRecord]:
         if self._loop.is_closed():
             raise WarptapeError("the consumer is closed")
-        return self._call(self._fetcher.fetch())
+        if not (messages := self._call(self._fetcher.fetch())):
+            self._decoder.warn_of_absent_symbols()
+        return messages
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
         outcome = asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -57,6 +57,7 @@ class Decoder:
         self.repeats = Repeats()
         self.rejects = Rejects()
         self._symbols = frozenset(symbols or ())
+        self._absent = set(self._symbols)
         self._keys = {symbol.encode() for symbol in self._symbols}
         self._columns = list(dict.fromkeys([*_ALWAYS_KEPT, *columns])) if columns else []
         self._missing_columns: set[str] = set()
@@ -78,6 +79,11 @@ class Decoder:
                     table = table.append_column(name, pa.nulls(len(table), _type_of(name)))
                 table = table.select(self._columns)
             yield table
+
+    def warn_of_absent_symbols(self) -> None:
+        if self._absent:
+            log.warning("no row that was read is for %s", ", ".join(sorted(self._absent)))
+            self._absent.clear()
 
     def _parts(self, messages: Iterable[ConsumerRecord]) -> Iterator[list[Row] | pa.Table]:
         """Each run of messages with one partition and headers, in the form that is nearest to hand."""
@@ -101,7 +107,7 @@ class Decoder:
                 rows.append(row)
             except (ValueError, KeyError, TypeError):
                 self._reject("malformed_message", [message])
-        return list(compress(rows, self.repeats.are_new(partition, headers, identities)))
+        return list(compress(rows, self._are_new(partition, headers, identities)))
 
     def _new_table(self, partition: int, headers: Headers, run: list[ConsumerRecord]) -> pa.Table | list[Row]:
         tables = []
@@ -118,9 +124,14 @@ class Decoder:
         table = pa.concat_tables(tables)
         if self._symbols:
             table = table.filter([symbol in self._symbols for symbol in table["symbol"].to_pylist()])
-        identities = zip(*(table[name].to_pylist() for name in _IDENTITY), strict=True)
-        are_new = self.repeats.are_new(partition, headers, identities)
+        identities = list(zip(*(table[name].to_pylist() for name in _IDENTITY), strict=True))
+        are_new = self._are_new(partition, headers, identities)
         return table if all(are_new) else table.filter(are_new)
+
+    def _are_new(self, partition: int, headers: Headers, identities: list[tuple]) -> list[bool]:
+        if self._absent:
+            self._absent -= {symbol for symbol, _, _ in identities}
+        return self.repeats.are_new(partition, headers, identities)
 
     def _reject(self, reason: str, messages: list[ConsumerRecord]) -> None:
         first = messages[0]

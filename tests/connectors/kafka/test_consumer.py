@@ -76,9 +76,10 @@ def test_symbols_and_columns_are_chosen(broker, topic, format, caplog):
         for row in as_dicts(ROWS)
         if row["symbol"] in ("BRK.B", "BTC-USD")
     )
-    with consumer(broker, topic, symbols="BRK.B, BTC-USD", columns=["f2", "typo"]) as rows:
+    with consumer(broker, topic, symbols="BRK.B, X:BTCUSD, aapl", columns=["f2", "typo"]) as rows:
         assert by_instrument(rows) == expected
     assert caplog.text.count("'typo' is null") == 1
+    assert caplog.messages[-1] == "no row that was read is for aapl"
     with consumer(broker, topic, symbols=["BRK.B", "BTC-USD"], columns="f2,typo") as source:
         assert by_instrument(pa.concat_tables(source.tables()).to_pylist()) == expected
 
