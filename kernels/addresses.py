@@ -71,10 +71,8 @@ def prefetch(_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        to_write, keep_nearest, is_data = (cgutils.int32_t(value) for value in (1, 3, 1))
-        builder.call(
-            function, [builder.inttoptr(args[0], cgutils.voidptr_t), to_write, keep_nearest, is_data]
-        )
+        to_read, keep_nearest, is_data = (cgutils.int32_t(value) for value in (0, 3, 1))
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), to_read, keep_nearest, is_data])
 
     return numba.void(numba.int64), generate
 

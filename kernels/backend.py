@@ -67,8 +67,17 @@ class Backend(ABC):
         return plain_memory(size_bytes)
 
     @abstractmethod
-    def run(self, count: int, results: Sequence[Block], exchange: RunExchanges | None) -> None:
-        """Run the first `count` steps, and write each output's values to its block in `results`."""
+    def run(
+        self,
+        count: int,
+        results: Sequence[Block],
+        exchange: RunExchanges | None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> None:
+        """Run the first `count` steps, and write each output's values to its block in `results`.
+
+        A device that works by itself calls `meanwhile` while it does, once it has read the steps.
+        """
 
     @abstractmethod
     def warm_up(self) -> None:

@@ -23,7 +23,7 @@ from warptape.stream.rows import Rows
 from warptape.stream.sequencer.sequencer import Plan, Sequencer, steps_needed
 
 BATCH_MAX = 1 << 20
-ALIGNMENT_BYTES = 64
+ALIGNMENT_BYTES, ROW_BYTES = 64, ROW.itemsize
 
 Claim = Callable[[int], NDArray[np.uint8]]
 """Gives that many bytes of aligned memory from `Engine.allocate`, for one batch's rows."""
@@ -86,8 +86,9 @@ class Engine:
             if output.conflate_ns
         }
         self._row_bytes = [len(schema.columns) * np.dtype(schema.dtype).itemsize for schema in self.schemas]
-        self.result_bytes_max = self._result_bytes([steps_max] * len(self.schemas))
+        self.result_bytes_max = self._lay_out([steps_max] * len(self.schemas))[1]
         self._own_results: NDArray[np.uint8] | None = None
+        self._planned: Plan | None = None
         self._plan = watch("sequence", self._sequencer.plan)
         self._run_features = watch("features", self._backend.run)
         self._run_exchanges = watch("models" if self._models else "features", self._exchanges.run)
@@ -108,16 +109,20 @@ class Engine:
         return self._backend.allocate(size_bytes)
 
     def process(self, events: Records, claim: Claim | None = None) -> Iterator[Batch]:
-        """Run any number of events, in batches. Without `claim`, a batch's rows last until the next."""
+        """Run any number of events, in batches, and take them all before the next call.
+
+        Without `claim`, a batch's rows last until the next.
+        """
         if events.dtype != EVENT or not events.flags.c_contiguous:
             raise TypeError("events must be a contiguous array of EVENT records")
         self._admit()
         while len(events):
-            plan = self._plan(events)
-            rows = self._run(plan, claim or self._claim_own)
+            plan, self._planned = self._planned or self._plan(events), None
+            rest = events[plan.records :]
+            rows = self._run(plan, claim or self._claim_own, rest)
             if plan.last_kind in (GAP, RESET):
                 self._interrupt(events[plan.records - 1])
-            events = events[plan.records :]
+            events = rest
             yield Batch(plan.records, plan.events, rows)
 
     def depth(self, slot: int, levels: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -177,29 +182,42 @@ class Engine:
             self._backend.admit(count)
             self._sequencer.admit(count)
 
-    def _run(self, plan: Plan, claim: Claim) -> tuple[Rows, ...]:
-        memory, offset = claim(self._result_bytes(plan.row_counts)), 0
-        address, rows, headers, results = address_of(memory), [], [], []
-        for index, count in enumerate(plan.row_counts):
-            schema, start = self.schemas[index], offset + _aligned(count * ROW.itemsize)
-            values = np.ndarray((count, len(schema.columns)), schema.dtype, memory, start)
-            rows.append(Rows(schema, self.instruments, np.ndarray(count, ROW, memory, offset), values))
-            headers.append(memory[offset : offset + count * ROW.itemsize])
-            results.append((address + start, values.nbytes))
-            offset = start + _aligned(values.nbytes)
+    def _run(self, plan: Plan, claim: Claim, rest: Records) -> tuple[Rows, ...]:
+        places, size_bytes = self._lay_out(plan.row_counts)
+        memory = claim(size_bytes)
+        address, rows, results = address_of(memory), [], []
+        for index, (count, header_start, values_start) in enumerate(places):
+            schema = self.schemas[index]
+            values = np.ndarray((count, len(schema.columns)), schema.dtype, memory, values_start)
+            rows.append(Rows(schema, self.instruments, np.ndarray(count, ROW, memory, header_start), values))
+            results.append((address + values_start, values.nbytes))
         for slot in plan.new_books:
             self._backend.open_book(slot)
+
+        def copy_headers() -> None:
+            for index, (count, header_start, _) in enumerate(places):
+                memory[header_start : header_start + count * ROW_BYTES] = self._sequencer.headers(
+                    index, count
+                )
+
+        def plan_ahead() -> None:
+            copy_headers()
+            self._planned = self._plan(rest)
+
         if plan.step_count:
             exchange = self._run_exchanges if self._exchanges.are_due(plan.step_count) else None
-            self._run_features(plan.step_count, results, exchange)
+            # Books flag their rows afterwards, and a gap or a reset must come before the next plan.
+            can_overlap = len(rest) and not (self._backend.books or plan.last_kind)
+            self._run_features(plan.step_count, results, exchange, plan_ahead if can_overlap else None)
             if self._backend.books:
                 self._sequencer.flag_book_faults(self._backend.book_faults)
-        for index, header in enumerate(headers):
-            self._sequencer.copy_headers(index, header)
+        if not self._planned:
+            copy_headers()
         for index, conflater in self._conflaters.items():
-            every, clock_ts = rows[index], self._sequencer["clock_ts"]
-            kept = conflater.pass_on(every.header, every.values, clock_ts, plan.last_kind == END)
-            rows[index] = Rows(every.schema, self.instruments, *kept)
+            kept = conflater.pass_on(
+                rows[index].header, rows[index].values, plan.clock_ts, plan.last_kind == END
+            )
+            rows[index] = Rows(self.schemas[index], self.instruments, *kept)
         return tuple(rows)
 
     def _interrupt(self, event: Any) -> None:
@@ -210,11 +228,14 @@ class Engine:
             for model in self._models.values():
                 model.forget(slot)
 
-    def _result_bytes(self, row_counts: list[int]) -> int:
-        size_bytes = 0
+    def _lay_out(self, row_counts: list[int]) -> tuple[list[tuple[int, int, int]], int]:
+        """Each output's count of rows and the aligned offsets of its headers and values; then the size."""
+        places, end = [], 0
         for index, count in enumerate(row_counts):
-            size_bytes += _aligned(count * ROW.itemsize) + _aligned(count * self._row_bytes[index])
-        return size_bytes
+            values_start = _aligned(end + count * ROW_BYTES)
+            places.append((count, end, values_start))
+            end = _aligned(values_start + count * self._row_bytes[index])
+        return places, end
 
     def _claim_own(self, size_bytes: int) -> NDArray[np.uint8]:
         if self._own_results is None:
@@ -223,4 +244,4 @@ class Engine:
 
 
 def _aligned(size_bytes: int) -> int:
-    return -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+    return (size_bytes + ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES

@@ -10,7 +10,7 @@ from warptape.kernels.records import Records
 from warptape.stream.instruments import Instruments
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Rows:
     """One batch of one output. The arrays are views of a ring: copy what must outlive the call."""
 

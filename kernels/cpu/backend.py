@@ -1,7 +1,7 @@
 """Runs books and instruction tables on one core."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,13 @@ class CpuBackend(Backend):
         self._steps_in_chunk = np.zeros(instruments_max, np.uint8)
         self._scratch = np.zeros(QUOTE_BOOK_WORDS)
 
-    def run(self, count: int, results: Sequence[Block], exchange: RunExchanges | None) -> None:
+    def run(
+        self,
+        count: int,
+        results: Sequence[Block],
+        exchange: RunExchanges | None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> None:
         steps, queries = self._steps_address, self.program.book_queries
         if self.books or len(queries) or not count:
             _run_books(

@@ -1,6 +1,6 @@
 """Runs a batch on the GPU: group the steps, update the books, run each phase, bring the rows back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,15 +11,12 @@ from warptape.kernels.backend import Backend, Block, RunExchanges, plain_memory
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.program import Op, Phase, Program
 from warptape.kernels.gpu.launching import BATCH, LAUNCH, LAUNCHER, launch
-from warptape.kernels.gpu.source import BLOCK_THREADS, PREFETCH_STEPS, ProgramSource, blocks_across
-from warptape.kernels.records import STEP
+from warptape.kernels.gpu.source import BLOCK_THREADS, WARP_THREADS, ProgramSource, blocks_across
 
 if TYPE_CHECKING:
     from warptape.kernels.gpu.cuda import Cuda
 
-WARP_THREADS = 32
-BLOCKS_MAX = 65_535
-SINGLE_BLOCKS_MAX = 128
+ENTRY_BYTES_MAX = 128
 DIRECT_BYTES_MAX = 64 << 10
 """Kernels write rows straight to the host up to this size. Beyond it, one copy beats scattered writes."""
 GATHER, BOOKS, FIRST_PHASE = range(3)
@@ -56,7 +53,7 @@ class GpuBackend(Backend):
         self._batch = _record(
             BATCH,
             {name: cuda.address(array) for name, array in self._arrays.items()}
-            | {"state": self.state_address, "steps_max": steps_max, "output_count": len(program.outputs)}
+            | {"state": self.state_address, "steps_max": steps_max}
             | {"port_count": program.port_count, "query_count": len(program.book_queries)},
         )
         self._result_addresses = self._batch["results"][0]
@@ -90,21 +87,31 @@ class GpuBackend(Backend):
         if not self.books and not len(self.program.book_queries):
             self._launches["kernel"][BOOKS] = 0
 
-    def run(self, count: int, results: Sequence[Block], exchange: RunExchanges | None) -> None:
+    def run(
+        self,
+        count: int,
+        results: Sequence[Block],
+        exchange: RunExchanges | None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> None:
         copies, first = [], GATHER
         for index, (address, size_bytes) in enumerate(results):
             if size_bytes > self._direct_bytes_max[index]:
                 copies.append((address, address := self._address(self._results[index]), size_bytes))
             self._result_addresses[index] = address
+        if meanwhile:
+            self._launch(count, GATHER, first := BOOKS, then_wait=True)
         for stop, phase in enumerate(self.program.phases, FIRST_PHASE + 1):
             if exchange and phase.exchanges:
                 self._launch(count, first, stop, then_wait=False)
                 self._exchange(phase, count, exchange)
                 first = stop
-        self._launch(count, first, len(self._launches), then_wait=not copies)
+        self._launch(count, first, len(self._launches), then_wait=not (copies or meanwhile))
         for copy in copies:
             self._cuda.copy(*copy)
-        if copies:
+        if meanwhile:
+            meanwhile()
+        if copies or meanwhile:
             self._cuda.wait()
 
     def _launch(self, count: int, first: int, stop: int, then_wait: bool) -> None:
@@ -120,11 +127,10 @@ class GpuBackend(Backend):
         self._cuda.copy(on_device, on_host, ports.nbytes)
 
     def _plan_launches(self) -> NDArray[Any]:
-        singles, grids = (0, WARP_THREADS, SINGLE_BLOCKS_MAX), (0, BLOCK_THREADS, BLOCKS_MAX)
-        launches = [("gather", 1, 4, 0, BLOCKS_MAX), ("run_books", 1, *singles)]
+        launches = [("gather", 1, 4, 0), ("run_books", 1, 0, WARP_THREADS)]
         for number, phase in enumerate(self.program.phases):
-            threads = grids if any(task.lanes > 1 for task in phase.tasks) else singles
-            launches.append((f"run_phase_{number}", max(blocks_across(phase), 1), *threads))
+            team_threads = BLOCK_THREADS if any(task.lanes > 1 for task in phase.tasks) else WARP_THREADS
+            launches.append((f"run_phase_{number}", max(blocks_across(phase), 1), 0, team_threads))
         return np.array(
             [(self._cuda.handle(self._find_kernel(name)), *rest) for name, *rest in launches], LAUNCH
         )
@@ -136,9 +142,7 @@ class GpuBackend(Backend):
             "arrived_rows": self.row_indexes,
             "arrived_places": places,
             "arrived_starts": starts,
-            "steps": self._reserve(self.steps.nbytes + PREFETCH_STEPS * STEP.itemsize, np.uint8),
-            "rows": self._like(self.row_indexes),
-            "origins": self._like(places),
+            "entries": self._reserve(len(self.steps) * ENTRY_BYTES_MAX, np.uint8),
             "starts": self._like(starts),
             "ports": self._like(self._ports),
             "constants": self._uploaded(constants),

@@ -2,15 +2,19 @@
 
 import numpy as np
 
-from warptape.kernels.addresses import call, ints_at, record_of, step_at
+from warptape.kernels.addresses import call, ints_at, prefetch, record_of, step_at
 from warptape.kernels.features.compiler import OUTPUTS_MAX
 from warptape.kernels.gpu.source import BLOCK_THREADS
 from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.records import STEP
+
+BLOCKS_MAX = 65_535
+PREFETCH_STEPS, STEP_BYTES = 32, STEP.itemsize
 
 _ARRIVED = ("arrived_steps", "arrived_rows", "arrived_places", "arrived_starts")
-_GROUPED = ("steps", "rows", "origins", "starts")
+_GROUPED = ("entries", "starts")
 _SHARED = ("state", "ports", "constants", "books", "queries", "book_faults")
-_COUNTS = ("step_count", "group_count", "steps_max", "output_count", "port_count", "query_count")
+_COUNTS = ("step_count", "group_count", "steps_max", "port_count", "query_count")
 BATCH = np.dtype(
     [
         *((name, "i8") for name in (*_ARRIVED, *_GROUPED, *_SHARED, *_COUNTS)),
@@ -33,9 +37,7 @@ LAUNCHER = np.dtype(
     ]
 )
 
-LAUNCH = np.dtype(
-    [(name, "i8") for name in ("kernel", "blocks_across", "step_threads", "group_threads", "blocks_max")]
-)
+LAUNCH = np.dtype([(name, "i8") for name in ("kernel", "blocks_across", "step_threads", "group_threads")])
 """A kernel, with how many threads it wants for each step and for each group."""
 
 batch_at, launcher_at, launch_at = record_of(BATCH), record_of(LAUNCHER), record_of(LAUNCH)
@@ -52,7 +54,7 @@ def launch(launcher_address: int, step_count: int, first: int, stop: int, then_w
     for index in range(first, stop):
         own = launch_at(launcher.launches, index)
         threads = step_count * own.step_threads + batch.group_count * own.group_threads
-        blocks = min(threads // BLOCK_THREADS + 1, own.blocks_max)
+        blocks = min(threads // BLOCK_THREADS + 1, BLOCKS_MAX)
         if own.kernel and not error:
             shape = (own.blocks_across, blocks, 1, BLOCK_THREADS, 1, 1, 0)
             error = call(
@@ -76,6 +78,7 @@ def _group_by_instrument(launcher_address: int, count: int) -> int:
     )
     group_count = starts[0] = starts[1] = 0
     for index in range(count):
+        prefetch(steps + (index + PREFETCH_STEPS) * STEP_BYTES)
         instrument = step_at(steps, index).instrument
         # Groups are numbered from 1. Whether one is new cannot be predicted, so there is no branch.
         is_new = group_of[instrument] == 0

@@ -11,6 +11,12 @@ struct __align__(16) Step {
   double values[5];
 };
 
+struct Entry {
+  Step step;
+  int origin;  // its index in order of arrival, which is also its row of ports
+  int rows[OUTPUT_COUNT];
+};
+
 struct Batch {
   // In order of arrival, where the host wrote them.
   const Step* arrived_steps;
@@ -18,9 +24,7 @@ struct Batch {
   const int* arrived_places;  // where each step goes when they are grouped by instrument
   const int* arrived_starts;
   // Grouped by instrument, in device memory. Group g is from starts[g] up to starts[g + 1].
-  Step* steps;
-  int* rows;
-  int* origins;  // each step's index in order of arrival, which is also its row of ports
+  Entry* entries;
   int* starts;
 
   double* state;
@@ -29,7 +33,7 @@ struct Batch {
   double** books;
   double* queries;
   unsigned char* book_faults;  // on the host, in order of arrival
-  long long step_count, group_count, steps_max, output_count, port_count, query_count;
+  long long step_count, group_count, steps_max, port_count, query_count;
   void* results[OUTPUTS_MAX];
 };
 
@@ -61,30 +65,33 @@ __device__ void move(double* target, const double* source, long long count) {
   }
 }
 
-// This thread's first group, where each thread takes whole groups. Busy instruments come early, and
-// threads of one warp wait for each other, so neighbouring groups go to different warps.
-__device__ __forceinline__ int first_group() {
-  return (threadIdx.x % 32 * (BLOCK_THREADS / 32) + threadIdx.x / 32) * gridDim.y + blockIdx.y;
-}
+// The threads that take one instrument together: a warp, or a whole block.
+template <int THREADS>
+struct Team {
+  __device__ static int member() { return threadIdx.x % THREADS; }
+  __device__ static int number() { return (blockIdx.y * BLOCK_THREADS + threadIdx.x) / THREADS; }
+  __device__ static int count() { return gridDim.y * BLOCK_THREADS / THREADS; }
 
-// An instrument's steps are a serial chain, so waiting for each one's memory would set the pace.
-__device__ __forceinline__ Step read_step(const Batch& batch, int place) {
-#ifdef __CUDA_ARCH__
-  asm("prefetch.global.L1 [%0];" ::"l"(batch.steps + place + PREFETCH_STEPS));
-#endif
-  return batch.steps[place];
-}
+  // An instrument's steps are a serial chain, so waiting for each one's memory would set the pace.
+  // This brings in a run of them at once. Its barriers also keep lanes that share a history from
+  // getting further apart than that history's slack.
+  __device__ static Entry* stage(const Entry* entries, int count) {
+    __shared__ Entry runs[BLOCK_THREADS / THREADS][HISTORY_SLACK];
+    Entry* run = runs[threadIdx.x / THREADS];
+    meet();
+    if (member() < count) run[member()] = entries[member()];
+    meet();
+    return run;
+  }
+
+  __device__ static void meet() { THREADS == WARP_THREADS ? __syncwarp() : __syncthreads(); }
+};
 
 __device__ __forceinline__ float to_float32(double value) {
   return ::fabs(value) <= 3.4028234663852886e38 ? value : NULL_VALUE;
 }
 
-__device__ __forceinline__ double* ports_of(const Batch& batch, int place) {
-  return batch.ports + batch.origins[place] * batch.port_count;
-}
-
 template <typename Float>
-__device__ __forceinline__ void write(const Batch& batch, int output, int place, int width, int column, double value) {
-  const long long row = __ldg(batch.rows + output * batch.steps_max + place);
-  if (row >= 0) ((Float*)batch.results[output])[row * width + column] = sizeof(Float) == 4 ? to_float32(value) : value;
+__device__ __forceinline__ void write(void* rows, long long row, int width, int column, double value) {
+  if (row >= 0) ((Float*)rows)[row * width + column] = sizeof(Float) == 4 ? to_float32(value) : value;
 }

@@ -1,7 +1,8 @@
 """Generates a program's CUDA source: one fused kernel for each phase.
 
 A thread takes one task, for one instrument, through all of that instrument's steps, with the task's
-state in registers. In a task on a grid, a block takes an instrument and its threads take the lanes.
+state in registers. It has a warp to itself, as symbols would only hold each other up. In a task on
+a grid, a block takes an instrument and its threads take the lanes.
 `blockIdx.x` picks the task and `blockIdx.y` the instruments, so every task starts on the busy ones
 at once.
 """
@@ -23,15 +24,15 @@ from warptape.kernels.primitives import book, windows
 from warptape.kernels.primitives.portable import Primitive
 
 BLOCK_THREADS = LANES_PER_HISTORY
-PREFETCH_STEPS = 8
+WARP_THREADS = 32
 COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
 """A fused multiply-add rounds once where the CPU rounds twice."""
 
 _DEFINITIONS = {
     "BLOCK_THREADS": BLOCK_THREADS,
+    "WARP_THREADS": WARP_THREADS,
     "HISTORY_SLACK": HISTORY_SLACK,
     "OUTPUTS_MAX": OUTPUTS_MAX,
-    "PREFETCH_STEPS": PREFETCH_STEPS,
     "QUOTE_BOOK_WORDS": book.QUOTE_BOOK_WORDS,
     "BOOK_LEVEL": triggers.BOOK_LEVEL,
     "BOOK_MESSAGE": triggers.BOOK_MESSAGE,
@@ -40,22 +41,25 @@ _DEFINITIONS = {
 _TASK = """
 __device__ __noinline__ void {name}(const Batch& given, int block) {{
   constexpr int lanes = {lanes}, lane_blocks = (lanes + BLOCK_THREADS - 1) / BLOCK_THREADS;
-  const long long lane = lanes == 1 ? 0 : block % lane_blocks * BLOCK_THREADS + threadIdx.x;
-  if (lane >= lanes) return;
+  using Own = Team<lanes == 1 ? WARP_THREADS : BLOCK_THREADS>;
   const Batch batch = given;  // a copy, so that stores do not make its fields be read again
-  const int variant = block / lane_blocks;
+  const int variant = block / lane_blocks, wanted = block % lane_blocks * BLOCK_THREADS + Own::member();
+  const bool has_lane = wanted < lanes;  // the others only help to stage steps
+  const long long lane = lanes > 1 && has_lane ? wanted : 0;
 {numbers}
-  const int stride = gridDim.y * (lanes == 1 ? BLOCK_THREADS : 1);
-  for (int group = lanes == 1 ? first_group() : blockIdx.y; group < batch.group_count; group += stride) {{
+  for (int group = Own::number(); group < batch.group_count; group += Own::count()) {{
     const int first = batch.starts[group], stop = batch.starts[group + 1];
-    double* own = batch.state + batch.steps[first].instrument * {state_words}LL;
+    double* own = batch.state + batch.entries[first].step.instrument * {state_words}LL;
 {load}
-    for (int place = first; place < stop; ++place) {{
-      // Lanes share a history, so none may get further ahead of the others than its slack.
-      if (lanes > 1 && (place - first) % HISTORY_SLACK == 0) __syncthreads();
-      Step step = read_step(batch, place);
+    for (int start = first; start < stop; start += HISTORY_SLACK) {{
+      const int count = min(stop - start, HISTORY_SLACK);
+      Entry* run = Own::stage(batch.entries + start, count);
+      for (Entry* entry = run; has_lane && entry < run + count; ++entry) {{
+        Step& step = entry->step;
 {step}
+      }}
     }}
+    if (!has_lane) continue;
 {store}
   }}
 }}"""
@@ -71,12 +75,14 @@ def blocks_across(phase: Phase) -> int:
     return sum(_lane_blocks(task.lanes) for task in phase.tasks)
 
 
-def fixed_source(functions: list[Any], *file_names: str) -> str:
+def fixed_source(functions: list[Any], *file_names: str, output_count: int = 1) -> str:
     """The prelude, some portable functions, and kernels that call them."""
     prelude, *kernels = (
         (files(__package__) / name).read_text(encoding="utf-8") for name in ("prelude.cu", *file_names)
     )
-    definitions = [f"#define {name} {value}" for name, value in _DEFINITIONS.items()]
+    definitions = [
+        f"#define {name} {value}" for name, value in (_DEFINITIONS | {"OUTPUT_COUNT": output_count}).items()
+    ]
     return "\n".join([*definitions, prelude, "namespace warptape {", translate(functions), *kernels])
 
 
@@ -89,7 +95,8 @@ class ProgramSource:
         primitives = [node.op.function for node in nodes if isinstance(node.op, Primitive)]
         shared = [book.apply_level, book.answer_queries, windows.push, *primitives]
         phases = [self._phase(number, phase) for number, phase in enumerate(program.phases)]
-        self.text = "\n".join([fixed_source(shared, "grouping.cu", "books.cu"), *phases, "}"])
+        fixed = fixed_source(shared, "grouping.cu", "books.cu", output_count=len(program.outputs))
+        self.text = "\n".join([fixed, *phases, "}"])
         self.constants = np.frombuffer(b"".join(self._constants) or bytes(8), np.float64)
         """The numbers that the source reads from `batch.constants`."""
 
@@ -120,7 +127,7 @@ class ProgramSource:
             state_words=len(self._program.initial_state),
             numbers=indent("\n".join(numbers), " " * 2),
             load=indent(shape.load, " " * 4),
-            step=indent(shape.step, " " * 6),
+            step=indent(shape.step, " " * 8),
             store=indent(shape.store, " " * 4),
         )
 

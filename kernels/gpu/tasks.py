@@ -1,7 +1,9 @@
 """Writes one task as CUDA statements. Only numbers, never a user's text, are written."""
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import groupby
+from operator import or_
 from textwrap import indent
 from typing import NamedTuple
 
@@ -29,7 +31,8 @@ class TaskSource:
         self._names = {node: f"v{index}" for index, node in enumerate(task.nodes)}
         self.numbers: list[float] = []
         """The values of n0, n1 and so on."""
-        load, store, step = [], [], []
+        triggers = reduce(or_, (node.domain | node.source_domain for node in task.nodes))
+        load, store, step = [], [], [f"if (!(step.moves & {triggers:#x})) continue;"]
         for node, name in self._names.items():
             if node.op is Op.CONSTANT:
                 load.append(f"const double {name} = {self._constant(node)};")
@@ -87,15 +90,16 @@ class TaskSource:
     def _write(self, value: str, output: int, column: int) -> str:
         schema = self._program.outputs[output].schema
         kind = "float" if schema.dtype == "float32" else "double"
-        cell = f"{output}, place, {len(schema.columns)}, {self._named(column)} + lane"
-        return f"write<{kind}>(batch, {cell}, {value});"
+        cell = f"entry->rows[{output}], {len(schema.columns)}, {self._named(column)} + lane"
+        return f"write<{kind}>(batch.results[{output}], {cell}, {value});"
 
     def _buffer(self, node: Node) -> str:
         stride = self._named(node.buffer_words) if node.copies > 1 else 0
         return f"own + {self._named(node.buffer_offset)} + lane / {node.lanes_per_copy} * {stride}"
 
     def _port(self, node: Node) -> str:
-        return f"ports_of(batch, place)[{self._named(node.detail)} + {'lane' if node.lanes > 1 else 0}]"
+        lane = "lane" if node.lanes > 1 else 0
+        return f"batch.ports[entry->origin * batch.port_count + {self._named(node.detail)} + {lane}]"
 
     def _constant(self, node: Node) -> str:
         if node.lanes == 1:

@@ -35,6 +35,7 @@ BOOKS_MAX = 8192
 REGULAR_HOURS_S = (9 * 3600 + 1800, 16 * 3600)
 NO_SUCH_INSTRUMENT = -1
 PREFETCH_EVENTS = 12
+EVENT_BYTES, STEP_BYTES = records.EVENT.itemsize, records.STEP.itemsize
 INSTRUMENT_BYTES, SERIES_BYTES, OPEN_BAR_BYTES = INSTRUMENT.itemsize, SERIES.itemsize, OPEN_BAR.itemsize
 
 
@@ -50,6 +51,7 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
         desk.row_counts[output] = 0
     market_events = 0
     for index in range(count):
+        prefetch(events + (index + 4 * PREFETCH_EVENTS) * EVENT_BYTES)
         _fetch_ahead(desk, event_at(events, min(index + PREFETCH_EVENTS, count - 1)))
         event = event_at(events, index)
         kind = event.kind
@@ -79,6 +81,7 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
 @subroutine
 def _fetch_ahead(desk: Any, event: Any) -> None:
     """A whole market's records do not fit the nearest caches."""
+    prefetch(desk.steps + (desk.step_count + PREFETCH_EVENTS) * STEP_BYTES)
     prefetch(desk.instruments + event.instrument * INSTRUMENT_BYTES)
     first_series = event.instrument * desk.length_count * (event.kind == records.TRADE)
     prefetch(desk.series + first_series * SERIES_BYTES)

@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     step_count: int
     row_counts: list[int]
     new_books: list[int]
+    clock_ts: int
     last_kind: int
     """END, GAP or RESET if such a record ended the batch, else 0."""
 
@@ -55,6 +56,8 @@ class Sequencer:
         self._desk = np.zeros(1, layout.DESK)
         self._address = address_of(self._desk)
         self._words = self._desk.view(np.int64)
+        self._batch_words = self._words[: _WORD["zone"]]
+        self._row_count_words = slice(_WORD["row_counts"], _WORD["row_counts"] + len(program.outputs))
         self._counted = self._desk["counted"][0]
         self._headers = np.zeros((len(program.outputs), len(steps)), ROW)
         self._header_bytes = self._headers.view(np.uint8)
@@ -112,18 +115,19 @@ class Sequencer:
         records, market_events, last_kind = plan_batch(self._address, address_of(events), len(events))
         if last_kind == NO_SUCH_INSTRUMENT:
             raise ValueError(f"an event names the unknown instrument {events['instrument'][records]}")
-        words = self._words[: _WORD["zone"]].tolist()
+        words = self._batch_words.tolist()
         if any(counted := words[_WORD["counted"] :]):
             for reason, count in zip(layout.COUNTED, counted, strict=True):
                 self._rejects.add(reason, count)
             self._counted[:] = 0
-        row_counts = words[_WORD["row_counts"] :][: len(self._headers)]
-        new_books = self._arrays["new_books"][: words[_WORD["new_book_count"]]].tolist()
-        return Plan(records, market_events, words[_WORD["step_count"]], row_counts, new_books, last_kind)
+        row_counts, book_count = words[self._row_count_words], words[_WORD["new_book_count"]]
+        new_books = self._arrays["new_books"][:book_count].tolist() if book_count else []
+        step_count, clock_ts = words[_WORD["step_count"]], words[_WORD["clock_ts"]]
+        return Plan(records, market_events, step_count, row_counts, new_books, clock_ts, last_kind)
 
-    def copy_headers(self, output: int, target: Records) -> None:
-        # NumPy copies records field by field, and bytes all at once.
-        target.view(np.uint8)[:] = self._header_bytes[output, : target.nbytes]
+    def headers(self, output: int, count: int) -> NDArray[np.uint8]:
+        """As bytes, which NumPy copies all at once, and not field by field."""
+        return self._header_bytes[output, : count * ROW.itemsize]
 
     def flag_book_faults(self, faults: NDArray[np.uint8]) -> None:
         flag_book_faults(self._address, faults)

@@ -10,8 +10,8 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(threads)
-#define __align__(bytes)
-#define __ldg(pointer) (*(pointer))
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __shared__ static
 
 struct int4 { int x, y, z, w; };
 struct Index { int x, y; };
@@ -29,6 +29,8 @@ static char stacks[THREADS_MAX][1 << 17];
 static bool has_ended[THREADS_MAX];
 
 static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+static void __syncwarp() { __syncthreads(); }
+static int min(int a, int b) { return a < b ? a : b; }
 
 #include "generated.cu"
 
