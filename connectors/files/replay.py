@@ -51,6 +51,8 @@ def open_files(
             ZoneInfo(timezone)
         except (KeyError, ValueError, OSError):
             raise WarptapeError(f"unknown time zone {timezone!r}: use a name like America/New_York") from None
+    # Once glibc has freed a block this large, it reuses the readers' smaller ones without page faults.
+    np.empty(31 << 20, np.uint8)
     symbols = tuple(name.strip() for name in (symbol or "").split(",") if name.strip())
     reading = Reading(
         Instruments(instruments.limit), rejects, symbols, timezone, columns or {}, bar_ns, needs_ordered_bars
