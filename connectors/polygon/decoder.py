@@ -59,11 +59,14 @@ class PolygonDecoder:
 
     def feed_lines(self, block: bytes) -> None:
         """Queue whole lines, one frame each, with no arrival times."""
-        self._queue([memoryview(block)[: len(block) - block.endswith(b"\n")]] if block else [], _NO_ARRIVALS)
+        # Later lines are padding enough for earlier ones, so only the last are copied.
+        cut = block.rfind(b"\n", 0, -len(PADDING)) + 1
+        self._queue([block[cut:].removesuffix(b"\n")] if block else [], _NO_ARRIVALS)
+        self._text, self._end = block, cut
 
     def read_into(self, events: Records) -> int:
         written = self._scan(events, self._take_spilled(events))
-        if not written and self._offset < self._end:
+        if not written and self._has_lines():
             self._spill()
             return self._take_spilled(events)
         return written
@@ -75,15 +78,21 @@ class PolygonDecoder:
     def restore(self, state: Mapping[str, Any]) -> None:
         pass
 
-    def _queue(self, lines: list[Any], received_ts: Records) -> None:
-        self._text, self._received_ts = b"\n".join([*lines, PADDING]), received_ts
-        self._offset, self._end = 0, len(self._text) - len(PADDING)
+    def _queue(self, lines: list[bytes], received_ts: Records) -> None:
+        self._next_text, self._received_ts = b"\n".join([*lines, PADDING]), received_ts
+        self._text, self._offset, self._end = PADDING, 0, 0
         self._lines_before, self._line = self._lines_before + self._line, 0
+
+    def _has_lines(self) -> bool:
+        if self._offset == self._end:
+            self._text, self._next_text = self._next_text, PADDING
+            self._offset, self._end = 0, len(self._text) - len(PADDING)
+        return self._offset < self._end
 
     def _spill(self) -> None:
         """Decode a frame that is larger than the caller's array into one of our own."""
         size = _SPILL_RECORDS_MIN
-        while not len(self._spilled) and self._offset < self._end:
+        while not len(self._spilled) and self._has_lines():
             spare = np.empty(size, EVENT)
             self._spilled, size = spare[: self._scan(spare, 0)], 4 * size
 
@@ -95,7 +104,7 @@ class PolygonDecoder:
     def _scan(self, events: Records, written: int) -> int:
         """Write as many whole frames as fit, after the records that are there."""
         stop = NO_ROOM if len(self._spilled) else DONE
-        while self._offset < self._end and stop != NO_ROOM:
+        while stop != NO_ROOM and self._has_lines():
             stop, self._offset, written = self._run(
                 self._text, self._offset, self._end, False, events, written
             )

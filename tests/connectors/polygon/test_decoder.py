@@ -173,6 +173,17 @@ def test_the_log_names_the_file_and_line(caplog):
     ]
 
 
+@pytest.mark.parametrize("ending", [b"", b"\n", b"\n\n7\n"])
+def test_a_block_of_lines_is_read_as_its_frames_are(ending):
+    random, instruments = Random(4), Instruments()
+    decoder = PolygonDecoder(instruments, Rejects())
+    for _ in range(300):
+        frames = [damage(polygon_reference.random_frame(random), random) for _ in range(random.randrange(4))]
+        decoder.feed_lines(block := b"\n".join(frames) + ending)
+        assert decoder._end == 0 or decoder._end + len(PADDING) <= len(block)
+        assert drain(decoder, instruments, room=2) == polygon_reference.decode(block.split(b"\n"))[0]
+
+
 def test_symbols_past_the_limit_are_counted_and_known_ones_go_on():
     frame = [trade(sym=f"S{n}") for n in (*range(50), 0)]
     events, rejected = decode(frame, instruments=Instruments(limit=3))
