@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.engines import DEVICES, batch_seconds, check_agree, full_market, grids, history, warm_engine
+from benchmarks.engines import DEVICES, batch_seconds, check_agree, full_market, grids, history, warm_engines
 from benchmarks.harness import Figure, publish
 
 FEATURE_COUNTS = (8, 32, 128, 1024)
@@ -14,7 +14,7 @@ BATCH_SIZES = (1, 4, 16, 64, 256, 1024, 4096, 16_384, 65_536)
 def measure() -> Iterator[Figure]:
     for count in FEATURE_COUNTS:
         market = full_market(trade_share=1)
-        engines = {device: warm_engine(grids(count), device, history(count // 4 + 2)) for device in DEVICES}
+        engines = warm_engines(grids(count), history(count // 4 + 2))
         check_agree(engines, market.events(10_000))
         for size in BATCH_SIZES:
             events = market.events(min(200 * size, 3 * BATCH_SIZES[-1]))

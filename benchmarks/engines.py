@@ -48,6 +48,15 @@ def warm_engine(features: FeatureSet, device: str, earlier: Records, **options: 
     return engine
 
 
+def warm_engines(features: FeatureSet, earlier: Records, **options: object) -> dict[str, Engine]:
+    """One on each device. A GPU warms up much sooner, so the CPU starts from its state."""
+    engines = {device: warm_engine(features, device, earlier[:0], **options) for device in DEVICES}
+    seconds_for(engines[DEVICES[-1]], earlier)
+    if "gpu" in engines:
+        engines["cpu"].restore(engines["gpu"].snapshot())
+    return engines
+
+
 def in_ring(engine: Engine, events: Records) -> Records:
     ring = engine.allocate(events.nbytes)
     ring[:] = events.view(np.uint8)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.engines import DEVICES, batch_seconds, check_agree, history, in_ring, warm_engine
+from benchmarks.engines import DEVICES, batch_seconds, check_agree, history, in_ring, warm_engines
 from benchmarks.harness import Figure, publish
 from warptape.kernels.features.spec import FeatureSet, OutputSpec
 from warptape.kernels.records import WARM_UP, Records
@@ -40,7 +40,7 @@ def empty_launch_seconds() -> Iterator[float]:
 def measure() -> Iterator[Figure]:
     earlier, checked, timed = np.split(rounds_of_trades(BATCHES + 300), [200 * SYMBOLS, 300 * SYMBOLS])
     features = FeatureSet((OutputSpec(FEATURES, on="trade"),))
-    engines = {device: warm_engine(features, device, earlier, batch_max=SYMBOLS) for device in DEVICES}
+    engines = warm_engines(features, earlier, batch_max=SYMBOLS)
     check_agree(engines, checked)
     gc.freeze()  # as the service does
     seconds = {

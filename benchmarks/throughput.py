@@ -20,6 +20,7 @@ from benchmarks.engines import (
     in_ring,
     seconds_for,
     warm_engine,
+    warm_engines,
 )
 from benchmarks.harness import Figure, best_seconds, publish
 from warptape.connectors.files import open_files
@@ -61,10 +62,10 @@ def standard_set() -> Iterator[Figure]:
 
 def wide_set() -> Iterator[Figure]:
     market, measure = full_market(trade_share=1), f"{WIDE:,} features"
-    engines = {device: warm_engine(grids(WIDE), device, history(WIDE // 4)) for device in DEVICES}
+    engines = warm_engines(grids(WIDE), history(WIDE // 4))
     check_agree(engines, market.events(BATCH_MAX))
-    events = market.events(ROUNDS * 4 * BATCH_MAX)
-    yield Figure(measure, "one core", rate(engines["cpu"], events[: ROUNDS * BATCH_MAX]), "M events/s")
+    events = market.events(ROUNDS * 10 * BATCH_MAX)
+    yield Figure(measure, "one core", rate(engines["cpu"], events[:BATCH_MAX]), "M events/s")
     yield Figure(measure, "all cores", on_all_cores(events), "M events/s")
     if "gpu" in engines:
         yield Figure(measure, "GPU", rate(engines["gpu"], events), "M events/s")

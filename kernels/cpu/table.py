@@ -175,7 +175,10 @@ class Table:
             for register in results:
                 free = spare[register.lanes]
                 register.memory = free.pop() if free else np.zeros((self._chunk_steps + 1) * register.lanes)
-            linked = fields | {"domain": masks.index(fields["domain"]), "results": _addresses(results)}
+            linked: dict[str, Any] = fields | {
+                "domain": masks.index(fields["domain"]),
+                "results": _addresses(results),
+            }
             if (columns := linked.pop("columns", None)) is None:
                 linked["operands"] = _addresses(operands)
             else:

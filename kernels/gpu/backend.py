@@ -42,7 +42,10 @@ class GpuBackend(Backend):
             steps_max * (sum(row_bytes) + 8 * program.port_count), f"a batch of {steps_max:,} rows"
         )
         self._results = [self._reserve(steps_max * size_bytes, np.uint8) for size_bytes in row_bytes]
-        self._direct_bytes_max = [self._direct_limit(index) for index in range(len(row_bytes))]
+        self._is_streamed = [
+            self._memory == "pinned" and _is_all_grids(program, index) for index in range(len(row_bytes))
+        ]
+        self._direct_bytes_max = 0 if self._memory == "plain" else DIRECT_BYTES_MAX
         self._ports = self._stage(8 * steps_max * program.port_count).view(np.float64)
 
         source = ProgramSource(program)
@@ -56,7 +59,11 @@ class GpuBackend(Backend):
             | {"state": self.state_address, "steps_max": steps_max}
             | {"port_count": program.port_count, "query_count": len(program.book_queries)},
         )
-        self._result_addresses = self._batch["results"][0]
+        self._batch["row_bytes"][0, : len(row_bytes)] = row_bytes
+        self._result_addresses, self._held_addresses = (
+            self._batch["results"][0],
+            self._batch["held_results"][0],
+        )
         self._launcher_arrays = {
             "batch": self._batch,
             "arguments": np.array([address_of(self._batch)]),
@@ -83,7 +90,7 @@ class GpuBackend(Backend):
         self._launches["kernel"][BOOKS] = self._books_kernel
 
     def warm_up(self) -> None:
-        self.run(0, [], None)
+        self._launch(0, GATHER, len(self._launches), then_wait=True)
         if not self.books and not len(self.program.book_queries):
             self._launches["kernel"][BOOKS] = 0
 
@@ -94,11 +101,15 @@ class GpuBackend(Backend):
         exchange: RunExchanges | None,
         meanwhile: Callable[[], None] | None = None,
     ) -> None:
-        copies, first = [], GATHER
+        copies, first, last = [], GATHER, len(self._launches) - 1
         for index, (address, size_bytes) in enumerate(results):
-            if size_bytes > self._direct_bytes_max[index]:
-                copies.append((address, address := self._address(self._results[index]), size_bytes))
-            self._result_addresses[index] = address
+            held = address if size_bytes <= self._direct_bytes_max else self._address(self._results[index])
+            if held != address and self._is_streamed[index]:
+                last = len(self._launches)
+            elif held != address:
+                copies.append((address, held, size_bytes))
+                address = held
+            self._result_addresses[index], self._held_addresses[index] = address, held
         if meanwhile:
             self._launch(count, GATHER, first := BOOKS, then_wait=True)
         for stop, phase in enumerate(self.program.phases, FIRST_PHASE + 1):
@@ -106,7 +117,7 @@ class GpuBackend(Backend):
                 self._launch(count, first, stop, then_wait=False)
                 self._exchange(phase, count, exchange)
                 first = stop
-        self._launch(count, first, len(self._launches), then_wait=not (copies or meanwhile))
+        self._launch(count, first, last, then_wait=not (copies or meanwhile))
         for copy in copies:
             self._cuda.copy(*copy)
         if meanwhile:
@@ -131,6 +142,7 @@ class GpuBackend(Backend):
         for number, phase in enumerate(self.program.phases):
             team_threads = BLOCK_THREADS if any(task.lanes > 1 for task in phase.tasks) else WARP_THREADS
             launches.append((f"run_phase_{number}", max(blocks_across(phase), 1), 0, team_threads))
+        launches.append(("send_held_rows", 1, WARP_THREADS, 0))
         return np.array(
             [(self._cuda.handle(self._find_kernel(name)), *rest) for name, *rest in launches], LAUNCH
         )
@@ -150,16 +162,6 @@ class GpuBackend(Backend):
             "queries": self._uploaded(self.program.book_queries),
             "book_faults": self.book_faults,
         }
-
-    def _direct_limit(self, output: int) -> float:
-        """A grid's lanes write whole stretches of a row, which cross the link as well as a copy does."""
-        if self._memory == "plain":
-            return 0
-        nodes = (node for phase in self.program.phases for task in phase.tasks for node in task.nodes)
-        is_all_grids = all(
-            node.lanes >= WARP_THREADS for node in nodes if node.op is Op.WRITE and node.detail[0] == output
-        )
-        return np.inf if is_all_grids and self._memory == "pinned" else DIRECT_BYTES_MAX
 
     def _like(self, array: NDArray[Any]) -> Any:
         return self._reserve(array.nbytes, np.uint8)
@@ -191,6 +193,14 @@ class GpuBackend(Backend):
 
     def _spare_bytes(self) -> int:
         return self._cuda.spare_bytes()
+
+
+def _is_all_grids(program: Program, output: int) -> bool:
+    """A grid's lanes write whole stretches of a row, which cross the link as well as a copy does."""
+    nodes = (node for phase in program.phases for task in phase.tasks for node in task.nodes)
+    return all(
+        node.lanes >= WARP_THREADS for node in nodes if node.op is Op.WRITE and node.detail[0] == output
+    )
 
 
 def _record(dtype: np.dtype[Any], fields: dict[str, int]) -> NDArray[Any]:

@@ -18,7 +18,7 @@ _COUNTS = ("step_count", "group_count", "steps_max", "port_count", "query_count"
 BATCH = np.dtype(
     [
         *((name, "i8") for name in (*_ARRIVED, *_GROUPED, *_SHARED, *_COUNTS)),
-        ("results", "i8", (OUTPUTS_MAX,)),
+        *((name, "i8", (OUTPUTS_MAX,)) for name in ("results", "held_results", "row_bytes")),
     ]
 )
 """Every kernel's argument: `Batch` in prelude.cu."""

@@ -35,6 +35,8 @@ struct Batch {
   unsigned char* book_faults;  // on the host, in order of arrival
   long long step_count, group_count, steps_max, port_count, query_count;
   void* results[OUTPUTS_MAX];
+  void* held_results[OUTPUTS_MAX];  // see sending.cu
+  long long row_bytes[OUTPUTS_MAX];
 };
 
 struct History {

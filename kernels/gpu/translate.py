@@ -105,8 +105,8 @@ class _Translation:
             case ast.For(ast.Name(name), ast.Call(ast.Name("range"), bounds), body, []):
                 given = [self._value(bound) for bound in bounds]
                 start, stop, stride = [*(["0"] if len(given) == 1 else []), *given, "1"][:3]
-                test = f"{stride} > 0 ? {name} < {name}_stop : {name} > {name}_stop"
-                head = f"long long {name} = {start}, {name}_stop = {stop}; {test}; {name} += {stride}"
+                goes_on = f"{stride} > 0 ? {name} < {name}_stop : {name} > {name}_stop"
+                head = f"long long {name} = {start}, {name}_stop = {stop}; {goes_on}; {name} += {stride}"
                 return f"for ({head}) {self._block(body, names | {name})}"
             case ast.Break():
                 return "break;"

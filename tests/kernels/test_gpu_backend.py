@@ -14,7 +14,7 @@ from warptape.kernels.features.catalogue import catalogue
 from warptape.kernels.features.compiler import compile_features
 from warptape.kernels.features.spec import FeatureSet, OutputSpec
 from warptape.kernels.gpu.source import COMPILER_OPTIONS, ProgramSource
-from warptape.kernels.records import RESET, SECOND_NS
+from warptape.kernels.records import AFTER_GAP, GAP, RESET, SECOND_NS
 
 on_both = pytest.mark.parametrize("device", ["emulated", GPU])
 
@@ -78,6 +78,16 @@ def test_outputs_of_different_types_share_a_batch(device):
         actual, expected = (collect(new_engine(features, device=d), MARKET, output) for d in (device, "cpu"))
         assert len(expected["ts"]) > 100
         assert_same_rows(actual, expected)
+
+
+@on_both
+def test_a_gap_comes_between_batches_that_are_planned_ahead(device):
+    quotes_and_trades = MARKET[MARKET["instrument"] < 3]
+    events = np.insert(quotes_and_trades, 500, np.array(made.control(GAP, 30), MARKET.dtype))
+    features = feature_set(STANDARD, bar="1s", conflate="1s")
+    actual, expected = (rows(features, each, events, batch_max=64) for each in (device, "cpu"))
+    assert (expected["flags"] & AFTER_GAP).any()
+    assert_same_rows(actual, expected, tolerance=1e-9)
 
 
 @on_both

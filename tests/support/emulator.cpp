@@ -12,6 +12,7 @@
 #define __launch_bounds__(threads)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static
+#define __ldg(pointer) (*(pointer))
 
 struct int4 { int x, y, z, w; };
 struct Index { int x, y; };
