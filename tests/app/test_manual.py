@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ import pytest
 import typer.main
 
 from support.command import COMMAND, running, warptape
+from support.models import lstm_model
 from warptape import FeatureStream
 from warptape.cli import cli
 from warptape.settings import Settings, load_settings
@@ -40,7 +42,7 @@ OFFLINE = {
     "demo": ["--seconds", "1", "--http", "off"],
     "replay": ["--speed", "max"],
     "features": [],
-    "sweep": [],
+    **{name: [] for name in ("dataset", "batch", "sweep", "backtest", "promote")},
 }
 """With what makes each quick."""
 BROKER = "localhost:9092"
@@ -72,6 +74,12 @@ def words_of(command):
 def reads_kafka(example):
     is_reader = example.language == "python" or example.text.startswith("tail ")
     return example.is_run and is_reader and BROKER in example.text
+
+
+def make_model(path, inputs):
+    """In place of the one that a reader would have trained."""
+    if path.parent == Path():
+        path.write_bytes(lstm_model(len(inputs)))
 
 
 @pytest.fixture
@@ -111,12 +119,16 @@ def test_the_examples_work(page, samples):
             tomllib.loads(text)
             path = Path(named[1] if (named := re.match(r"# ([\w-]+\.toml)", text)) else "example.toml")
             path.write_text(text)
-            for output in load_settings(path).all_outputs() if is_run else ():
-                FeatureStream(config=path, output=output, device="cpu").close()
+            for name, output in load_settings(path).all_outputs().items() if is_run else ():
+                for model in output.models.values():
+                    make_model(model.file, model.inputs)
+                FeatureStream(config=path, output=name, device="cpu").close()
         elif language == "sh":
             name, *words = words_of(text)
-            is_local = not any(word.startswith(("/", "~", "--kafka")) for word in words)
+            is_local = not any(word.startswith(("/", "~", "--kafka", "--ray")) for word in words)
             if is_run and name in OFFLINE and is_local:
+                if "--model-inputs" in (values := dict(pairwise(words))):
+                    make_model(Path(values["--model"]), values["--model-inputs"].split(","))
                 warptape(name, *words, *OFFLINE[name])
 
 
@@ -152,7 +164,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_kafka_examples_print_rows_of_the_readmes_features(broker, topic, tmp_path):
     config = next(example.text for example in examples("README.md") if example.language == "toml")
-    (tmp_path / "my.toml").write_text(config + 'vwap = "vwap()"\n')
+    (tmp_path / "my.toml").write_text(config)
     service = ["demo", "-c", "my.toml", "--seconds", 0, "--rate", 500, "--http", "off"]
     with running(*service, "--kafka", broker.address, "--topic", topic, cwd=tmp_path):
         for language, text, _ in filter(reads_kafka, (each for page in PAGES for each in examples(page))):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -58,6 +59,21 @@ def test_the_images_steps_install_every_file(tmp_path):
     for folder in ("app", "configs", "connectors", "kernels", "research", "stream"):
         assert files_in(ROOT / folder) <= files_in(package if folder == "app" else package / folder)
     assert "demo" in run(tmp_path / "venv/bin/warptape", "--help", cwd=tmp_path)
+
+
+def test_jupyterlab_starts_with_the_images_command_and_asks_for_a_token(tmp_path):
+    steps, (port,) = dict(stage("notebook")), free_ports(1)
+    install_with_uv(next(word for word in shlex.split(steps["RUN"]) if "jupyterlab" in word), tmp_path)
+    command = [word.replace("0.0.0.0", "127.0.0.1") for word in json.loads(steps["CMD"])]
+    command += [f"--port={port}", "--allow-root"]  # CI may be root, which the image is not
+    variables = {"HOME": tmp_path, "PATH": f"{tmp_path}/venv/bin", "JUPYTER_TOKEN": "s3cret"}
+    with subprocess.Popen(command, cwd=tmp_path, env=variables) as lab:
+        try:
+            wait_until(lambda: lab.poll() or get_json(f"http://127.0.0.1:{port}/api"))
+            assert get_json(f"http://127.0.0.1:{port}/api/kernelspecs?token=s3cret")["default"] == "python3"
+            assert get_json(f"http://127.0.0.1:{port}/api/kernelspecs") is None
+        finally:
+            lab.terminate()
 
 
 @pytest.mark.parametrize("install", [from_wheel, from_git_url])
