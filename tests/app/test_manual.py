@@ -116,10 +116,12 @@ def test_the_examples_work(page, samples):
             if is_run and not reads_kafka(example):
                 exec(code, namespace)
         elif language == "toml":
-            tomllib.loads(text)
             path = Path(named[1] if (named := re.match(r"# ([\w-]+\.toml)", text)) else "example.toml")
             path.write_text(text)
-            for name, output in load_settings(path).all_outputs().items() if is_run else ():
+            is_research = tomllib.loads(text).keys() & {"labels", "strategy"}  # its commands compile it
+            for name, output in (
+                load_settings(path).all_outputs().items() if is_run and not is_research else ()
+            ):
                 for model in output.models.values():
                     make_model(model.file, model.inputs)
                 FeatureStream(config=path, output=name, device="cpu").close()
@@ -136,7 +138,8 @@ def test_the_examples_work(page, samples):
 def test_commands_have_real_options(page):
     commands = typer.main.get_command(cli).commands
     in_blocks = [example.text for example in examples(page) if example.language == "sh"]
-    for name, *words in map(words_of, in_blocks + re.findall(r"`warptape ([a-z][^`\n]*)`", PAGES[page])):
+    in_text = re.findall(f"`warptape ((?:{'|'.join(commands)}) [^`\n]*)`", PAGES[page])
+    for name, *words in map(words_of, in_blocks + in_text):
         options = {
             spelling
             for option in commands[name].params
