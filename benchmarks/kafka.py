@@ -1,6 +1,6 @@
 """From a websocket to Apache Kafka: `warptape run` beside a hand-written loop, on a simulated market.
 
-python -m benchmarks.kafka [--events N] [--ticks N]
+    uv run python -m benchmarks.kafka [--events N] [--ticks N]
 
 Each subject is its own process, and only its CPU time counts. The broker is the tests' own.
 """
@@ -69,16 +69,16 @@ def command_for(name: str, url: str, broker: str, topic: str, state: str) -> lis
 
 
 @asynccontextmanager
-async def new_topic(broker: str) -> AsyncIterator[tuple[str, AIOKafkaConsumer]]:
+async def new_topic(broker: str, partitions: int) -> AsyncIterator[tuple[str, AIOKafkaConsumer]]:
     topic = uuid.uuid4().hex
-    _, partitions = await find_topic(KafkaSettings(broker), topic, create=True)
+    await find_topic(KafkaSettings(broker, partitions=partitions), topic, create=True)
     async with AIOKafkaConsumer(bootstrap_servers=broker, auto_offset_reset="earliest") as consumer:
         consumer.assign([TopicPartition(topic, number) for number in range(partitions)])
         yield topic, consumer
 
 
 @asynccontextmanager
-async def started(name: str, broker: str) -> AsyncIterator[Subject]:
+async def started(name: str, broker: str, partitions: int) -> AsyncIterator[Subject]:
     """A feed that sends only when told, unlike the simulator's, so that start-up is not measured."""
     subscribed: asyncio.Future[ServerConnection] = asyncio.Future()
 
@@ -92,7 +92,7 @@ async def started(name: str, broker: str) -> AsyncIterator[Subject]:
         await feed.wait_closed()
 
     async with AsyncExitStack() as stack:
-        topic, consumer = await stack.enter_async_context(new_topic(broker))
+        topic, consumer = await stack.enter_async_context(new_topic(broker, partitions))
         server = await stack.enter_async_context(
             serve(greet, "127.0.0.1", 0, compression=None, ping_interval=None)
         )
@@ -128,7 +128,7 @@ async def throughput(broker: str, events: int, per_frame: int) -> list[Figure]:
     total = (len(warm_up) + len(frames)) * per_frame
     rates, expected = {}, []
     for name in (LOOP, WARPTAPE, WITH_JOURNAL):
-        async with started(name, broker) as subject:
+        async with started(name, broker, KafkaSettings.partitions) as subject:
             await subject.flood(warm_up, len(warm_up) * per_frame)
             start_s = subject.cpu_s()
             await subject.flood(frames, total)
@@ -151,12 +151,17 @@ async def trip_us(send: Callable[[], Awaitable[object]], consumer: AIOKafkaConsu
 
 
 async def latency(broker: str, ticks: int) -> list[Figure]:
-    """Subjects take turns, so that they meet the same noise. The bare trip carries warptape's message."""
+    """Subjects take turns, so that they meet the same noise. The bare trip carries warptape's message.
+
+    Topics have one partition: with more, a message can wait for the consumer's 500 ms fetch of the others.
+    """
     frames = SimulatedMarket(SYMBOLS, schedule=Schedule(events_per_frame=1)).frames(WARM_UP_TICKS + ticks)
     trips: dict[str, list[float]] = {name: [] for name in (LOOP, WARPTAPE, WITH_JOURNAL, BARE)}
     async with AsyncExitStack() as stack:
-        subjects = {name: await stack.enter_async_context(started(name, broker)) for name in list(trips)[:-1]}
-        topic, consumer = await stack.enter_async_context(new_topic(broker))
+        subjects = {
+            name: await stack.enter_async_context(started(name, broker, 1)) for name in list(trips)[:-1]
+        }
+        topic, consumer = await stack.enter_async_context(new_topic(broker, 1))
         producer = AIOKafkaProducer(bootstrap_servers=broker, enable_idempotence=True)
         await stack.enter_async_context(producer)
         for frame in frames:
@@ -170,7 +175,8 @@ async def latency(broker: str, ticks: int) -> list[Figure]:
         measure = f"tick to consumer at a low rate, p{rank}"
         found = {name: float(np.percentile(times[WARM_UP_TICKS:], rank)) for name, times in trips.items()}
         figures += [Figure(measure, name, value, "us") for name, value in found.items()]
-        figures.append(Figure(measure, WARPTAPE, found[WARPTAPE] / found[BARE], "times the bare trip"))
+        for name in (WARPTAPE, WITH_JOURNAL):
+            figures.append(Figure(measure, name, found[name] / found[BARE], "times the bare trip"))
     return figures
 
 
