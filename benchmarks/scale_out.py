@@ -9,6 +9,7 @@ import json
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +18,11 @@ import psutil
 from benchmarks.harness import Figure, publish
 from support.broker import Broker, RunningBroker
 from support.crew import Crew, assert_same_tables
+from support.scripted import frame
 from support.service import Service
-from warptape.connectors.simulator.market import SimulatedMarket
+from warptape.connectors.simulator.market import START_MS, SimulatedMarket
 
-EVENTS_PER_FRAME, WARM_FRAMES, BURST_FRAMES = 7, 40_000, 80_000
+EVENTS_PER_FRAME, WARM_FRAMES, BURST_FRAMES = 7, 20_000, 80_000
 PACED_RATE, PACED_FRAMES = 10_000, 6000
 PARTITIONS = 8
 
@@ -53,6 +55,13 @@ def wait_for_events(service: Service, count: int) -> None:
     service.wait_for(is_done)
 
 
+def warm_up_frames(market: SimulatedMarket) -> list[bytes]:
+    """Quotes for every symbol in turn, so that what is measured has no first sight of one."""
+    quote = {"ev": "Q", "bp": 50, "bs": 1, "ap": 51, "as": 1, "t": START_MS}
+    quotes = (quote | {"sym": symbol} for symbol in cycle(market.symbols))
+    return [frame(*islice(quotes, EVENTS_PER_FRAME)) for _ in range(WARM_FRAMES)]
+
+
 def measure(load: Load, crew: Crew, services: dict[str, Service], frames: list[bytes]) -> Iterator[Figure]:
     """The last of the services is the one that makes rows."""
     last, sent = list(services.values())[-1], 0
@@ -79,7 +88,7 @@ def measure(load: Load, crew: Crew, services: dict[str, Service], frames: list[b
 
 def compare(load: Load, broker: RunningBroker, folder: Path) -> Iterator[Figure]:
     market = SimulatedMarket(load.symbols, trade_share=load.trade_share)
-    frames = market.frames(WARM_FRAMES + BURST_FRAMES + PACED_FRAMES * load.is_paced_too)
+    frames = warm_up_frames(market) + market.frames(BURST_FRAMES + PACED_FRAMES * load.is_paced_too)
     options = ("--on", load.on, "--format", "arrow")
     never = {"WARPTAPE_STATE__CHECKPOINT_EVERY": "1h", "WARPTAPE_SCALE__GROUP_TIMEOUT": "60s"}
     with Crew(broker, f"{folder.name}-one", folder / "one", *options, partitions=PARTITIONS, **never) as crew:
@@ -89,7 +98,6 @@ def compare(load: Load, broker: RunningBroker, folder: Path) -> Iterator[Figure]
     with Crew(broker, folder.name, folder, *options, partitions=PARTITIONS, **never) as crew:
         worker, ingest = crew.start("worker"), crew.start("ingest")
         yield from measure(load, crew, {"ingest": ingest, "one worker": worker}, frames)
-        instruments = ingest.metric("instruments")
         ingest.stop()
         worker.stop()
     rows, _ = crew.rows()
@@ -98,8 +106,7 @@ def compare(load: Load, broker: RunningBroker, folder: Path) -> Iterator[Figure]
     topic_bytes = sum(len(message.value) for message in broker.messages(crew.events_topic))
     state_bytes = sum(crew.checkpoints(number)[-1].stat().st_size for number in range(PARTITIONS))
     yield Figure(load.name, "events topic", topic_bytes / len(frames) / EVENTS_PER_FRAME, "bytes an event")
-    yield Figure(load.name, "checkpoints", state_bytes / instruments, "bytes an instrument")
-    yield Figure(load.name, "instruments seen", instruments, "")
+    yield Figure(load.name, "checkpoints", state_bytes / load.symbols, "bytes a symbol")
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable
-from contextlib import suppress
 from typing import Any
 
 from warptape.connectors.kafka.group import Member
@@ -91,8 +90,10 @@ class Worker:
 
     async def _hand_over(self) -> None:
         """Spare the next owners from computing rows again. They lose nothing if there is no time to."""
-        with suppress(TimeoutError):
+        try:
             await asyncio.wait_for(self._save_all(), self._saving_s)
+        except TimeoutError:
+            log.warning("there was no time to checkpoint, so rows since the last one will be made again")
 
     async def _save_all(self) -> None:
         async with self._one_save:
