@@ -92,7 +92,7 @@ async def status(request: web.Request) -> web.Response:
 async def features(request: web.Request) -> web.Response:
     outputs, symbol = request.app[MONITOR].latest, request.match_info["symbol"]
     if not outputs:
-        return _refusal(503, "the service is starting")
+        return _refusal(503, "the service is starting, or has a --role, which keeps no rows")
     name = request.query.get("output", next(iter(outputs)))
     if name not in outputs:
         return _refusal(404, f"there is no output {name!r}; there are {', '.join(outputs)}")

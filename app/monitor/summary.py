@@ -48,7 +48,8 @@ def conclude(monitor: Monitor) -> Snapshot:
         log.warning(
             "rejected: %s", ", ".join(f"{count:,} {reason}" for reason, count in snapshot.rejected.items())
         )
-    if snapshot.pipeline.events and settings.log_format == "text" and log.isEnabledFor(logging.INFO):
+    is_timed = any(histogram.count for histogram in snapshot.latency.values())
+    if is_timed and settings.log_format == "text" and log.isEnabledFor(logging.INFO):
         show(latency_table(snapshot))
     return snapshot
 
