@@ -13,6 +13,8 @@ Device = Literal["cpu", "gpu"]
 
 def gpu_obstacle() -> str | None:
     """Why no GPU can be used, or None if one can."""
+    # With the usual 8 hardware queues, some streams would share one with a resident model, and wait for it.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     try:
         import cupy
     except ImportError:

@@ -10,9 +10,9 @@ from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.lstm.backend import BatchBackend, Pass
 from warptape.kernels.lstm.network import GATES, Activation, Network, round_up
 from warptape.kernels.lstm.runs import NOWHERE
-from warptape.kernels.lstm.simd import PANEL, TILE_ROWS, add_product, step_cells, to_panels
+from warptape.kernels.lstm.simd import PANEL, add_product, copy_row, step_cells, to_panels
 
-_ROWS = 12 * TILE_ROWS
+_ROWS = 72
 """Rows of each matrix product: many runs by one step, or one run by many steps."""
 _PASS_STEPS = 512
 _INPUT_MAX = np.float32(3e38)
@@ -32,8 +32,8 @@ class _Scratch(NamedTuple):
     sources: NDArray  # which row of `projected` each step of each run takes
     projected: NDArray  # bias + operands @ input weights
     gates: NDArray
-    outputs: NDArray  # [layers, runs, units]
-    cells: NDArray
+    states: NDArray  # [each layer's outputs and cells, runs, units]
+    zero_state: NDArray
     tops: NDArray  # the top layer's output for each scored arrival
 
 
@@ -58,8 +58,8 @@ class CpuBackend(BatchBackend):
             np.zeros(_ROWS, np.int64),
             np.zeros((_ROWS, width), np.float32),
             np.zeros((_ROWS, width), np.float32),
-            np.zeros((len(layers), _ROWS, units), np.float32),
-            np.zeros((len(layers), _ROWS, units), np.float32),
+            np.zeros((2 * len(layers), _ROWS, units), np.float32),
+            np.zeros((2 * len(layers), units), np.float32),
             np.zeros((_PASS_STEPS, units), np.float32),
         )
         stages, head_weights = network.packed_head()
@@ -67,9 +67,10 @@ class CpuBackend(BatchBackend):
 
     def _execute(self, work: Pass, scores: NDArray[np.float32]) -> None:
         history, scratch = self._history, self._scratch
+        states = self._states.reshape(-1, *scratch.zero_state.shape)
         for runs in (work.runs[: work.early_runs], work.runs[work.early_runs :]):
             if len(runs):
-                _make_runs(runs, work.values, history, self._window, self._states, self._weights, scratch)
+                _make_runs(runs, work.values, history, self._window, states, self._weights, scratch)
         _finish(work.arrivals, work.values, history, scratch.tops, *self._head, scores)
 
 
@@ -91,7 +92,7 @@ def _make_runs(
 ) -> None:
     for first in range(0, len(runs), _ROWS):
         tile = runs[first : first + _ROWS]
-        _load(tile, states, scratch.outputs, scratch.cells)
+        _load(tile, states, scratch)
         start = np.int64(0)
         while start < tile[0].steps:
             stop = min(start + _ROWS // _unfinished(tile, start), tile[0].steps)
@@ -99,7 +100,7 @@ def _make_runs(
             for layer in range(len(weights.bias)):
                 rows = _run_layer(tile, start, stop, layer, rows, weights, scratch)
             start = stop
-        _store(tile, states, scratch.outputs, scratch.cells)
+        _store(tile, states, scratch)
 
 
 @subroutine
@@ -112,29 +113,22 @@ def _unfinished(tile: NDArray, step: int) -> int:
 
 
 @subroutine
-def _copy(target: NDArray, target_row: int, source: NDArray, source_row: int) -> None:
-    for column in range(min(target.shape[1], source.shape[1])):
-        target[target_row, column] = source[source_row, column]
-
-
-@subroutine
-def _load(tile: NDArray, states: NDArray, outputs: NDArray, cells: NDArray) -> None:
+def _load(tile: NDArray, states: NDArray, scratch: _Scratch) -> None:
+    _, parts, units = states.shape
     for index in range(len(tile)):
         state = tile[index].load
-        for layer in range(len(outputs)):
-            for unit in range(outputs.shape[2]):
-                outputs[layer, index, unit] = 0 if state == NOWHERE else states[state, layer, 0, unit]
-                cells[layer, index, unit] = 0 if state == NOWHERE else states[state, layer, 1, unit]
+        source = scratch.zero_state if state == NOWHERE else states[state]
+        for part in range(parts):
+            copy_row(scratch.states[part], index, source, part, units)
 
 
 @subroutine
-def _store(tile: NDArray, states: NDArray, outputs: NDArray, cells: NDArray) -> None:
+def _store(tile: NDArray, states: NDArray, scratch: _Scratch) -> None:
+    _, parts, units = states.shape
     for index in range(len(tile)):
         state = tile[index].store
-        for layer in range(0 if state == NOWHERE else len(outputs)):
-            for unit in range(outputs.shape[2]):
-                states[state, layer, 0, unit] = outputs[layer, index, unit]
-                states[state, layer, 1, unit] = cells[layer, index, unit]
+        for part in range(0 if state == NOWHERE else parts):
+            copy_row(states[state], part, scratch.states[part], index, units)
 
 
 @subroutine
@@ -156,12 +150,10 @@ def _gather(
             run = tile[index]
             arrival = NOWHERE if step < run.remembered else run.arrival + step - run.remembered
             if arrival == NOWHERE or arrival != previous:
-                if arrival == NOWHERE:
-                    _copy(operands, rows, history, run.instrument * window + (run.position + step) % window)
-                else:
-                    _copy(operands, rows, values, arrival)
+                remembered_row = run.instrument * window + (run.position + step) % window
+                row = history[remembered_row] if arrival == NOWHERE else values[arrival]
                 for column in range(len(centre)):
-                    scaled = (operands[rows, column] - centre[column]) * scale[column]
+                    scaled = (row[column] - centre[column]) * scale[column]
                     operands[rows, column] = max(min(scaled, _INPUT_MAX), -_INPUT_MAX)
                 rows += 1
             sources[taken] = rows - 1
@@ -176,23 +168,25 @@ def _run_layer(
 ) -> np.int64:
     """Replace `rows` operands by the layer's outputs, and return how many those are."""
     operands, sources, projected, gates, _, _, tops = scratch
-    outputs, cells, recurrent = scratch.outputs[layer], scratch.cells[layer], weights.recurrent[layer]
+    outputs, cells = scratch.states[2 * layer], scratch.states[2 * layer + 1]
+    recurrent, units = weights.recurrent[layer], outputs.shape[1]
     for row in range(rows):
-        _copy(projected, row, weights.bias, layer)
+        copy_row(projected, row, weights.bias, layer, GATES * units)
     add_product(projected, operands, weights.upper[layer - 1] if layer else weights.first, rows)
     taken = np.int64(0)
     for step in range(start, stop):
         count = _unfinished(tile, step)
         for index in range(count):
-            _copy(gates, index, projected, taken + index if layer else sources[taken + index])
+            source = taken + index if layer else sources[taken + index]
+            copy_row(gates, index, projected, source, GATES * units)
         add_product(gates, outputs, recurrent, count)
         step_cells(gates, cells, outputs, count)
         for index in range(count):
             run = tile[index]
             if layer + 1 < len(weights.bias):
-                _copy(operands, taken + index, outputs, index)
+                copy_row(operands, taken + index, outputs, index, units)
             elif step >= run.scored_from:
-                _copy(tops, run.arrival + step - run.remembered, outputs, index)
+                copy_row(tops, run.arrival + step - run.remembered, outputs, index, units)
         taken += count
     return taken
 
@@ -212,7 +206,7 @@ def _finish(
     for index in range(len(arrivals)):
         arrival = arrivals[index]
         if arrival.history_row != NOWHERE:
-            _copy(history, np.int64(arrival.history_row), values, index)
+            copy_row(history, arrival.history_row, values, index, values.shape[1])
         if not arrival.scored:
             continue
         for unit in range(stages[0].target):

@@ -105,18 +105,20 @@ def _group(
 ) -> None:
     for step in range(len(instruments)):
         own = progress[instruments[step]]
-        own.arrivals += is_valid(inputs, step)
+        arrivals[step].scored = is_valid(inputs, step)  # borrowed, to spare a second reading
+        own.arrivals += arrivals[step].scored
         own.next_arrival = NOWHERE
     taken = 0
     for step in range(len(instruments)):
-        if is_valid(inputs, step):
+        if arrivals[step].scored:
             own = progress[instruments[step]]
             if own.next_arrival == NOWHERE:
                 own.next_arrival = taken
                 taken += own.arrivals
             arrivals[own.next_arrival].step = step
+            row = values[own.next_arrival]
             for column in range(inputs.shape[1]):
-                values[own.next_arrival, column] = inputs[step, column]
+                row[column] = inputs[step, column]
             own.next_arrival += 1
 
 
@@ -125,7 +127,7 @@ def _plan_windows(
     instrument: int, own: np.record, first: int, sliding: bool, window: int, runs: NDArray, run_count: int
 ) -> int:
     """Windows opened before a swap or a restore have no state, and are scored afresh as they close."""
-    for start in range(-min(own.steps, window - 1), own.arrivals):
+    for start in range(-min(own.steps, window - 1), own.arrivals if sliding else own.arrivals - window + 1):
         closes = start + window <= own.arrivals
         in_flight = sliding and -start <= own.steps_in_flight
         if not (closes or in_flight):

@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -17,8 +18,9 @@ from warptape.kernels.jit import subroutine
 
 PANEL = 16
 """Columns of weights that lie together: two AVX2 registers, and one cache line."""
-TILE_ROWS = 6
 _ROW_PANELS = 4
+_TILE_ROWS, _TILE_PANELS = (4, 4) if "+avx512f" in get_host_cpu_features() else (6, 1)
+"""Enough sums to keep the multipliers busy, and few enough to stay in registers."""
 _VECTOR = ir.VectorType(ir.FloatType(), PANEL)
 
 
@@ -31,14 +33,18 @@ def to_panels(matrix: NDArray) -> NDArray[np.float32]:
     return panels
 
 
+def element_at(context: Any, builder: Any, kind: Any, array: Any, *indices: Any) -> Any:
+    return cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, array), indices
+    )
+
+
 def _tile(rows: int, panels: int) -> Any:
     """Make `add(sums, left, weights, row, panel)`, for a tile of this size from that row and panel."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         def address(argument: int, *indices: Any) -> Any:
-            kind = signature.args[argument]
-            array = context.make_array(kind)(context, builder, arguments[argument])
-            return cgutils.get_item_pointer(context, builder, kind, array, indices)
+            return element_at(context, builder, signature.args[argument], arguments[argument], *indices)
 
         def vector_at(argument: int, *indices: Any) -> Any:
             return builder.bitcast(address(argument, *indices), _VECTOR.as_pointer())
@@ -85,17 +91,33 @@ def _fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
     return single(single, single, single), lambda _, builder, __, args: _multiply_add(builder, "f32", *args)
 
 
-_add_tile = _tile(TILE_ROWS, 1)
+@intrinsic
+def copy_row(_: Any, target: Any, target_row: Any, source: Any, source_row: Any, count: Any) -> Any:
+    """Copy a row's first `count` values. A loop would be vectorised at each use, which is slow to compile."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        rows = (
+            element_at(
+                context, builder, signature.args[at], arguments[at], arguments[at + 1], cgutils.intp_t(0)
+            )
+            for at in (0, 2)
+        )
+        cgutils.raw_memcpy(builder, *rows, arguments[4], target.dtype.bitwidth // 8)
+
+    return types.void(target, types.intp, source, types.intp, types.intp), generate
+
+
+_add_tile = _tile(_TILE_ROWS, _TILE_PANELS)
 _add_row = _tile(1, _ROW_PANELS)
 
 
 @subroutine
 def add_product(sums: NDArray, left: NDArray, weights: NDArray, rows: int) -> None:
     """sums[:rows] += left[:rows] @ weights, for weights from `to_panels`."""
-    tiled = rows - rows % TILE_ROWS
+    tiled = rows - rows % _TILE_ROWS
     for panels in range(0, len(weights), _ROW_PANELS):
-        for panel in range(panels, panels + _ROW_PANELS):
-            for row in range(0, tiled, TILE_ROWS):
+        for panel in range(panels, panels + _ROW_PANELS, _TILE_PANELS):
+            for row in range(0, tiled, _TILE_ROWS):
                 _add_tile(sums, left, weights, row, panel)
         for row in range(tiled, rows):
             _add_row(sums, left, weights, row, panels)

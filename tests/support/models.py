@@ -18,12 +18,12 @@ def onnx_bytes(nodes, weights, shape, outputs=("score",), opset=20):
     return model.SerializeToString()
 
 
-def lstm_parts(inputs, units, outputs=1, seed=0, **attributes):
+def lstm_parts(inputs, units, outputs=1, seed=0, gain=1.5, **attributes):
     """Nodes and weights from `window` [time, batch, inputs] to `score`, with a layer per entry of `units`."""
     random = np.random.default_rng(seed)
 
     def draw(*shape):
-        return random.uniform(-1.5, 1.5, shape).astype(np.float32) / np.float32(shape[-1] ** 0.5)
+        return random.uniform(-gain, gain, shape).astype(np.float32) / np.float32(shape[-1] ** 0.5)
 
     nodes, weights, below = [], {"zero": [0], "one": [1]}, "window"
     for layer, width in enumerate(units):
@@ -39,8 +39,8 @@ def lstm_parts(inputs, units, outputs=1, seed=0, **attributes):
     return nodes, weights | {"head": draw(outputs, inputs), "head_bias": draw(outputs)}
 
 
-def lstm_model(inputs, units=(8,), outputs=1, seed=0):
-    return onnx_bytes(*lstm_parts(inputs, units, outputs, seed), ["time", "batch", inputs])
+def lstm_model(inputs, units=(8,), outputs=1, seed=0, gain=1.5):
+    return onnx_bytes(*lstm_parts(inputs, units, outputs, seed, gain), ["time", "batch", inputs])
 
 
 def runtime_session(onnx):

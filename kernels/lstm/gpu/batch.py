@@ -1,5 +1,6 @@
 """The throughput path: every run of a batch in one pass over the GPU."""
 
+from functools import partial
 from typing import Any
 
 import cupy
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.lstm.backend import BatchBackend, Memory, Pass
+from warptape.kernels.lstm.gpu import wavefront
 from warptape.kernels.lstm.gpu.program import (
     address,
     compile_for_hopper,
@@ -16,14 +18,12 @@ from warptape.kernels.lstm.gpu.program import (
     pointers,
     upload_model,
 )
-from warptape.kernels.lstm.gpu.source import TILE_FILES, Layout
-from warptape.kernels.lstm.gpu.wavefront import Wavefront, suits_wavefront
+from warptape.kernels.lstm.gpu.source import Layout
 from warptape.kernels.lstm.runs import RUN, SLIDING
 
 _SCRATCH_BYTES_MAX = 2**31
 _RUNS_MAX = 2**18
 _FINISH_THREADS = 64
-_WAVEFRONT_RUNS = 8192
 
 
 class Tiles:
@@ -32,9 +32,7 @@ class Tiles:
     def __init__(self, layout: Layout) -> None:
         self._layout, self.weights = layout, layout.weights
         self._narrow, self._wide = layout.narrow_tiling(), layout.wide_tiling()
-        sources = {
-            tiling: layout.source((*TILE_FILES, "batch.cu"), tiling) for tiling in (self._narrow, self._wide)
-        }
+        sources = {tiling: layout.tiled_source("batch.cu", tiling) for tiling in (self._narrow, self._wide)}
         self._kernels = {
             tiling: compile_kernel(source, "make_runs", tiling.rows * layout.operand_row_bytes)
             for tiling, source in sources.items()
@@ -62,40 +60,34 @@ class Tiles:
 class Waves:
     """Makes runs with `wavefront.cu`, in a launch for each step."""
 
-    pass_steps = _WAVEFRONT_RUNS
+    pass_steps = 8192
 
     def __init__(self, layout: Layout) -> None:
-        self._wavefront = wavefront = Wavefront(layout)
-        self.weights, self._levels = wavefront.weights, len(layout.network.layers) + 1
-        self._advance = compile_for_hopper(wavefront.source(), "advance", wavefront.shared_bytes)
-        self.finish = compile_for_hopper(wavefront.source(), "finish")
+        self._layout, source = layout, wavefront.source(layout)
+        self.weights = partial(wavefront.weights, layout)
+        self._advance = compile_for_hopper(source, "advance", wavefront.SHARED_BYTES)
+        self.finish = compile_for_hopper(source, "finish")
         self._runs = cupy.empty(self.pass_steps * RUN.itemsize, np.uint8)
 
     def scratch_bytes(self, work: Pass) -> int:
-        return self._tiles(min(len(work.runs), self.pass_steps)) * self._wavefront.tile_bytes
+        return -(-min(len(work.runs), self.pass_steps) // wavefront.ROWS) * wavefront.tile_bytes(self._layout)
 
     def launch(self, model: NDArray, buffers: NDArray, runs: NDArray) -> None:
-        wavefront = self._wavefront
+        layers, block = len(self._layout.network.layers), (32 * wavefront.WARPS,)
         for start in range(0, len(runs), self.pass_steps):
             part = runs[start : start + self.pass_steps]
             self._runs.data.copy_from_host_async(part.ctypes.data, part.nbytes)
-            grid, block = (
-                (wavefront.unit_blocks, self._tiles(len(part)), self._levels),
-                (32 * wavefront.shape.warps,),
-            )
+            grid = wavefront.unit_blocks(self._layout), -(-len(part) // wavefront.ROWS), layers + 1
             arguments = model, buffers, self._runs, np.int32(len(part))
-            for launch in np.arange(part[0]["steps"] + self._levels - 1, dtype=np.int32):
-                self._advance(grid, block, (*arguments, launch), shared_mem=wavefront.shared_bytes)
-
-    def _tiles(self, runs: int) -> int:
-        return -(-runs // self._wavefront.rows)
+            for launch in np.arange(part[0]["steps"] + layers, dtype=np.int32):
+                self._advance(grid, block, (*arguments, launch), shared_mem=wavefront.SHARED_BYTES)
 
 
 class GpuBackend(BatchBackend):
     def __init__(self, layout: Layout, mode: int) -> None:
         self.stream, network = cupy.cuda.Stream(non_blocking=True), layout.network
         with self.stream:
-            self._runner = Waves(layout) if suits_wavefront(layout) else Tiles(layout)
+            self._runner = Waves(layout) if wavefront.suits(layout) else Tiles(layout)
             steps = min(self._runner.pass_steps, _RUNS_MAX // (layout.window if mode == SLIDING else 1))
             super().__init__(network, mode, layout.window, arrays=cupy, units=layout.units, pass_steps=steps)
             self._weights = upload_model(layout, self._runner.weights())

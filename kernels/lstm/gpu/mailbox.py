@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.lstm.runs import is_valid
+from warptape.kernels.lstm.simd import element_at
 
 STOP = 255
 """The symbol that ends the kernel. It is also the mask of a tag's symbol."""
@@ -24,27 +24,24 @@ def request_start(outputs: int) -> int:
     return ANSWER + (outputs + 15) // 16 * 16
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return cgutils.get_item_pointer(context, builder, signature.args[0], array, [arguments[1]])
-
-
 @intrinsic
 def _load(_: Any, words: Any, index: Any) -> Any:
     """A read that the compiler may not lift out of a loop."""
 
-    def generate(context: Any, builder: Any, *rest: Any) -> Any:
-        return builder.load_atomic(_address(context, builder, *rest), "acquire", 8)
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.load_atomic(element_at(context, builder, words, *arguments), "acquire", 8)
 
     return types.int64(words, types.intp), generate
 
 
 @intrinsic
-def _store(_: Any, words: Any, index: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store_atomic(arguments[2], _address(context, builder, signature, arguments), "monotonic", 8)
+def _flush(_: Any) -> Any:
+    """Earlier writes may not be put off beyond this."""
 
-    return types.void(words, types.intp, types.int64), generate
+    def generate(context: Any, builder: Any, *_: Any) -> None:
+        builder.fence("acq_rel")
+
+    return types.void(), generate
 
 
 @subroutine
@@ -65,9 +62,11 @@ def await_prepared(words: NDArray) -> bool:
 def ask(words: NDArray, symbol: int, inputs: NDArray, scores: NDArray) -> int:
     """Send one step, and wait for its scores. The request's serial number is spent either way."""
     serial = words[SERIAL]
-    tag, request = _tag(serial, symbol), len(words) - len(inputs)
+    tag, request = _tag(serial, symbol), words[len(words) - len(inputs) :]
+    # Plain writes vectorise, so the GPU's polling seldom takes away a line that is half written.
     for column in range(len(inputs)):
-        _store(words, request + column, tag | np.float32(inputs[column]).view(np.uint32))
+        request[column] = tag | np.float32(inputs[column]).view(np.uint32)
+    _flush()
     words[SERIAL] += 1
     column = 0
     for _ in range(_SPINS_MAX):
@@ -105,8 +104,10 @@ def ask_each(
         outcome = ask(words, symbol, inputs[step], scores[step]) if await_prepared(words) else LOST
         if outcome != ANSWERED:
             return outcome, step
-        for column in range(inputs.shape[1] if window else 0):
-            history[symbol, steps[symbol] % window, column] = inputs[step, column]
+        if window:
+            row = history[symbol, steps[symbol] % window]
+            for column in range(len(row)):
+                row[column] = inputs[step, column]
         steps[symbol] += 1
         for column in range(scores.shape[1]):
             if steps[symbol] < window or not abs(scores[step, column]) < np.inf:
@@ -118,5 +119,5 @@ def ask_each(
 def post_stop(words: NDArray, inputs: int) -> None:
     await_prepared(words)
     for column in range(len(words) - inputs, len(words)):
-        _store(words, column, _tag(words[SERIAL], STOP))
+        words[column] = _tag(words[SERIAL], STOP)
     words[SERIAL] += 1

@@ -77,17 +77,32 @@ struct OwnWeights {
   }
 };
 
-// LANES threads share a unit. Each layer is its own instance, so that registers are named at compile time.
+// LANES threads share a unit.
+__device__ int own_unit() { return blockIdx.x * UNITS_EACH + threadIdx.x / LANES; }
+
+// What the helpers prepared for a unit. It is all asked for at once, so that only the first layer can wait for it.
+struct OwnTerms {
+  float sums[LAYERS] = {}, cells[LAYERS] = {};  // the first GATES lanes each have one gate's sum
+
+  __device__ OwnTerms(const Links &links, unsigned symbol) {
+    if (own_unit() >= UNITS || threadIdx.x % LANES >= GATES) return;
+#pragma unroll
+    for (int layer = 0; layer < LAYERS; layer++) {
+      const float *terms = links.terms + (symbol * LAYERS + layer) * (GATES + 1) * UNITS + own_unit();
+      sums[layer] = __ldcg(terms + threadIdx.x % LANES * UNITS), cells[layer] = __ldcg(terms + GATES * UNITS);
+    }
+  }
+};
+
+// Each layer is its own instance, so that registers are named at compile time.
 template <int LAYER>
-__device__ void last_step(const Links &links, const OwnWeights &weights, Word serial, unsigned symbol) {
+__device__ void last_step(const Links &links, const OwnWeights &weights, const OwnTerms &terms, Word serial,
+                          unsigned symbol) {
   constexpr int FIRST = LAYER ? FIRST_QUADS + (LAYER - 1) * UPPER_QUADS : 0;
   constexpr bool IS_TOP = LAYER == LAYERS - 1;
-  const int unit = blockIdx.x * UNITS_EACH + threadIdx.x / LANES, lane = threadIdx.x % LANES;
+  const int unit = own_unit(), lane = threadIdx.x % LANES;
   const bool owns_unit = lane == 0 && unit < UNITS;
-  float terms[GATES + 1] = {}, sums[GATES] = {};
-#pragma unroll
-  for (int term = 0; term <= GATES; term++)
-    if (owns_unit) terms[term] = __ldcg(links.terms + ((symbol * LAYERS + LAYER) * (GATES + 1) + term) * UNITS + unit);
+  float sums[GATES] = {};
 #pragma unroll
   for (int quad = 0; quad < (LAYER ? UPPER_QUADS : FIRST_QUADS); quad++) {
     const float operand = operands[LAYER % 2][quad * LANES + lane];
@@ -97,11 +112,11 @@ __device__ void last_step(const Links &links, const OwnWeights &weights, Word se
   }
 #pragma unroll
   for (int gate = 0; gate < GATES; gate++) {
+    sums[gate] += lane == gate ? terms.sums[LAYER] : 0;
 #pragma unroll
     for (int distance = LANES / 2; distance; distance /= 2) sums[gate] += __shfl_xor_sync(~0u, sums[gate], distance);
-    sums[gate] += terms[gate];
   }
-  const float cell = fmaf(exact_sigmoid(sums[2]), terms[GATES], exact_sigmoid(sums[0]) * exact_tanh(sums[3]));
+  const float cell = fmaf(exact_sigmoid(sums[2]), terms.cells[LAYER], exact_sigmoid(sums[0]) * exact_tanh(sums[3]));
   const float output = exact_sigmoid(sums[1]) * exact_tanh(cell);
 
   const auto take = [](int index, float value) {
@@ -117,7 +132,7 @@ __device__ void last_step(const Links &links, const OwnWeights &weights, Word se
     if (IS_TOP && blockIdx.x > 0) return;
     if (!receive<UNITS>(words, serial, LOST_CYCLES, take)) __trap();
   }
-  if constexpr (!IS_TOP) last_step<LAYER + 1>(links, weights, serial, symbol);
+  if constexpr (!IS_TOP) last_step<LAYER + 1>(links, weights, terms, serial, symbol);
 }
 
 __device__ void answer_requests(const Model &model, const Links &links, Word serial, long long idle_cycles) {
@@ -139,7 +154,7 @@ __device__ void answer_requests(const Model &model, const Links &links, Word ser
     const unsigned symbol = arrived ? request_tag & STOP : STOP, tag = tag_of(serial, symbol);
     if (leads && SCORERS > 1) send<INPUTS>(links.relay, request_values, tag);
     if (symbol != STOP) {
-      last_step<0>(links, weights, serial, symbol);
+      last_step<0>(links, weights, OwnTerms(links, symbol), serial, symbol);
       if (leads) send<OUTPUTS>(links.answer, run_head(model.head), tag);
     }
     if (leads) send<INPUTS>(links.relay + INPUTS, request_values, tag);

@@ -1,6 +1,6 @@
 """CUDA source for one network, and its weights in the order that the kernels read them. Needs no GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -14,8 +14,7 @@ from warptape.kernels.lstm.runs import ARRIVAL, NOWHERE, RUN
 
 OPTIONS = ("--std=c++17", "--fmad=false")
 """Multiply-adds are fused only where the source says so, so that every tiling gives the same bits."""
-TILE_FILES = ("product.cu", "tile.cu")
-_GROUP_UNITS = 8
+GROUP_UNITS = 8
 _WARPS_PER_SM = 12
 """Leaves each thread 168 registers."""
 
@@ -72,7 +71,7 @@ class Layout:
         rows, ahead = (8, 4) if self.precision == "fp32" else (16, 4)
         if rows * (self.operand_row_bytes + RUN.itemsize) > self.card.shared_bytes:
             raise WarptapeError("its layers are too wide for this GPU's shared memory")
-        return Tiling(rows, min(self.units // _GROUP_UNITS, _WARPS_PER_SM), 1, ahead)
+        return Tiling(rows, min(self.units // GROUP_UNITS, _WARPS_PER_SM), 1, ahead)
 
     def wide_tiling(self) -> Tiling:
         """For many runs: tall tiles, which read the weights least often, in blocks that overlap."""
@@ -85,24 +84,31 @@ class Layout:
         """Each layer's weights by group of units, then as `multiply_chunk` takes its fragments."""
         parts = []
         for matrix in self.matrices():
-            groups = self.units // _GROUP_UNITS
+            groups = self.units // GROUP_UNITS
             if self.precision == "fp32":
                 # depth, gate pair, gate, group, lane, unit -> group, depth, gate pair, lane, gate, unit
                 ordered = matrix.reshape(-1, 2, GATES // 2, groups, 4, 2).transpose(3, 0, 1, 4, 2, 5)
             else:
                 # A chunk's depth is half, lane % 4, element. The unit is lane / 4.
                 split = matrix.reshape(
-                    -1, 2, 4, 4 // self.element.itemsize, 2, GATES // 2, groups, _GROUP_UNITS
+                    -1, 2, 4, 4 // self.element.itemsize, 2, GATES // 2, groups, GROUP_UNITS
                 )
                 ordered = split.transpose(6, 0, 4, 7, 2, 5, 1, 3)
-            parts.append(ordered.ravel().astype(self.element).view(np.uint8))
-        return np.concatenate(parts)
+            parts.append(ordered)
+        return self.encoded(parts)
 
-    def source(self, names: Sequence[str], tiling: NamedTuple, macros: str = "", **constants: int) -> str:
+    def encoded(self, parts: Sequence[NDArray]) -> NDArray[np.uint8]:
+        with np.errstate(over="ignore"):  # the trial of a precision finds out weights that overflow it
+            return np.concatenate([part.ravel().astype(self.element).view(np.uint8) for part in parts])
+
+    def tiled_source(self, name: str, tiling: Tiling, **constants: int) -> str:
+        constants |= {field.upper(): value for field, value in tiling._asdict().items()}
+        return self.source(["product.cu", "tile.cu", name], constants)
+
+    def source(self, names: Sequence[str], sizes: Mapping[str, int], macros: str = "") -> str:
         """The whole program that ends in these files."""
         network = self.network
-        constants |= {name.upper(): value for name, value in tiling._asdict().items()}
-        constants |= {activation.name: activation for activation in Activation}
+        constants = {**sizes, **Activation.__members__}
         constants |= {"INPUTS": network.inputs, "INPUT_WIDTH": self.input_width, "UNITS": self.units}
         constants |= {"LAYERS": len(network.layers), "WINDOW": self.window, "NOWHERE": NOWHERE}
         constants |= {"TOP_UNITS": self.stages[0]["target"], "OUTPUTS": network.outputs}
@@ -136,8 +142,5 @@ def _struct(name: str, dtype: np.dtype) -> str:
 def _literal(record: np.void) -> str:
     """Floats are written by their bits, since a limit may be infinite."""
     parts = zip(record.item(), np.frombuffer(record.tobytes(), np.int32), strict=True)
-    return (
-        "{"
-        + ", ".join(f"__int_as_float({bits})" if isinstance(x, float) else str(x) for x, bits in parts)
-        + "}"
-    )
+    values = (f"__int_as_float({bits})" if isinstance(x, float) else str(x) for x, bits in parts)
+    return "{" + ", ".join(values) + "}"

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.lstm.gpu.mailbox import STOP
-from warptape.kernels.lstm.gpu.source import TILE_FILES, Layout
+from warptape.kernels.lstm.gpu.source import Layout
 from warptape.kernels.lstm.network import GATES, padded
 from warptape.kernels.lstm.runs import RUN
 
@@ -44,8 +44,8 @@ class Team:
         self.shared_bytes = max(helper_bytes, self._shared_quads * _QUAD_BYTES * self.threads)
 
     def source(self) -> str:
-        return self._layout.source(
-            (*TILE_FILES, "resident.cu"),
+        return self._layout.tiled_source(
+            "resident.cu",
             self._tiling,
             SCORERS=self.scorers,
             HELPERS=self.helpers,

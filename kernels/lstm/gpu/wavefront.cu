@@ -105,7 +105,7 @@ __device__ void multiply(float2 (&sums)[BLOCK_GROUPS][2][GATES], const Feed &fee
 }
 
 // The grid is blocks of units, by tiles of runs, by levels.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     advance(const Model model, const Buffers buffers, const Run *runs, int run_count, int launch) {
   const int layer = int(blockIdx.z) - 1, step = launch - int(blockIdx.z);
   runs += blockIdx.y * ROWS, run_count -= blockIdx.y * ROWS;

@@ -12,9 +12,9 @@ from support.models import lstm_model, lstm_parts, onnx_bytes, runtime_scores
 from support.nvrtc import compile_cuda
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
-from warptape.kernels.lstm.gpu.source import OPTIONS, TILE_FILES, Card, Layout
+from warptape.kernels.lstm.gpu import wavefront
+from warptape.kernels.lstm.gpu.source import OPTIONS, Card, Layout
 from warptape.kernels.lstm.gpu.team import Team
-from warptape.kernels.lstm.gpu.wavefront import Wavefront
 from warptape.kernels.lstm.importer.model import import_model
 from warptape.kernels.lstm.scorer import open_scorer
 
@@ -34,9 +34,9 @@ def steps(count, instruments=3, inputs=3):
     [("fp32", T4, "sm_75"), ("bf16", H100, "sm_80"), ("fp8", H100, "sm_90")],
 )
 def test_every_kernel_compiles(precision, card, architecture):
-    layout = Layout(import_model(lstm_model(3, (100, 9)), 3, WINDOW).network, WINDOW, precision, card)
+    layout = Layout(import_model(lstm_model(3, (100,)), 3, WINDOW).network, WINDOW, precision, card)
     assert b"make_runs" in compile_cuda(
-        layout.source((*TILE_FILES, "batch.cu"), layout.narrow_tiling()), OPTIONS, architecture
+        layout.tiled_source("batch.cu", layout.narrow_tiling()), OPTIONS, architecture
     )
     assert b"serve" in compile_cuda(Team(layout, carried=False).source(), OPTIONS, architecture)
 
@@ -44,7 +44,7 @@ def test_every_kernel_compiles(precision, card, architecture):
 @pytest.mark.parametrize("precision", ["fp16", "fp8"])
 def test_the_wavefront_compiles(precision):
     layout = Layout(import_model(SPEC.onnx, 3, WINDOW).network, WINDOW, precision, H100)
-    assert b"advance" in compile_cuda(Wavefront(layout).source(), OPTIONS, "sm_90a")
+    assert b"advance" in compile_cuda(wavefront.source(layout), OPTIONS, "sm_90a")
 
 
 def test_a_model_too_wide_for_the_card_is_refused():
