@@ -1,15 +1,35 @@
 """Connects a scorer to the instruments that it serves."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
 from warptape.stream.instruments import Instruments
 
 NOT_SCORED = -1
+
+
+def read_model(path: Path) -> bytes:
+    """A model in one piece, even if its weights lie in a second file, as PyTorch now leaves them."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        data = path.read_bytes()
+        with suppress(DecodeError):  # the importer names that fault
+            model = onnx.load_model_from_string(data)
+            if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
+                onnx.load_external_data_for_model(model, str(path.parent))
+                return bytes(model.SerializeToString())
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise WarptapeError(f"cannot read the model {path}: {getattr(error, 'strerror', error)}") from None
+    return data
 
 
 class Model:
@@ -27,10 +47,10 @@ class Model:
     ) -> NDArray[np.float64]:
         """The scores of each step, then the version of the weights that gave them."""
         places = self._places_of(slots)
-        scored = np.flatnonzero(places != NOT_SCORED)
+        scored = slice(None) if self._symbols is None else np.flatnonzero(places != NOT_SCORED)
         results = np.full((len(slots), self.scorer.outputs + 1), np.nan)
-        if len(scored):
-            results[scored, :-1] = self.scorer.score(places[scored], inputs[scored])
+        if len(places := places[scored]):
+            results[scored, :-1] = self.scorer.score(places, inputs[scored])
             results[scored, -1] = self.scorer.version
         return results
 

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
-from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec, OutputSpec, Trigger
 from warptape.settings.values import DurationNs, FilePath, Names, PositiveDurationNs, Section, locate
 
@@ -32,11 +31,9 @@ class ModelSection(Section):
     resident: bool = False
 
     def spec(self, name: str) -> ModelSpec:
-        try:
-            onnx = self.file.read_bytes()
-        except OSError as error:
-            raise WarptapeError(f"cannot read the model {self.file}: {error.strerror}") from None
-        return ModelSpec(name, onnx, **self.model_dump(exclude={"file"}))
+        from warptape.stream.models import read_model
+
+        return ModelSpec(name, read_model(self.file), **self.model_dump(exclude={"file"}))
 
 
 class OutputSection(Section):
