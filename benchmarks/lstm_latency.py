@@ -22,7 +22,7 @@ from warptape.kernels.lstm.gpu.source import Layout
 from warptape.kernels.lstm.runs import SLIDING
 
 INSTANCES = {"small": (1, 2, 4, 8, 16), "medium": (1, 2, 4, 8, 16), "large": (1,)}
-REQUESTS = {"small": 10_000, "medium": 5_000, "large": 1_000}
+REQUESTS = {"small": 20_000, "medium": 5_000, "large": 1_000}
 ECHO = """
 extern "C" __global__ void echo(volatile long long *answer, volatile long long *request, int count) {
   for (const long long start = clock64(); count && clock64() - start < 20000000000;) {
@@ -103,7 +103,9 @@ def resident(shape, precision, instances, inputs, exact):
         subject = f"warptape {precision}, {count} instances"
         yield from spread(f"{shape}: last step", subject, np.concatenate(last_step))
         yield from spread(f"{shape}: whole step", subject, np.concatenate(whole_step))
-        yield Figure(f"{shape}: error against float64", subject, np.abs(np.array(scores) - exact).max(), "")
+        yield Figure(
+            f"{shape}: error against float64", subject, np.abs(np.array(scores, float) - exact).max(), ""
+        )
     calls = timed_calls(lambda: backends[0].score(symbol, inputs[:1]), 400, 2e-6 * np.median(whole_step))
     yield from spread(f"{shape}: last step, called from Python", f"warptape {precision}", calls)
     backends[0].close()

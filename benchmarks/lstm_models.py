@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from tests.support.models import lstm_model
+from support.models import lstm_model
 from warptape.kernels.lstm.importer.model import import_model
 
 SHAPES = {"small": (128, (96,) * 2, 64), "medium": (192, (160,) * 3, 96), "large": (512, (736,) * 4, 128)}
@@ -12,7 +12,8 @@ SHAPES = {"small": (128, (96,) * 2, 64), "medium": (192, (160,) * 3, 96), "large
 
 
 def onnx_of(shape):
-    return lstm_model(*SHAPES[shape][:2])
+    """With smaller weights, scores would hardly depend on the inputs, and errors would look too good."""
+    return lstm_model(*SHAPES[shape][:2], gain=3.5)
 
 
 @cache

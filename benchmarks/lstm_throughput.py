@@ -18,10 +18,10 @@ from warptape.kernels.lstm.gpu.program import current_card
 from warptape.kernels.lstm.gpu.source import ELEMENTS, Layout
 from warptape.kernels.lstm.runs import FRESH
 
-CUDNN_BATCHES = {"small": range(10, 18), "medium": range(10, 17), "large": range(9, 15)}
+CUDNN_BATCHES = {"small": range(11, 19), "medium": range(11, 18), "large": range(9, 15)}
 """As powers of two."""
 CHECKED_WINDOWS = 256
-SUSTAINED_SECONDS = 0.8
+SUSTAINED_SECONDS = 1
 
 
 def sustained(work, windows):
@@ -83,6 +83,7 @@ def measure():
     for shape, (inputs, _, window) in SHAPES.items():
         checked = torch.randn(window, CHECKED_WINDOWS, inputs, device="cuda")
         exact = torch_twin(shape, torch.float64)(checked.double()).cpu().numpy()
+        yield Figure(f"{shape}: standard deviation of the scores", "float64", exact.std(), "")
         yield from cudnn(shape, checked, exact)
         for precision in ELEMENTS:
             yield from warptape(shape, precision, checked, exact)
