@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from warptape.stream.device import Device
 log = logging.getLogger(__name__)
 
 RETRIES = 5
+_CONNECT_TIMEOUT_S = 10
 
 
 class Cluster:
@@ -56,9 +58,14 @@ def open_cluster(address: str | None, device: Literal["auto", "cpu", "gpu"]) -> 
     if ray.is_initialized():
         yield Cluster(ray, device)
         return
+    host, _, port = address.rpartition(":")
+    if address != "auto" and not (host and port.isdecimal() and int(port) < 1 << 16):
+        raise WarptapeError(f"--ray is {address!r}: write HOST:PORT, or auto for this machine's cluster")
     try:
+        if host:  # Ray itself would go on trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise WarptapeError(f"cannot join the Ray cluster at {address}: {error}") from None
     try:
         yield Cluster(ray, device)
