@@ -1,5 +1,6 @@
 """From settings to research, for the commands and the Python API alike."""
 
+import json
 import logging
 import os
 import tomllib
@@ -28,12 +29,16 @@ from warptape.stream.device import Device, gpu_obstacle
 
 log = logging.getLogger(__name__)
 
+_RESULTS_VERSION = 1
+
 
 def open_history(inputs: Sequence[Any], settings: Settings) -> History:
     """Research works on the top-level features, or on the first output if there are none."""
     for given in inputs:
         if isinstance(given, str | os.PathLike) and is_state_folder(Path(given)):
             raise WarptapeError(f"{given} is a state folder: research reads files and tables")
+    if settings.strategy.model_fields_set and settings.outputs:
+        raise WarptapeError("[strategy] works on the features at the top of its file: leave out [outputs]")
     outputs = {} if settings.strategy.model_fields_set else settings.all_outputs()
     name, output = next(iter(outputs.items()), (MAIN_OUTPUT, settings))
     features = FeatureSet(
@@ -58,7 +63,8 @@ def run_sweep(inputs: Sequence[Any], settings: Settings, ray: str | None) -> pa.
         log.info(
             "sweeping %s sets over %s bars on the %s", f"{sweep.grid.size:,}", f"{bars:,}", device.upper()
         )
-        return sweep.run(cluster)
+        facts = {"version": _RESULTS_VERSION, "bar_ns": settings.bar}
+        return sweep.run(cluster).replace_schema_metadata({"warptape": json.dumps(facts)})
 
 
 def open_dataset(inputs: Sequence[Any], settings: Settings, device: Device | None = None) -> Dataset:
@@ -111,6 +117,11 @@ def choose_sets(
     settings: Settings, results: pa.Table | None, fixed: Mapping[str, Any], by: Measure, count: int
 ) -> list[dict[str, Value]]:
     """The best sets in the results, with any `fixed` values in place of theirs."""
+    facts = json.loads(((results and results.schema.metadata) or {}).get(b"warptape", "{}"))
+    if facts.get("version", _RESULTS_VERSION) != _RESULTS_VERSION:
+        raise WarptapeError("the results are from a newer version of warptape")
+    if facts.get("bar_ns", settings.bar) != settings.bar:
+        raise WarptapeError(f"the results are of other bars: give --bar {_length(facts['bar_ns'])}")
     grid = Grid(settings.strategy.grid)
     best = (
         [{}]
@@ -130,11 +141,16 @@ def live_configuration(config: Path, settings: Settings, chosen: Mapping[str, Va
     tree = {
         key: value for key, value in tree.items() if key not in ("strategy", "labels", "conflate", "model")
     }
-    bar = f"{settings.bar // 10**9}s" if settings.bar % 10**9 == 0 else f"{settings.bar / 1e6:f}ms"
-    tree |= {"on": "bar", "bar": bar, "features": features} | ({"functions": functions} if functions else {})
+    tree |= {"on": "bar", "bar": _length(settings.bar), "features": features} | (
+        {"functions": functions} if functions else {}
+    )
     for name, model in settings.models.items():  # the new file may be in another folder
         tree.setdefault("models", {}).setdefault(name, {})["file"] = str(model.file.resolve())
     return tomli_w.dumps(tree)
+
+
+def _length(length_ns: int) -> str:
+    return f"{length_ns / 1e6:f}ms" if length_ns % 10**9 else f"{length_ns // 10**9}s"
 
 
 def _sweep_device(settings: Settings) -> Device:

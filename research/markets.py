@@ -112,7 +112,7 @@ def _bar_rows(
     """The instruments' names, then each row's instrument, time and values."""
     with closing(history.engine([history.output_of(expressions, "bar")])) as engine:
         # Memory is taken only as it is written. The rows are copied again as they are grouped.
-        width, count = len(engine.schemas[0].columns), 0
+        width, count, longest_ns = len(engine.schemas[0].columns), 0, 0
         room = psutil.virtual_memory().available // 4 // (8 * width + 12)
         slots, ts, values = np.empty(room, np.int32), np.empty(room, np.int64), np.empty((room, width))
         for events in history.events(engine, needs_ordered_bars=True):
@@ -121,6 +121,7 @@ def _bar_rows(
                     raise WarptapeError(
                         f"{room:,} bars of {width:,} values fill the memory: use fewer or longer bars"
                     )
+                longest_ns = (rows.header["ts"] - rows.header["bar_start"]).max(initial=longest_ns)
                 new = slice(count - len(rows), count)
                 slots[new], ts[new], values[new] = rows.header["instrument"], rows.header["ts"], rows.values
     rejected = engine.rejects.counts()
@@ -128,6 +129,11 @@ def _bar_rows(
         raise WarptapeError(f"{repeats:,} bars are repeated or out of order: do two of the files overlap?")
     if rejected:
         log.warning("rejected: %s", rejected)
+    if longest_ns > history.output.bar_ns:
+        log.warning(
+            "the input's bars are longer than `bar`: set it to '%ds' before going live",
+            longest_ns // SECOND_NS,
+        )
     if not count:
         raise WarptapeError("the input makes no bars: a strategy needs bars or trades")
     venues = Counter(symbol for symbol, _ in engine.instruments.names)

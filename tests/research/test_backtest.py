@@ -131,3 +131,11 @@ def test_the_commands_go_from_results_to_a_report_and_a_live_configuration(tmp_p
     assert (
         "choose a value for fast, slow" in command("promote", "-c", "s.toml", cwd=tmp_path, status=1).stderr
     )
+
+
+def test_a_set_is_not_moved_to_other_bars_unnoticed(caplog):
+    results = warptape.sweep(random_bars(), CROSSOVER, bar="5m", device="cpu")
+    with pytest.raises(warptape.WarptapeError, match="other bars: give --bar 300s"):
+        warptape.backtest(random_bars(), CROSSOVER, results=results)
+    warptape.backtest(random_bars()[::5], CROSSOVER, parameters={"fast": 2, "slow": 3})
+    assert "set it to '300s' before going live" in caplog.text
