@@ -1,6 +1,5 @@
 import itertools
 import tomllib
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,8 +14,12 @@ from support.command import warptape as command
 from support.nvrtc import compile_cuda
 from warptape import WarptapeError
 from warptape.kernels.gpu.source import COMPILER_OPTIONS
-from warptape.research.grid import METRICS
+from warptape.research.grid import METRICS, Grid
+from warptape.research.signals import swept_position
 from warptape.research.sweep import devices, sweeping
+from warptape.research.sweep.stages import cut
+from warptape.researching import open_history
+from warptape.settings import load_settings
 
 CROSSOVER = {
     "position": "where(ema(close, fast) > ema(close, slow), 1, -1)",
@@ -222,13 +225,12 @@ def test_a_gpu_that_errs_is_caught(gpu, monkeypatch):
         sweep(random_bars(), device="gpu")
 
 
-@pytest.mark.parametrize(
-    ("config", "data", "dtype"), [(SPREAD, two_legs, "float32"), (EVERY_KIND, ticks, "float64")]
-)
-def test_nvidias_compiler_takes_the_source(config, data, dtype, monkeypatch):
-    monkeypatch.setattr(sweeping.Sweep, "run", lambda self, cluster: self.jobs)
-    (job,) = warptape.sweep(data(), **config, device="cpu").values()
-    assert compile_cuda(devices.cuda_source(replace(job.program, dtype=dtype)), COMPILER_OPTIONS)
+@pytest.mark.parametrize(("config", "dtype"), [(SPREAD, "float32"), (EVERY_KIND, "float64")])
+def test_nvidias_compiler_takes_the_source(config, dtype):
+    settings = load_settings(**config)
+    position = swept_position(open_history([], settings), settings.strategy, Grid(settings.strategy.grid))
+    program, _ = cut(*position, dtype, shares=True)
+    assert compile_cuda(devices.cuda_source(program), COMPILER_OPTIONS)
 
 
 @pytest.mark.parametrize(
@@ -270,3 +272,11 @@ def test_a_mistake_in_the_strategy_is_named(changes, message):
 def test_unsorted_or_repeated_bars_are_refused(files, message):
     with pytest.raises(WarptapeError, match=message):
         sweep([random_bars().take(rows) for rows in files])
+
+
+def test_a_position_may_be_a_parameter_alone():
+    bars = random_bars(count=3)
+    move = bars["close"][2].as_py() - bars["open"][1].as_py()
+    strategy = {"position": "units", "grid": {"units": [0, -2]}}
+    assert sweep(bars, strategy)["pnl"].to_pylist() == pytest.approx([0, -2 * move])
+    assert sweep(bars[:1], strategy)["sharpe"].to_pylist() == [None, None]
