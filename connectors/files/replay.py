@@ -111,8 +111,6 @@ class FileReplay:
         kept = 0
         while kept < len(events) and (count := self._source.read_into(events[kept:])):
             kept += self._keep_wanted(events[kept : kept + count])
-            if 2 * kept > len(events):  # small batches are slow to compute
-                break
         if kept:
             self._has_events, self._last_ts = True, int(events["ts"][kept - 1])
             return kept

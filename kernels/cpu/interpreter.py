@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from warptape.kernels.addresses import call, prefetch, step_at
 from warptape.kernels.cpu.machine import INSTRUCTION, domain_at, instruction_at, member_at
 from warptape.kernels.features.program import HISTORY_SLACK
+from warptape.kernels.features.triggers import BOOK_LEVEL
 from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.records import STEP
 
@@ -28,26 +29,28 @@ def run_table(
     chunk_steps: int,
     history_triggers: int,
 ) -> None:
-    everything, start = domain_at(domains, 0), 0
-    while start < step_count:
+    everything, index = domain_at(domains, 0), 0
+    while index < step_count:
         members, count, present = everything.room, 0, 0
-        for index in range(start, min(start + chunk_steps, step_count)):
-            step, member = step_at(steps, index), member_at(members, count)
-            # A history is written for the whole chunk before it is read, so its slack bounds the chunk.
-            if steps_in_chunk[np.uint32(step.instrument)] == HISTORY_SLACK:
-                break
-            steps_in_chunk[np.uint32(step.instrument)] += step.moves & history_triggers != 0
-            member.step, member.state = steps + index * STEP_BYTES, state + step.instrument * state_bytes
-            member.index, member.moves = index, step.moves
-            prefetch(member.state)
-            count, present = count + 1, present | step.moves
-        for index in range(start, start + count):
-            steps_in_chunk[np.uint32(step_at(steps, index).instrument)] = 0
-        start += count
+        while index < step_count and count < chunk_steps:
+            step = step_at(steps, index)
+            if not step.moves & BOOK_LEVEL:
+                # A history is written for the whole chunk before it is read, so its slack bounds the chunk.
+                if steps_in_chunk[np.uint32(step.instrument)] == HISTORY_SLACK:
+                    break
+                steps_in_chunk[np.uint32(step.instrument)] += step.moves & history_triggers != 0
+                member = member_at(members, count)
+                member.step, member.state = steps + index * STEP_BYTES, state + step.instrument * state_bytes
+                member.index, member.moves = index, step.moves
+                prefetch(member.state)
+                count, present = count + 1, present | step.moves
+            index += 1
+        for position in range(count):
+            steps_in_chunk[np.uint32(step_at(member_at(members, position).step, 0).instrument)] = 0
 
         everything.members, everything.count, everything.present = members, count, present
-        for index in range(1, domain_count):
-            _list_members(domains, index, domain_at(domains, index))
+        for narrower in range(1, domain_count):
+            _list_members(domains, narrower, domain_at(domains, narrower))
         for address in range(
             instructions, instructions + instruction_count * INSTRUCTION_BYTES, INSTRUCTION_BYTES
         ):

@@ -22,11 +22,16 @@ def whole_messages(blocks: Iterable[Records], refusal: Exception) -> Blocks:
     for block in blocks:
         if not len(block):
             continue
-        cut = _last_instant(block)
-        if cut or (held and arrival(held[-1][-1:]) != arrival(block[:1])):
-            yield _marked(join([*held, block[:cut]]))
-            held = []
-        held.append(block[cut:])
+        first, last = _outer_instants(block)
+        if held and arrival(held[-1][-1:]) == arrival(block[:1]):
+            held.append(block[:first])
+            block, last = block[first:], max(last - first, 0)
+        if len(block):
+            if held:
+                yield _marked(join(held))
+            if last:
+                yield _marked(block[:last])
+            held = [block[last:]]
         if sum(map(len, held)) > MESSAGE_LEVELS_MAX:
             raise refusal
     if held:
@@ -49,12 +54,14 @@ def _arrive_together(one: Records, other: Records) -> bool:
 
 
 @kernel
-def _last_instant(levels: Records) -> int:
-    """Where the rows start that arrived with the last."""
-    start = len(levels) - 1
+def _outer_instants(levels: Records) -> tuple[int, int]:
+    """Where the rows end that arrived with the first, and where those start that arrived with the last."""
+    end, start = 1, len(levels) - 1
+    while end < len(levels) and _arrive_together(levels[0], levels[end]):
+        end += 1
     while start and _arrive_together(levels[start - 1], levels[start]):
         start -= 1
-    return start
+    return end, start
 
 
 @kernel

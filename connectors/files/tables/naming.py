@@ -72,14 +72,16 @@ class Naming:
         if places is None:
             return np.array(list(map(self._slot, symbols)), np.int32).take(rows)
         venues, venue_rows = labels(places)
-        pairs = rows * len(venues) + venue_rows
-        distinct = from_numpy(pairs[:1] if (pairs == pairs[:1]).all() else pairs).dictionary_encode()
+        if not rows.any() and not venue_rows.any():
+            rows, venue_rows = rows[:1], venue_rows[:1]
+        distinct = from_numpy(rows * len(venues) + venue_rows).dictionary_encode()
         slots = []
         for pair in distinct.dictionary.to_pylist():
             symbol, venue = symbols[pair // len(venues)], venues[pair % len(venues)]
             is_venue = "venue" in columns or self._has_books or self._market(symbol) == CRYPTO
             slots.append(self._slot(symbol, venue.removesuffix(".0") if is_venue else ""))
-        return np.broadcast_to(np.array(slots, np.int32).take(to_numpy(distinct.indices)), count)
+        found = np.array(slots, np.int32).take(to_numpy(distinct.indices))
+        return found if len(found) == count else np.full(count, found[0])
 
     def _find_slot(self, written: str, venue: str = "") -> int:
         symbol = canonical_symbol(written)

@@ -57,7 +57,9 @@ def _text_column(run_numbers: Records, ends: Records, letters: Records) -> pa.Ar
     if len(runs) == len(run_numbers):
         return runs
     distinct = runs.dictionary_encode()
-    indices = to_numpy(distinct.indices).astype(np.int64).take(run_numbers, mode="clip")
+    indices = run_numbers
+    if len(distinct.dictionary) < len(runs):
+        indices = to_numpy(distinct.indices).astype(np.int64).take(run_numbers)
     return pa.DictionaryArray.from_arrays(from_numpy(indices), distinct.dictionary, safe=False)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from warptape.connectors.files.reading import opaque
 from warptape.connectors.files.tables.cells import numbers
+from warptape.connectors.scanning.compiling import scanner
+from warptape.kernels.jit import subroutine
 from warptape.kernels.records import EVENT, Records
 
 Columns = dict[str, pa.Array]
@@ -16,8 +17,7 @@ Columns = dict[str, pa.Array]
 Reject = Callable[[str, int, int, str], None]
 """Is told a reason, a count of rows, and the first one's number and fault."""
 
-_BLANK = np.zeros(1, EVENT)
-_BLANK["values"] = np.nan
+_FIELDS = ("ts", "received_ts", "instrument", "kind", "side", "flags", "detail")
 
 
 class TableRows:
@@ -50,9 +50,48 @@ class TableRows:
 
     def events(self) -> Records:
         """One for every row, kept or not."""
-        events = opaque(_BLANK).repeat(len(self)).view(EVENT)
-        for name, field in self.fields.items():
-            events[name] = field
-        for index, column in enumerate(self.values):
-            events["values"][:, index] = column
+        fields = (_column(self.fields.get(name, 0), EVENT[name]) for name in _FIELDS)
+        values = (_column(value, np.float64) for value in [*self.values, *[np.nan] * 5][:5])
+        events = np.empty(len(self), EVENT)
+        _interleave(events, *fields, tuple(values))
         return events
+
+
+def _column(value: Any, dtype: Any) -> Records:
+    """Always of one type for the kernel, which reads a lone value for every row."""
+    column = np.ascontiguousarray(value, dtype).view()
+    column.flags.writeable = False
+    return column
+
+
+@subroutine
+def _cell(column: Records, row: int) -> Any:
+    return column[np.uint64(min(row, len(column) - 1))]
+
+
+@scanner
+def _interleave(
+    events: Records,
+    ts: Records,
+    received_ts: Records,
+    instrument: Records,
+    kind: Records,
+    side: Records,
+    flags: Records,
+    detail: Records,
+    values: tuple[Records, ...],
+) -> None:
+    """One pass over the events, where NumPy would make one for each field."""
+    first, second, third, fourth, fifth = values
+    for row in range(len(events)):
+        event = events[row]
+        event["ts"], event["received_ts"] = _cell(ts, row), _cell(received_ts, row)
+        event["instrument"], event["kind"] = _cell(instrument, row), _cell(kind, row)
+        event["side"], event["flags"], event["detail"] = (
+            _cell(side, row),
+            _cell(flags, row),
+            _cell(detail, row),
+        )
+        cells = event["values"]
+        cells[0], cells[1], cells[2] = _cell(first, row), _cell(second, row), _cell(third, row)
+        cells[3], cells[4] = _cell(fourth, row), _cell(fifth, row)
