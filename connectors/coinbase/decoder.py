@@ -38,6 +38,7 @@ from warptape.kernels.records import (
 )
 from warptape.stream.instruments import NO_SLOT, Instruments
 from warptape.stream.rejects import Rejects
+from warptape.stream.sequencer.planning import BORROWED_TIME
 
 VENUE = "coinbase"
 RECENT_TRADES_MAX = 256
@@ -233,14 +234,14 @@ class CoinbaseDecoder:
         product = product_of(event)
         slot, parts = self._slot(product), [part for part in parts if len(part)]
         self._books.add(product)
-        self._last_ts = self._last_ts if flags & WILD_TIME else ts
+        self._last_ts, detail = (self._last_ts, BORROWED_TIME) if flags & WILD_TIME else (ts, 0)
         if not parts:
             if first_flags:
-                self._emit(LEVEL, slot, ts, (), flags | first_flags | ENDS_MESSAGE)
+                self._emit(LEVEL, slot, ts, (), flags | first_flags | ENDS_MESSAGE, detail=detail)
             return
         for part in parts:
             part["ts"], part["received_ts"], part["instrument"] = ts, self._received_ts, slot
-            part["kind"], part["flags"] = LEVEL, flags | ROUND_THE_CLOCK
+            part["kind"], part["flags"], part["detail"] = LEVEL, flags | ROUND_THE_CLOCK, detail
         parts[0]["flags"][0] |= first_flags
         parts[-1]["flags"][-1] |= ENDS_MESSAGE
         self._decoded.extend(parts)

@@ -14,6 +14,7 @@ import pyarrow as pa
 from warptape.connectors.files.formats import open_reader
 from warptape.connectors.files.merging import merge
 from warptape.connectors.files.reading import Closed, Reader, Reading, UnusableFile
+from warptape.connectors.files.wild_times import count_strays
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.jit import kernel
@@ -157,22 +158,32 @@ def _renumber(events: Records, slots: Records, done: int, kept: int) -> tuple[in
 
 
 class _File:
-    """A reader with its weight in the progress. Given `rejects`, an unusable one is counted, not fatal."""
+    """A reader with its weight in the progress. An unusable one is counted, not fatal, if it `was_found`."""
 
-    def __init__(self, reader: Reader, size_bytes: int, rejects: Rejects | None = None) -> None:
+    def __init__(
+        self, name: object, reader: Reader, size_bytes: int, rejects: Rejects, was_found: bool = False
+    ) -> None:
         self.reader = reader
         self.size_bytes = size_bytes
         self.close = reader.close
-        self._rejects = rejects
+        self._name, self._rejects, self._was_found = name, rejects, was_found
+        self._has_begun = False
 
     def read_into(self, events: Records) -> int:
         try:
-            return self.reader.read_into(events)
+            count = self.reader.read_into(events)
         except UnusableFile as fault:
-            if not self._rejects:
+            if not self._was_found:
                 raise
             _pass_over(fault, self._rejects)
             return 0
+        if not self._has_begun and (strays := count_strays(events[:count])):
+            day = events["ts"][0].astype("M8[ns]").astype("M8[D]")
+            self._rejects.add("bad_time", strays, f"{self._name} ({day} is over ten years before the rest)")
+            count -= strays
+            events[:count] = events[strays : strays + count]
+        self._has_begun = True
+        return count
 
 
 def _is_table(given: object) -> bool:
@@ -184,13 +195,14 @@ def _open(given: Input, reading: Reading) -> Iterator[_File]:
         from warptape.connectors.files import tables
 
         table = pa.RecordBatchReader.from_stream(given).read_all()
-        yield _File(tables.TableReader(tables.MemoryTable(table, "the table"), reading), table.nbytes)
+        reader = tables.TableReader(tables.MemoryTable(table, "the table"), reading)
+        yield _File("the table", reader, table.nbytes, reading.rejects)
     elif not isinstance(given, str | os.PathLike):
         raise WarptapeError(f"cannot replay a {type(given).__name__}: give paths or Arrow tables")
     elif (path := Path(given)).is_dir():
         yield from _open_folder(path, reading)
     elif path.is_file():
-        yield _File(open_reader(path, reading), path.stat().st_size)
+        yield _File(path, open_reader(path, reading), path.stat().st_size, reading.rejects)
     elif path.exists():
         raise WarptapeError(f"{path}: a pipe or device cannot be replayed: save it to a file first")
     else:
@@ -202,7 +214,8 @@ def _open_folder(folder: Path, reading: Reading) -> list[_File]:
     for path in sorted(folder.rglob("*")):
         if path.is_file() and not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts):
             try:
-                files.append(_File(open_reader(path, reading), path.stat().st_size, reading.rejects))
+                reader = open_reader(path, reading)
+                files.append(_File(path, reader, path.stat().st_size, reading.rejects, was_found=True))
             except UnusableFile as fault:
                 _pass_over(fault, reading.rejects)
     if not files:

@@ -76,7 +76,7 @@ def builtins(setting: Setting) -> dict[str, Callable[..., Expr]]:
         "latest": partial(recent, index=0),
         "counted": lambda x: apply(arithmetic.when, recent(x, 0), recent(x, 2)),
         "lag": lag,
-        "smooth": lambda x, n, weight: recurrence(recurrences.smooth, x, count(n), weight),
+        "smooth": lambda x, n, weight: recurrence(recurrences.smooth, x, count(n), share(weight)),
         "accumulate": partial(recurrence, recurrences.accumulate),
         "running_max": partial(recurrence, recurrences.running_max),
         "past_mean": past_mean,
@@ -126,6 +126,12 @@ def count(n: Expr, least: int = 1) -> Expr:
 def positive(x: Expr) -> Expr:
     if x.value is None or x.is_duration or not (x.value > 0).all():
         raise ArgumentError("this takes a constant above zero")
+    return x
+
+
+def share(x: Expr) -> Expr:
+    if x.value is not None and not x.is_duration and ((x.value < 0) | (x.value > 1)).any():
+        raise ArgumentError("a weight or decay must be from 0 to 1")
     return x
 
 

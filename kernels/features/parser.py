@@ -3,6 +3,7 @@
 import ast
 import difflib
 import math
+import re
 import warnings
 from collections.abc import Iterable
 from functools import lru_cache, reduce
@@ -14,6 +15,11 @@ from warptape.kernels.features.operators import OPERATORS, both
 from warptape.kernels.features.spec import duration_ns
 
 FORMULA_LENGTH_MAX = 10_000
+_SLIPS = {
+    r"(?<![\w'\".])\d+(ms|s|m|min|h|d)\b": "a duration takes quotes, as in '30s'",
+    r"&&|\|\||!(?!=)": "write and, or and not",
+    r"\?": "write where(condition, x, y)",
+}
 
 Value = Expr | dict[str, Expr]
 """A series, or a record of them such as `macd` gives."""
@@ -61,7 +67,8 @@ def parse(formula: str) -> list[ast.stmt]:
             statements = ast.parse("\n".join(_lines(formula))).body
     except SyntaxError as error:
         start = max((error.offset or 1) - 1, 0)
-        raise FormulaError(error.msg, error.lineno or 1, start, start + 1) from None
+        hint = next((f"; {hint}" for slip, hint in _SLIPS.items() if re.search(slip, error.text or "")), "")
+        raise FormulaError(error.msg + hint, error.lineno or 1, start, start + 1) from None
     except (ValueError, MemoryError):
         raise FormulaError("this cannot be read as a formula", 1, 0, 0) from None
     if not statements:
@@ -111,7 +118,12 @@ class Formula:
                 return self._range(bounds)
             case ast.Call(ast.Name(name), arguments, keywords):
                 named = {str(keyword.arg): self.series(keyword.value) for keyword in keywords}
+                if len(named) < len(keywords):
+                    raise ArgumentError("an argument is given twice")
                 return self.scope.call(name, [self.series(argument) for argument in arguments], named)
+            case ast.Call(ast.Attribute(ast.Call(ast.Attribute(_, "rolling" | "ewm" as window)), name)):
+                call = "ema" if window == "ewm" else f"rolling_{name}"
+                raise ArgumentError(f"there are no methods; write a plain call, as in {call}(x, 20)")
             case ast.Call(ast.Attribute(_, name)):
                 raise ArgumentError(f"there are no methods or modules; write a plain call, as in {name}(x)")
             case ast.Attribute(record, name):

@@ -31,6 +31,8 @@ from warptape.stream.sequencer.steps import add_rows, add_step, local_seconds
 
 AHEAD_MAX_NS = 60 * SECOND_NS
 """An event time further ahead of its own arrival than this is not believed."""
+BORROWED_TIME = 1
+"""The `detail` of a LEVEL that came without a time. Its WILD_TIME is no fault."""
 BOOKS_MAX = 8192
 REGULAR_HOURS_S = (9 * 3600 + 1800, 16 * 3600)
 NO_SUCH_INSTRUMENT = -1
@@ -70,7 +72,7 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
             return index, market_events, NO_SUCH_INSTRUMENT
         is_whole_event = kind != records.LEVEL or event.flags & records.ENDS_MESSAGE != 0
         market_events += is_whole_event and not event.flags & records.WARM_UP
-        desk.counted[TIME_AHEAD] += is_whole_event and not is_timely
+        desk.counted[TIME_AHEAD] += is_whole_event and not is_timely and not _is_timeless(event)
         if kind == records.BAR:
             _add_bar(desk, event, is_timely)
         else:
@@ -106,6 +108,11 @@ def advance_clock(desk: Any, event: Any) -> bool:
     is_bar_end = event.kind == records.BAR or (event.kind == records.CLOCK and event.detail != 0)
     desk.clock_ts = max(desk.clock_ts, event.ts - max(desk.grace_ns, int(is_bar_end)))
     return True
+
+
+@subroutine
+def _is_timeless(event: Any) -> bool:
+    return bool(event.kind == records.LEVEL and event.detail == BORROWED_TIME)
 
 
 @subroutine
@@ -145,7 +152,7 @@ def _add_tick(desk: Any, event: Any, is_timely: bool, is_whole_event: bool) -> N
     step = add_step(desk, event.instrument, moves, ts, ts, event.flags)
     step.values[0], step.values[1] = event.values[0], event.values[1]
     step.values[records.SIDE], step.values[SNAPSHOT_STARTS] = third, fourth
-    is_late = not is_timely or event.ts < desk.clock_ts
+    is_late = (not is_timely or event.ts < desk.clock_ts) and not _is_timeless(event)
     desk.late_events += is_late and is_whole_event
     add_rows(desk, step, event.ts, event.received_ts, NO_TIME, event.flags, is_late * LATE)
 

@@ -100,3 +100,17 @@ def test_three_spellings_of_a_pair_feed_one_feature_in_time_order(tmp_path):
     paths = [flat, write_frames(tmp_path / "rest", history), write_frames(tmp_path / "live", [streamed])]
     rows = [("BTC-USD", 1), ("BTC-USD", 3), ("NA", 7), ("BTC-USD", 7)]
     assert replay(paths, {"total": "accumulate(size)"}, "trade", "symbol") == (rows, {"bad_time": 1})
+
+
+def test_a_snapshot_without_a_time_is_neither_late_nor_rejected(tmp_path):
+    snapshot = {"type": "snapshot", "product_id": "A-B", "bids": [["9", "1"]], "asks": [["11", "1"]]}
+    change = {"type": "l2update", "product_id": "A-B", "changes": [["buy", "10", "1"]]}
+    frames = [snapshot, change | {"time": "2026-03-10T14:00:00Z"}, snapshot]
+    rows = [(T0, 0, 9), (T0, 0, 10), (T0, 0, 9)]
+    assert replay(write_frames(tmp_path / "a", *frames), {"b": "bid"}, "book", "ts", "flags") == (rows, {})
+
+
+def test_a_trade_delivered_twice_counts_once_from_coinbase_and_twice_from_polygon(tmp_path):
+    match = {"type": "match", "product_id": "A-B", "trade_id": 1, "price": "9", "size": "100"}
+    for frame, volume in [(match | {"time": "2026-03-10T14:00:00Z"}, 100), ([trade(0, i="1", x=4)], 200)]:
+        assert replay(write_frames(tmp_path / "a", frame, frame), {"v": "volume"}, "bar") == ([(volume,)], {})

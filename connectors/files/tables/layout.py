@@ -15,31 +15,42 @@ ALIASES = {
     "participant_timestamp open_time t time start",
     "date": "date day",
     "received_time": "received_time received_ts local_timestamp received_timestamp ts_recv r",
-    "symbol": "symbol ticker sym pair product_id instrument",
+    "symbol": "symbol ticker sym sym_root pair product_id instrument",
     "venue": "venue",
     "exchange": "exchange x",
-    "price": "price trade_price p px last value",
-    "size": "decimal_size size trade_size amount quantity qty s volume",
+    "price": "price trade_price price_level p px last value",
+    "size": "decimal_size size trade_size amount quantity new_quantity qty s volume",
     "side": "side",
+    "is_buyer_maker": "is_buyer_maker",
     "conditions": "conditions c",
     "correction": "correction",
     "id": "trade_id id i",
     "facility": "facility trf_id trfi",
     "is_snapshot": "is_snapshot snapshot",
-    "bid": "bid bid_price best_bid bid_px bid_px_00 bp",
-    "bid_size": "bid_size bid_amount bid_qty bid_quantity bid_volume bid_sz bid_sz_00 bs",
-    "ask": "ask ask_price best_ask ask_px ask_px_00 offer ap",
-    "ask_size": "ask_size ask_amount ask_qty ask_quantity ask_volume ask_sz ask_sz_00 as",
+    "bid": "bid bid_price best_bid best_bid_price bid_px bid_px_00 bp",
+    "bid_size": "bid_size bid_amount bid_qty best_bid_qty bid_quantity bid_volume bid_sz bid_sz_00 bs",
+    "ask": "ask ask_price best_ask best_ask_price ask_px ask_px_00 offer ap",
+    "ask_size": "ask_size ask_amount ask_qty best_ask_qty ask_quantity ask_volume ask_sz ask_sz_00 as",
     "open": "open o",
     "high": "high h",
     "low": "low l",
-    "close": "close c",
+    "close": "close close_last c",
     "volume": "volume vol v",
 }
 
 BAR_PRICES = ("open", "high", "low", "close")
 QUOTE_VALUES = ("bid", "bid_size", "ask", "ask_size")
-TRADE_VALUES = ("price", "size", "side", "conditions", "correction", "id", "facility", "is_snapshot")
+TRADE_VALUES = (
+    "price",
+    "size",
+    "side",
+    "is_buyer_maker",
+    "conditions",
+    "correction",
+    "id",
+    "facility",
+    "is_snapshot",
+)
 NUMBERS = ("price", "size", "volume", *BAR_PRICES, *QUOTE_VALUES)
 TIMES = ("time", "date", "received_time")
 
@@ -52,6 +63,8 @@ _USED = {
 }
 # In Polygon's short keys, a capital changes the meaning.
 _CASED = {"T": {"T": "symbol"}, "P": {"p": "bid", "s": "bid_size", "P": "ask", "S": "ask_size"}}
+_TIMELY = re.compile(r"(?!.*(close|end)).*(?<!sen)(?<!real)time(?!zone|frame|span|s$)")
+_INDEXES = ("", "unnamed0", "index", "indexlevel0")
 
 
 def plain_name(name: str) -> str:
@@ -84,8 +97,8 @@ def choose_columns(where: str, names: Sequence[str], mapping: Mapping[str, str])
     if unknown := [ours for ours in mapping if ours not in ALIASES]:
         raise WarptapeError(f"columns: {unknown[0]!r} is not one of {', '.join(ALIASES)}")
     found = find_columns(names, mapping)
-    if "time" not in found and "date" in found:
-        found["time"] = found.pop("date")
+    if "time" not in found and (name := _unusual_time(where, names, found)) is not None:
+        found["time"] = found.pop("date") if name == found.get("date") else name
     kinds = [kind for kind, needed in _NEEDED.items() if all(ours in found for ours in needed)]
     marks = [
         name for name in names if plain_name(name) in ("action", "orderid") and name not in mapping.values()
@@ -108,6 +121,20 @@ def choose_columns(where: str, names: Sequence[str], mapping: Mapping[str, str])
     return chosen
 
 
+def _unusual_time(where: str, names: Sequence[str], found: Mapping[str, str]) -> str | None:
+    """The only column with a time in its name, else the date, else the index that pandas saved."""
+    timely = [name for name in names if name not in found.values() and _TIMELY.match(plain_name(name))]
+    if len(timely) == 1:
+        log.info("%s: its times are taken from the column %r", where, timely[0])
+        return timely[0]
+    if timely:
+        choices = " or ".join(map(repr, timely))
+        raise UnusableFile(f"{where}: its times may be in {choices}; name one as time under [columns]")
+    # yfinance heads its index with the name of the columns' first level, which is Price.
+    indexes = (*_INDEXES, "price") if "close" in found else _INDEXES
+    return found.get("date") or next((name for name in names if plain_name(name) in indexes), None)
+
+
 def is_tardis(chosen: Mapping[str, str]) -> bool:
     return "exchange" in chosen and plain_name(chosen.get("received_time", "")) == "localtimestamp"
 
@@ -115,7 +142,7 @@ def is_tardis(chosen: Mapping[str, str]) -> bool:
 def _what_is_missing(names: Sequence[str], found: Mapping[str, str]) -> str:
     kind = max(_NEEDED, key=lambda kind: sum(ours in found for ours in _NEEDED[kind]) / len(_NEEDED[kind]))
     missing = [ours for ours in ("time", *_NEEDED[kind]) if ours not in found]
-    if len(missing) > len(_NEEDED[kind]):
+    if not found.keys() & _NEEDED[kind]:
         fault = (
             "unknown layout: not Polygon or Coinbase frames, nor a table of trades, quotes, bars or levels"
         )

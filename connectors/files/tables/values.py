@@ -31,6 +31,7 @@ _SIDES |= dict.fromkeys(["sell", "s", "a", "-1", "-1.0"], -1)
 _SIDES |= dict.fromkeys(["", "unknown", "none", "n", "0", "0.0"], 0)
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "1", "1.0"], 1)
 _TRUTHS |= dict.fromkeys(["false", "f", "no", "0", "0.0", ""], 0)
+_TAKER_SIDES = {word: 1 - 2 * is_buyer_maker for word, is_buyer_maker in _TRUTHS.items()} | {"": 0}
 _UNKNOWN_WORD = 2
 _NOT_NEW_TRADES = (10, 11, 12)  # records of a cancellation, an error and a correction
 _CRYPTO_SIDES = {1: -1, 2: 1}  # by condition
@@ -81,6 +82,9 @@ def fill_trades(rows: TableRows, markets: Records) -> None:
     flags = np.full(len(rows), REGULAR_TRADE if has_sizes else SETS_LAST | SETS_HIGH_LOW, np.uint16)
     sides = _words(rows, "side", _SIDES)
     rows.reject("bad_side", sides == _UNKNOWN_WORD, "side")
+    if "side" not in columns and "is_buyer_maker" in columns:
+        sides = _words(rows, "is_buyer_maker", _TAKER_SIDES)
+        rows.reject("bad_side", sides == _UNKNOWN_WORD, "is_buyer_maker")
     if (conditions := columns.get("conditions")) is not None:
         stock_flags = translate(conditions, lambda text: trade_flags(_conditions(text)), np.uint16)
         flags = np.where(markets == STOCK, stock_flags, flags)

@@ -5,6 +5,7 @@ import sys
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -281,3 +282,37 @@ def test_real_files_load_whole(real_data, pattern, symbol, count, bar_s):
 def test_real_files_that_cannot_be_used_are_refused_with_the_cause(real_data, name, cause):
     with pytest.raises(WarptapeError, match=cause):
         read(real_data / name)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("DATE,TIME_M,SYM_ROOT,SIZE,PRICE", "20260310,14:00:00.000000000,AAA,1,10"),
+        ("price,quantity,transact_time", f"10,1,{T0_MS}"),
+        ("Gmt time,best_bid_price,best_ask_price", "10.03.2026 14:00:00.000,10,11"),
+        (",price,size", "2026-03-10 10:00:00-04:00,10,1"),
+        ("Unnamed: 0,date,price,size,timezone,sentiment", "0,2026-03-10 14:00,10,1,UTC,1"),
+        ("Price,Close,High,Low,Open", "Ticker,AAA,AAA,AAA,AAA", "Date,,,,", "2026-03-10 13:59,9,11,9,10"),
+        ("Date,Close/Last,Open,High,Low,close_time", "2026-03-10 13:59,$9,$10,$11,$9,0"),
+    ],
+)
+def test_times_are_found_under_the_names_that_other_tools_save(tmp_path, lines):
+    result = read(write(tmp_path / "AAA.csv", *lines), bar_ns=60 * SECOND)
+    assert (result.symbols, result.seconds, result.values()) == (["AAA"], [0], [10])
+
+
+def test_the_index_of_a_data_frame_gives_its_times():
+    frame = pd.DataFrame({"price": [10.0], "size": [1]}, pd.to_datetime([T0], utc=True))
+    assert read(frame, symbol="AAA").seconds == [0]
+
+
+def test_a_choice_of_unusual_time_columns_is_left_to_the_user(tmp_path):
+    path = write(tmp_path / "a.csv", "date,exch_time,my_time,price,size", "2026-03-10,14:00,14:01,10,1")
+    with pytest.raises(WarptapeError, match="may be in 'exch_time' or 'my_time'"):
+        read(path)
+    assert read(path, columns={"time": "my_time"}).seconds == [60]
+
+
+def test_a_trade_whose_buyer_was_the_maker_is_a_sellers(tmp_path):
+    path = write(tmp_path / "a.csv", "time,price,qty,isBuyerMaker", f"{T0},1,1,True", f"{T0},1,1,False")
+    assert read(path).events["side"].tolist() == [-1, 1]

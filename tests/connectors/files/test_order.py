@@ -8,6 +8,7 @@ import pytest
 
 from support.files import SECOND, T0, T0_MS, read, trade, write, write_frames
 from warptape.connectors.files import merging, open_files, sorting
+from warptape.connectors.files.tables import table
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ENDS_MESSAGE, EVENT, LEVEL, QUOTE, TRADE, WILD_TIME
 from warptape.stream.instruments import Instruments
@@ -131,3 +132,22 @@ def test_symbols_are_chosen_from_frames_and_tables_alike(tmp_path):
     assert result.rejected == {}
     with pytest.raises(WarptapeError, match="no usable event for Z"):
         read(inputs, symbol="Z")
+
+
+@pytest.mark.parametrize("form", ["frames", "table"])
+@pytest.mark.parametrize(
+    ("years", "strays"),
+    [([-30, 0, 0], 1), ([-40, -20, 0, 0, 0], 2), ([-9, 0, 0], 0), ([-30, 0], 0), ([0, 0, 20, 20], 0)],
+)
+def test_a_few_first_events_long_before_the_rest_have_bad_times(tmp_path, form, years, strays):
+    times = [year * 365 * 86_400 for year in years]
+    result = read(trades(times) if form == "table" else write_frames(tmp_path / "a", list(map(trade, times))))
+    assert (result.seconds, result.rejected) == (times[strays:], {"bad_time": strays} if strays else {})
+
+
+@pytest.mark.parametrize("block_events", [1, 2, 3, 5, 100])
+def test_book_messages_are_the_same_however_a_table_is_cut(monkeypatch, block_events):
+    monkeypatch.setattr(table, "BLOCK_EVENTS", block_events)
+    seconds = np.array([0, 0, 0, 0, 0, 0, 1, 2, 2, 2, 3, 3])
+    levels = trades(seconds).append_column("side", [["bid"] * len(seconds)])
+    assert np.flatnonzero(read(levels).events["flags"] & ENDS_MESSAGE).tolist() == [5, 6, 9, 11]

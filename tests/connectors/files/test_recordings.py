@@ -106,6 +106,7 @@ def test_real_coinbase_recordings_give_the_same_levels_wrapped_or_bare(real_data
         ("time,price,size\n".encode("utf-16"), "UTF-16"),
         (bytes(range(256)), "neither Parquet nor UTF-8"),
         (b"name,age\nA,3\n", "unknown layout.*'name, age'"),
+        (b"time,age\n1773151200,3\n", "unknown layout"),
         (b"time,price\n1773151200,3\n", "looks like trades, but has no column for size"),
         (b"time,price,size\n", "has no rows"),
         (b"time,price,size\n1773151200,x,1\n", r"no usable row.*line 2: bad_price \(price 'x'\)"),
@@ -154,3 +155,17 @@ def test_an_endless_line_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "LINE_BYTES_MAX", 1 << 20)
     with pytest.raises(WarptapeError, match="a line is longer than the limit"):
         read(write(tmp_path / "a", json.dumps([trade(0)]), "x" * (3 << 20)))
+
+
+def coinbase_change(seconds):
+    time = f"{np.datetime64(T0 + seconds * SECOND, 'ns')}Z"
+    changes = [["buy", f"{price}", "1"] for price in range(1, 6)]
+    return {"type": "l2update", "product_id": "A-B", "changes": changes, "time": time}
+
+
+@pytest.mark.parametrize("size", [1, 4, 7, 100])
+def test_a_whole_book_message_far_ahead_is_wild_whatever_the_array_size(tmp_path, size):
+    times = [0, 1, 8000, 2, 4000, 4001]
+    result = read(write_frames(tmp_path / "a", *map(coinbase_change, times)), size)
+    assert result.seconds == np.repeat(times, 5).tolist()
+    assert np.flatnonzero(result.events["flags"] & WILD_TIME).tolist() == list(range(10, 15))
