@@ -68,7 +68,7 @@ class Conflater:
 def _find_intervals(header: Records, interval_ns: int, grace_ns: int, intervals: NDArray[np.int64]) -> None:
     """A late row, or one whose time is not believed, counts in an interval that was open when it came."""
     for at in range(len(header)):
-        known_ts = header[at]["known_ts"]
+        known_ts = header[at]["known_ts"] or header[at]["ts"]  # a snapshot may come before the clock starts
         intervals[at] = min(max(header[at]["ts"], known_ts - grace_ns), known_ts) // interval_ns
 
 

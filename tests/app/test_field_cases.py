@@ -108,6 +108,7 @@ def test_a_snapshot_without_a_time_is_neither_late_nor_rejected(tmp_path):
     frames = [snapshot, change | {"time": "2026-03-10T14:00:00Z"}, snapshot]
     rows = [(T0, 0, 9), (T0, 0, 10), (T0, 0, 9)]
     assert replay(write_frames(tmp_path / "a", *frames), {"b": "bid"}, "book", "ts", "flags") == (rows, {})
+    assert len(warptape.replay(tmp_path / "a", {"b": "bid"}, on="book", conflate="1s", device="cpu")) == 1
 
 
 def test_a_trade_delivered_twice_counts_once_from_coinbase_and_twice_from_polygon(tmp_path):

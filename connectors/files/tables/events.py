@@ -17,6 +17,7 @@ from warptape.connectors.files.tables.cells import (
     from_numpy,
     is_filled,
     labels,
+    numbers,
 )
 from warptape.connectors.files.tables.layout import (
     NUMBERS,
@@ -58,6 +59,8 @@ class TableEvents:
             sample = {name: column[:_SAMPLE_ROWS] for name, column in columns.items()}
             self._decimal_mark = find_decimal_mark(sample[name] for name in NUMBERS if name in sample)
             self.has_bars, self.has_books = "open" in columns, _are_levels(sample)
+            if not self.has_books and {"side", "size"} <= sample.keys() and "id" not in sample:
+                self._doubt_trades(numbers(sample["size"], self._decimal_mark))
             self._bar_ns = bar_length_ns(table, reading, ts, columns.get("symbol")) if self.has_bars else 0
         if "date" not in columns and self._decimal_mark != ",":
             table.whole_columns = [self.names[name] for name in TIMES if name in columns]
@@ -160,6 +163,11 @@ class TableEvents:
             cell = f"{self.names['time']} {str(columns['time'][first])[:40]!r}"
             fault = f"is not a usable time, like {is_bad.sum()} of the first {len(ts)} rows: {_TIME_HELP}"
             raise UnusableFile(f"{self._place(chunk.numbers[first])}: {cell} {fault}")
+
+    def _doubt_trades(self, sizes: Records) -> None:
+        if (sizes == 0).mean() > 0.05:
+            advice = "if its rows are level-2 changes, write their sides as bid and ask"
+            log.warning("%s is read as trades, though many sizes are 0; %s", self._table.name, advice)
 
     def _is_day_first(self) -> bool | None:
         name = "date" if "date" in self.names else "time"

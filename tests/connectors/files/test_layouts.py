@@ -316,3 +316,8 @@ def test_a_choice_of_unusual_time_columns_is_left_to_the_user(tmp_path):
 def test_a_trade_whose_buyer_was_the_maker_is_a_sellers(tmp_path):
     path = write(tmp_path / "a.csv", "time,price,qty,isBuyerMaker", f"{T0},1,1,True", f"{T0},1,1,False")
     assert read(path).events["side"].tolist() == [-1, 1]
+
+
+def test_levels_that_pass_for_trades_get_a_warning(tmp_path, caplog):
+    read(write(tmp_path / "a.csv", "time,side,price,size", f"{T0},buy,9,1", f"{T0},buy,8,0"))
+    assert "is read as trades, though many sizes are 0" in caplog.text
