@@ -30,16 +30,20 @@ Start = Callable[..., Service]
 
 def kill_at_random(start: Start, broker: Broker, options: argparse.Namespace) -> list[Figure]:
     """Most kills come in mid-stream; the others during start-up and recovery."""
-    draw = random.Random(options.seed)
+    draw, restored = random.Random(options.seed), 0
     for number in range(options.count):
         with start(WARPTAPE_STATE__CHECKPOINT_EVERY=draw.choice(["200ms", "2s", "30s"])) as service:
             if not number or draw.random() < 0.8:
                 service.wait_for(partial(service.metric, "feed_frames_total"))
             time.sleep(draw.uniform(0, 5))
             assert service.process.poll() is None, service.log
+            restored += "going on from the checkpoint" in service.log
     with start() as service:
         _stop_when_caught_up(service)
-    return [Figure("kill -9", "warptape", options.count, "times")]
+    return [
+        Figure("kill -9", "warptape", options.count, "times"),
+        Figure("of a run that began at a checkpoint", "warptape", restored, "times"),
+    ]
 
 
 def stop_the_broker(start: Start, broker: Broker, options: argparse.Namespace) -> list[Figure]:
@@ -125,14 +129,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     options = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Broker(folder) as broker,
-        _simulator(options.rate, options.symbols) as url,
-    ):
+    with tempfile.TemporaryDirectory() as folder, Broker(folder) as broker:
         arguments = ("--state", Path(folder, "state"), "--kafka", broker.address, "--topic", TOPIC)
-        start = partial(Service, url, *arguments, "--device", options.device)
-        figures = faults[options.fault](start, broker, options)
+        with _simulator(options.rate, options.symbols) as url:
+            start = partial(Service, url, *arguments, "--device", options.device)
+            figures = faults[options.fault](start, broker, options)
         figures += _compare(broker, Path(folder), options.device)
     publish(f"faults_{options.fault}", figures, gpu=options.device == "gpu")
 
