@@ -18,7 +18,7 @@ import warptape
 from benchmarks.harness import Figure, publish
 from benchmarks.sweep_data import CROSSOVER, simulated_bars
 
-BARS = 200_000
+BARS = 100_000
 GRID = {"fast": range(5, 105, 5), "slow": range(110, 410, 10)}
 
 

@@ -43,9 +43,9 @@ class History:
 
     def scope(self, formulas: Mapping[str, str]) -> FeatureScope:
         """What names mean among these features, beside the output's models."""
+        specs = [replace(spec, precision="fp32", resident=False) for spec in self.output.models]
         counts = {
-            (self.output.name, spec.name): Model(spec, Instruments(), "cpu").scorer.outputs
-            for spec in self.output.models
+            (self.output.name, spec.name): Model(spec, Instruments(), "cpu").scorer.outputs for spec in specs
         }
         return output_scope(self.features, replace(self.output, features=formulas), 0, counts)
 

@@ -66,9 +66,13 @@ def write_days(folder):
 
 
 def test_the_cluster_listens_on_loopback_only(cluster):
-    sockets = [
-        each for child in psutil.Process().children(recursive=True) for each in child.net_connections()
+    started = [
+        info.process.pid for node in cluster.list_all_nodes() for (info,) in node.all_processes.values()
     ]
+    family = [
+        member for each in map(psutil.Process, started) for member in (each, *each.children(recursive=True))
+    ]
+    sockets = [each for member in family for each in member.net_connections()]
     assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
 

@@ -1,5 +1,6 @@
 import itertools
 import tomllib
+from importlib.resources import files
 
 import numpy as np
 import pandas as pd
@@ -261,7 +262,7 @@ def test_a_mistake_in_the_strategy_is_named(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("files", "message"),
+    ("tables", "message"),
     [
         ([[0, 1, 3, 2, 4]], "bar of A at 2024-01-02T14:32:00Z comes after that of 2024-01-02T14:33:00Z"),
         ([[3, 2, 1, 0]], "oldest first"),
@@ -269,9 +270,9 @@ def test_a_mistake_in_the_strategy_is_named(changes, message):
         ([[0, 1, 2, 3], [2, 3, 4]], "2 bars are repeated"),
     ],
 )
-def test_unsorted_or_repeated_bars_are_refused(files, message):
+def test_unsorted_or_repeated_bars_are_refused(tables, message):
     with pytest.raises(WarptapeError, match=message):
-        sweep([random_bars().take(rows) for rows in files])
+        sweep([random_bars().take(rows) for rows in tables])
 
 
 def test_a_position_may_be_a_parameter_alone():
@@ -280,3 +281,14 @@ def test_a_position_may_be_a_parameter_alone():
     strategy = {"position": "units", "grid": {"units": [0, -2]}}
     assert sweep(bars, strategy)["pnl"].to_pylist() == pytest.approx([0, -2 * move])
     assert sweep(bars[:1], strategy)["sharpe"].to_pylist() == [None, None]
+
+
+def test_a_strategy_may_read_a_models_score(tmp_path):
+    model = {"file": str(files("warptape.configs") / "demo.onnx"), "inputs": ["move"] * 4, "window": 16}
+    strategy = {"position": "sign(score - ema(score, n))", "grid": {"n": [3, 9]}, "bars_per_year": 1}
+    config = {"features": {"move": "10 * diff(close)"}, "models": {"score": model}, "strategy": strategy}
+    bars = random_bars(count=300)
+    for row in warptape.sweep(bars, **config, device="cpu").to_pylist():
+        live = live_rows(bars, config, row, tmp_path)["A"]
+        assert plain_summary(*plain_gains(live["position"], live["opening"], live["closing"])) == metrics(row)
+        assert row["trades"] > 20
