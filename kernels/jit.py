@@ -12,6 +12,9 @@ from typing import Any
 
 import numba
 
+from warptape.kernels.linking import CalledCompiler, InlinedCompiler
+
+_PART_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 _IMPORT = re.compile(r"^from (warptape[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
@@ -26,11 +29,21 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
 
 
+def lean_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel that allocates nothing, and so need not count references."""
+    compiled = kernel(function)
+    compiled.targetoptions["_nrt"] = False
+    return compiled
+
+
 def subroutine(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call. With no Python wrapper, it compiles much sooner."""
-    return numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(
-        function
-    )
+    """A function that only kernels call, and that allocates nothing. It becomes part of its caller."""
+    return numba.njit(pipeline_class=InlinedCompiler, **_PART_OPTIONS)(function)
+
+
+def rare_subroutine(function: Callable[..., Any]) -> Any:
+    """A subroutine that is seldom run or long, of which one copy is kept."""
+    return numba.njit(pipeline_class=CalledCompiler, **_PART_OPTIONS)(function)
 
 
 def callback(function: Callable[..., Any], signature: str) -> Any:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.scanning.compiling import called, scanner
 from warptape.connectors.scanning.machine import address_of, byte_at, word_at, word_of
 from warptape.connectors.scanning.syntax import (
     CLOSE_ARRAY,
@@ -19,6 +18,7 @@ from warptape.connectors.scanning.syntax import (
     string_end,
 )
 from warptape.connectors.scanning.values import quoted_number_at
+from warptape.kernels.jit import lean_kernel, rare_subroutine
 from warptape.kernels.records import Records
 
 # `[price, size]`, `[side, price, size]`, and an object with those three.
@@ -30,7 +30,7 @@ _KNOWN_WORDS = np.array([(word_of(text[:8]), word_of(text[8:])) for text in _KNO
 _KNOWN_MASKS = np.array([divmod(256 ** len(text) - 1, 2**64)[::-1] for text in _KNOWN], np.uint64)
 
 
-@scanner
+@lean_kernel
 def scan_levels(text: bytes, offset: int, form: int, levels: Records) -> tuple[int, int]:
     """Read the array at `offset` into the side, price and size of `levels`.
 
@@ -49,7 +49,7 @@ def scan_levels(text: bytes, offset: int, form: int, levels: Records) -> tuple[i
     return NOT_PLAIN, 0
 
 
-@called
+@rare_subroutine
 def _read_level(at: int, form: int, level: Any) -> int:
     if byte_at(at) != (OPEN_OBJECT if form == OBJECTS else OPEN_ARRAY):
         return NOT_PLAIN
@@ -81,7 +81,7 @@ def _read_level(at: int, form: int, level: Any) -> int:
     return at + 1 if is_closed and price > 0 and size >= 0 and (side or form == PAIRS) else NOT_PLAIN
 
 
-@called
+@rare_subroutine
 def _recognise(at: int) -> int:
     for known in range(_OTHER):
         words, masks = _KNOWN_WORDS[known], _KNOWN_MASKS[known]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.scanning.compiling import inlined
 from warptape.connectors.scanning.machine import word_at
 from warptape.connectors.scanning.syntax import first_bytes
+from warptape.kernels.jit import subroutine
 from warptape.kernels.records import Records
 from warptape.stream.instruments import NAME_BYTES_MAX
 
@@ -30,13 +30,13 @@ NO_NAME = 0
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
-@inlined
+@subroutine
 def _word(at: int, length: int, offset: int) -> Any:
     """Eight bytes of a name, without those past its end."""
     return first_bytes(word_at(at + offset), length - offset if length - offset < 8 else 8)
 
 
-@inlined
+@subroutine
 def find_name(index: Any, names: Records, at: int, length: int, venue: int) -> Any:
     """The entry of a name of 1 to NAME_BYTES_MAX bytes, added if it is new; NO_NAME if there is no room."""
     first = _word(at, length, np.int64(0))

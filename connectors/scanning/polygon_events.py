@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from warptape.connectors.scanning import polygon_layouts as keys
-from warptape.connectors.scanning.compiling import called, inlined
 from warptape.connectors.scanning.machine import byte_at, word_at
 from warptape.connectors.scanning.names import NO_NAME, find_name
 from warptape.connectors.scanning.polygon_layouts import BY_EXCHANGE, LAYOUTS, NO_VENUE, STATUS
@@ -28,6 +27,7 @@ from warptape.connectors.scanning.syntax import (
 )
 from warptape.connectors.scanning.values import BAD_TIME, number_at, quoted_number_at, time_at
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
+from warptape.kernels.jit import rare_subroutine, subroutine
 from warptape.kernels.records import (
     BAR,
     ENDS_MESSAGE,
@@ -59,7 +59,7 @@ _NO_ID = -1
 _SELL_SIDE, _BUY_SIDE = 1, 2
 
 
-@inlined
+@subroutine
 def write_event(
     work: Any, names: Records, events: Records, first: int, received_ts: int, vetted: bool
 ) -> int:
@@ -108,7 +108,7 @@ def write_event(
     return _write_book(work, layout, events, first)
 
 
-@inlined
+@subroutine
 def _write_quote(work: Any, layout: Any, name: Any, event: Any) -> int:
     for side in range(0, 4, 2):
         price_start, size_start = work.starts[layout.values[side]], work.starts[layout.values[side + 1]]
@@ -122,7 +122,7 @@ def _write_quote(work: Any, layout: Any, name: Any, event: Any) -> int:
     return 1
 
 
-@inlined
+@subroutine
 def _write_trade(work: Any, layout: Any, name: Any, event: Any, vetted: bool) -> int:
     starts = work.starts
     price = number_at(starts[layout.values[0]])
@@ -158,7 +158,7 @@ def _write_trade(work: Any, layout: Any, name: Any, event: Any, vetted: bool) ->
     return 1
 
 
-@called
+@rare_subroutine
 def _write_bar(work: Any, layout: Any, name: Any, event: Any) -> int:
     starts = work.starts
     start = _rare_time_at(starts[keys.START])
@@ -179,7 +179,7 @@ def _write_bar(work: Any, layout: Any, name: Any, event: Any) -> int:
     return 1 if event.values[4] >= 0 else _SIZE
 
 
-@called
+@rare_subroutine
 def _write_book(work: Any, layout: Any, events: Records, first: int) -> int:
     """A whole snapshot, all with the heading that is already in `events[first]`."""
     count = 0
@@ -206,7 +206,7 @@ def _write_book(work: Any, layout: Any, events: Records, first: int) -> int:
     return count
 
 
-@inlined
+@subroutine
 def _read_level(at: int, level: Any) -> int:
     """Read `[price, size]`, and give the address of the next item; 0 if it is anything else."""
     if byte_at(at) != OPEN_ARRAY:
@@ -220,7 +220,7 @@ def _read_level(at: int, level: Any) -> int:
     return next_item(at + 1) if byte_at(at) == CLOSE_ARRAY and level.values[0] > 0 else 0
 
 
-@called
+@rare_subroutine
 def _identity(at: int, exchange_start: int, facility_start: int, vetted: bool) -> int:
     """`symbols.trade_identity`, of an id that is a string or a whole number."""
     if byte_at(at) == QUOTE_MARK:
@@ -239,23 +239,23 @@ def _identity(at: int, exchange_start: int, facility_start: int, vetted: bool) -
     return int(np.int64(identity & np.uint64(2**63 - 1)))
 
 
-@called
+@rare_subroutine
 def _id_at(at: int) -> int:
     """The number of an exchange or a condition, or _NO_ID."""
     value = number_at(at)
     return int(value) if 0 <= value < 2**31 and value == int(value) else _NO_ID
 
 
-@called
+@rare_subroutine
 def _rare_time_at(at: int) -> int:
     return time_at(at)
 
 
-@inlined
+@subroutine
 def _is_null(at: int) -> bool:
     return byte_at(at) == _NULL
 
 
-@inlined
+@subroutine
 def _is_price(value: float, name: Any) -> bool:
     return value > 0 or (value <= 0 and name.is_spread)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.connectors.scanning.compiling import inlined, scanner
 from warptape.connectors.scanning.machine import address_of, byte_at
 from warptape.connectors.scanning.names import INDEX
 from warptape.connectors.scanning.polygon_events import REASONS, UNKNOWN_EVENT, write_event
@@ -22,6 +21,7 @@ from warptape.connectors.scanning.syntax import (
     skip_spaces,
     value_end,
 )
+from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.kernels.records import NO_TIME, Records
 
 WORK = np.dtype(
@@ -39,7 +39,7 @@ WORK = np.dtype(
 DONE, REJECTED, NO_ROOM, NEW_NAMES, ASK_ORJSON = range(5)
 
 
-@scanner
+@lean_kernel
 def scan_frames(
     text: bytes,
     offset: int,
@@ -68,7 +68,7 @@ def scan_frames(
     return stop, offset, line, written
 
 
-@inlined
+@subroutine
 def _scan_frame(
     start: int, vetted: bool, arrival: int, work: Any, names: Records, events: Records, written: int
 ) -> tuple[int, int, int]:

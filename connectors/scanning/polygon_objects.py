@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.scanning.compiling import called, inlined
 from warptape.connectors.scanning.machine import address_of, byte_at, digit_run, plain_run, word_at, word_of
 from warptape.connectors.scanning.polygon_layouts import EV, KEYS
 from warptape.connectors.scanning.syntax import (
@@ -26,6 +25,7 @@ from warptape.connectors.scanning.syntax import (
     string_end,
     value_end,
 )
+from warptape.kernels.jit import rare_subroutine, subroutine
 
 _OPENING, _OPENING_BYTES = np.uint64(word_of(b'{"ev":')), np.int64(6)
 _QUOTE, _TRADE = np.uint64(word_of(b'"Q"')), np.uint64(word_of(b'"T"'))
@@ -45,7 +45,7 @@ _X, _P, _S, _BX, _AX, _BP, _AP, _BS, _AS = _numbers("x p s bx ax bp ap bs as")
 _T, _PT, _Q, _Z, _TRFI, _TRFT, _R, _LP, _LS = _numbers("t pt q z trfi trft r lp ls")
 
 
-@inlined
+@subroutine
 def find_values(start: int, work: Any, vetted: bool) -> int:
     """Fill `work.starts` for the object at `start`, and give its end or NOT_PLAIN."""
     starts, null = work.starts, address_of(work.null)
@@ -62,7 +62,7 @@ def find_values(start: int, work: Any, vetted: bool) -> int:
     return _any_members(start, starts, vetted)
 
 
-@inlined
+@subroutine
 def _usual_members(at: int, starts: Any) -> int:
     at = _simple(at, starts, _SYM)
     at = _simple(at, starts, _I)
@@ -91,7 +91,7 @@ def _usual_members(at: int, starts: Any) -> int:
     return _milliseconds(at, starts, _R)
 
 
-@inlined
+@subroutine
 def _number(at: int, starts: Any, key: int) -> int:
     """Passes the member if it comes next and is a short number. Within a longer one, no key follows."""
     if first_bytes(word_at(at), _LABEL_BYTES[key]) != _LABELS[key]:
@@ -105,7 +105,7 @@ def _number(at: int, starts: Any, key: int) -> int:
     return at
 
 
-@inlined
+@subroutine
 def _milliseconds(at: int, starts: Any, key: int) -> int:
     """The length is known, so the processor need not wait for a count."""
     value = at + _LABEL_BYTES[key]
@@ -117,7 +117,7 @@ def _milliseconds(at: int, starts: Any, key: int) -> int:
     return value + _TIME_DIGITS
 
 
-@inlined
+@subroutine
 def _simple(at: int, starts: Any, key: int) -> int:
     if first_bytes(word_at(at), _LABEL_BYTES[key]) != _LABELS[key]:
         return at
@@ -126,7 +126,7 @@ def _simple(at: int, starts: Any, key: int) -> int:
     return at if end == NOT_PLAIN else end
 
 
-@inlined
+@subroutine
 def _simple_value_end(at: int) -> int:
     """Passes a short string, whole number or list of whole numbers."""
     first = byte_at(at)
@@ -140,12 +140,12 @@ def _simple_value_end(at: int) -> int:
     return _whole_number_end(at) if ZERO <= first <= ZERO + 9 else NOT_PLAIN
 
 
-@inlined
+@subroutine
 def _whole_number_end(at: int) -> int:
     return at + 1 if byte_at(at) == ZERO else at + digit_run(at)
 
 
-@called
+@rare_subroutine
 def _any_members(at: int, starts: Any, vetted: bool) -> int:
     at = skip_spaces(at + 1)
     has_more = byte_at(at) != CLOSE_OBJECT

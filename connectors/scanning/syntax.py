@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.scanning.compiling import called, inlined
 from warptape.connectors.scanning.machine import (
     RUN_MAX,
     byte_at,
@@ -20,6 +19,7 @@ from warptape.connectors.scanning.machine import (
     word_at,
     word_of,
 )
+from warptape.kernels.jit import rare_subroutine, subroutine
 
 NOT_PLAIN = 0
 FRAME_BYTES_MAX = 32 << 20
@@ -33,14 +33,14 @@ _EXPONENT, _LOWER_CASE = ord("e"), 0x20
 _NULL, _TRUE, _FALSE = (np.uint64(word_of(name)) for name in (b"null", b"true", b"false"))
 
 
-@inlined
+@subroutine
 def first_bytes(word: Any, count: int) -> Any:
     """A word without what follows its first one to eight bytes."""
     spare_bits = np.uint64(64 - 8 * count)
     return word << spare_bits >> spare_bits
 
 
-@inlined
+@subroutine
 def skip_spaces(at: int) -> int:
     """A line end is not a space here: it ends the frame."""
     while byte_at(at) <= SPACE and (byte_at(at) == SPACE or byte_at(at) == TAB or byte_at(at) == RETURN):
@@ -48,7 +48,7 @@ def skip_spaces(at: int) -> int:
     return at
 
 
-@inlined
+@subroutine
 def string_end(at: int, vetted: bool) -> int:
     at += 1
     while True:
@@ -62,7 +62,7 @@ def string_end(at: int, vetted: bool) -> int:
             at += 2 if byte_at(at) == BACKSLASH else 1
 
 
-@inlined
+@subroutine
 def number_end(at: int) -> int:
     """Numbers of the usual form are passed here, and the rest by the whole grammar."""
     digits = digit_run(at)
@@ -77,19 +77,19 @@ def number_end(at: int) -> int:
     return _any_number_end(at) if is_exponent(end) else end
 
 
-@inlined
+@subroutine
 def is_exponent(at: int) -> bool:
     return byte_at(at) | _LOWER_CASE == _EXPONENT
 
 
-@called
+@rare_subroutine
 def digits_end(at: int) -> int:
     while digit_run(at) == RUN_MAX:
         at += RUN_MAX
     return at + digit_run(at)
 
 
-@called
+@rare_subroutine
 def _any_number_end(start: int) -> int:
     at = start + (byte_at(start) == MINUS)
     if digit_run(at) == 0:
@@ -105,7 +105,7 @@ def _any_number_end(start: int) -> int:
     return NOT_PLAIN if math.isinf(strtod(start)) else at
 
 
-@inlined
+@subroutine
 def key_end(at: int, vetted: bool) -> int:
     """Passes a key and its colon, and gives the address of the value."""
     at = string_end(at, vetted) if byte_at(at) == QUOTE_MARK else NOT_PLAIN
@@ -115,7 +115,7 @@ def key_end(at: int, vetted: bool) -> int:
     return skip_spaces(at + 1) if byte_at(at) == COLON else NOT_PLAIN
 
 
-@called
+@rare_subroutine
 def _scalar_end(at: int, vetted: bool) -> int:
     if byte_at(at) == QUOTE_MARK:
         return string_end(at, vetted)
@@ -127,7 +127,7 @@ def _scalar_end(at: int, vetted: bool) -> int:
     return at + 5 if word & np.uint64(0xFFFFFFFFFF) == _FALSE else NOT_PLAIN
 
 
-@called
+@rare_subroutine
 def value_end(at: int, vetted: bool) -> int:
     """Passes any value, with all that is nested in it."""
     open_brackets = 1  # a stack of bits above this first one: 1 for an object, 0 for an array
@@ -158,7 +158,7 @@ def value_end(at: int, vetted: bool) -> int:
                 return NOT_PLAIN
 
 
-@inlined
+@subroutine
 def next_item(end: int) -> int:
     """In a valid array, from the end of one item to the next, or to the closing bracket."""
     at = skip_spaces(end)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from warptape.connectors.scanning.compiling import called, inlined
 from warptape.connectors.scanning.machine import byte_at, digit_run, strtod, word_at
 from warptape.connectors.scanning.syntax import (
     MINUS,
@@ -13,6 +12,7 @@ from warptape.connectors.scanning.syntax import (
     is_exponent,
     number_end,
 )
+from warptape.kernels.jit import rare_subroutine, subroutine
 from warptape.kernels.records import SECOND_NS, TIME_MAX_NS
 
 BAD_TIME = -1
@@ -21,7 +21,7 @@ _POWERS_OF_TEN = 10 ** np.arange(9)
 _EXACT_DIGITS = 15  # any 15 digits, and any power of ten up to them, are exact in a float64
 
 
-@inlined
+@subroutine
 def eight_digits(at: int, count: int) -> int:
     """The value of one to eight digits: neighbours are joined into pairs, fours and then all."""
     word = word_at(at) << np.uint64(64 - 8 * count)
@@ -31,7 +31,7 @@ def eight_digits(at: int, count: int) -> int:
     return np.int64(word)  # type: ignore[return-value]
 
 
-@inlined
+@subroutine
 def number_at(at: int) -> float:
     """The correctly rounded value, or NaN for a value of another type.
 
@@ -50,14 +50,14 @@ def number_at(at: int) -> float:
     return (whole * scale + eight_digits(end + 1, digits)) / scale
 
 
-@called
+@rare_subroutine
 def quoted_number_at(at: int) -> float:
     """The value of a string that holds a number and nothing else, or NaN."""
     end = number_end(at + 1) if byte_at(at) == QUOTE_MARK else 0
     return number_at(at + 1) if end and byte_at(end) == QUOTE_MARK else np.nan
 
 
-@inlined
+@subroutine
 def time_at(at: int) -> int:
     """Nanoseconds since 1970, from the unit that the number's size shows, or BAD_TIME."""
     if digit_run(at) == 13 and byte_at(at + 13) != POINT and not is_exponent(at + 13):
@@ -66,7 +66,7 @@ def time_at(at: int) -> int:
     return _any_time_at(at)
 
 
-@called
+@rare_subroutine
 def _any_time_at(at: int) -> int:
     if not digit_run(at):
         return BAD_TIME

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.tables.cells import from_numpy, to_numpy
-from warptape.connectors.scanning.compiling import inlined, scanner
 from warptape.connectors.scanning.machine import PADDING, address_of, byte_at, digit_run, word_at
 from warptape.connectors.scanning.values import eight_digits
+from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.kernels.records import Records
 
 # What to make of a column.
@@ -44,7 +44,7 @@ def read_plain(
     return columns
 
 
-@scanner
+@lean_kernel
 def count_lines(text: Records) -> int:
     count = np.int32(0)
     for at in range(len(text)):
@@ -63,7 +63,7 @@ def _text_column(run_numbers: Records, ends: Records, letters: Records) -> pa.Ar
     return pa.DictionaryArray.from_arrays(from_numpy(indices), distinct.dictionary, safe=False)
 
 
-@scanner
+@lean_kernel
 def _scan(
     text: Records,
     separator: int,
@@ -103,7 +103,7 @@ def _scan(
     return True
 
 
-@inlined
+@subroutine
 def _digits(at: int, value: int) -> tuple[int, int]:
     count = 8
     while count == 8:
@@ -113,7 +113,7 @@ def _digits(at: int, value: int) -> tuple[int, int]:
     return value, at
 
 
-@inlined
+@subroutine
 def _real(start: int) -> tuple[float, int, bool]:
     """The value, NaN for an empty cell; where it ends; and whether it is plain."""
     is_negative = byte_at(start) == _MINUS
@@ -127,7 +127,7 @@ def _real(start: int) -> tuple[float, int, bool]:
     return -real if is_negative else real, end, True
 
 
-@inlined
+@subroutine
 def _text(at: int, separator: int) -> tuple[int, int, int, bool]:
     """Where the text starts and ends, inside any quotes; where its cell ends; and whether it is plain."""
     is_quoted = byte_at(at) == _QUOTE
@@ -138,7 +138,7 @@ def _text(at: int, separator: int) -> tuple[int, int, int, bool]:
     return start, end, end + is_quoted, not is_quoted or byte_at(end) == _QUOTE
 
 
-@inlined
+@subroutine
 def _is_same(one: int, other: int, length: int) -> bool:
     while length >= 8 and word_at(one) == word_at(other):
         one, other, length = one + 8, other + 8, length - 8
