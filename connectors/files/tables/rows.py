@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.tables.cells import numbers
-from warptape.connectors.scanning.compiling import scanner
-from warptape.kernels.jit import subroutine
+from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.kernels.records import EVENT, Records
 
 Columns = dict[str, pa.Array]
@@ -69,7 +68,7 @@ def _cell(column: Records, row: int) -> Any:
     return column[np.uint64(min(row, len(column) - 1))]
 
 
-@scanner
+@lean_kernel
 def _interleave(
     events: Records,
     ts: Records,
