@@ -109,9 +109,9 @@ class Engine:
         return self._backend.allocate(size_bytes)
 
     def process(self, events: Records, claim: Claim | None = None) -> Iterator[Batch]:
-        """Run any number of events, in batches, and take them all before the next call.
+        """Run any number of events, in batches. Without `claim`, a batch's rows last until the next.
 
-        Without `claim`, a batch's rows last until the next.
+        A caller that stops early must go on with the events that are left, as they may be planned already.
         """
         if events.dtype != EVENT or not events.flags.c_contiguous:
             raise TypeError("events must be a contiguous array of EVENT records")
