@@ -11,6 +11,7 @@ from warptape.commands.demo import demo
 from warptape.commands.doctor import doctor
 from warptape.commands.features import features
 from warptape.commands.fetch import fetch
+from warptape.commands.options import Command
 from warptape.commands.profile import profile
 from warptape.commands.replay import replay
 from warptape.commands.run import run
@@ -20,7 +21,6 @@ from warptape.commands.sweep import backtest, promote, sweep
 from warptape.commands.tail import tail
 from warptape.kernels.errors import WarptapeError
 from warptape.logs import start_logging
-from warptape.options import Command
 
 log = logging.getLogger(__name__)
 

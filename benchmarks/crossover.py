@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.engines import DEVICES, batch_seconds, check_agree, full_market, grids, history, warm_engines
+from benchmarks.common.engines import (
+    DEVICES,
+    batch_seconds,
+    check_agree,
+    full_market,
+    grids,
+    history,
+    warm_engines,
+)
 from benchmarks.harness import Figure, publish
 
 FEATURE_COUNTS = (8, 32, 128, 1024)

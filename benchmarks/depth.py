@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 from pyarrow import csv, parquet
 from sortedcontainers import SortedDict
 
-from benchmarks.command import run_measured
+from benchmarks.common.command import run_measured
 from benchmarks.harness import Figure, publish
 
 CHANGES, PEER_REPEATS = 48_000_000, 2

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
-from benchmarks.command import run_measured
+from benchmarks.common.command import run_measured
 from benchmarks.harness import Figure, publish
 
 ROW_COUNTS, TICKERS = (6_000_000, 18_000_000), 1000

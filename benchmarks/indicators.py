@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.engines import DEVICES, SYMBOLS, full_market
+from benchmarks.common.engines import DEVICES, SYMBOLS, full_market
 from benchmarks.harness import Figure, publish
 from warptape.kernels import records
 from warptape.kernels.features.spec import FeatureSet, OutputSpec

@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.harness import Figure, publish
-from benchmarks.job_f_peers import batch, loop, official
+from benchmarks.peers.job_f import batch, loop, official
 from warptape.connectors.files import open_files
 from warptape.connectors.polygon.decoder import PolygonDecoder
 from warptape.connectors.simulator.market import SimulatedMarket

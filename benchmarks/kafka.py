@@ -27,7 +27,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from websockets.asyncio.server import ServerConnection, serve
 
 from benchmarks.harness import Figure, publish
-from benchmarks.kafka_peer import FEATURES
+from benchmarks.peers.kafka_loop import FEATURES
 from support.broker import Broker
 from warptape.connectors.kafka import KafkaSettings
 from warptape.connectors.kafka.cluster import find_topic
@@ -61,7 +61,7 @@ class Subject(NamedTuple):
 
 def command_for(name: str, url: str, broker: str, topic: str, state: str) -> list[str]:
     if name == LOOP:
-        return [sys.executable, "-m", "benchmarks.kafka_peer", url, broker, topic]
+        return [sys.executable, "-m", "benchmarks.peers.kafka_loop", url, broker, topic]
     command = [sys.executable, "-m", "warptape", "run", "--url", url, "--subscribe", "T.*,Q.*"]
     command += ["--kafka", broker, "--topic", topic, "--device", "cpu", "--http", "off", "--on", "event"]
     command += ["--log-level", "error", *(f"-f{name}={text}" for name, text in FEATURES.items())]

@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
+from benchmarks.common.lstm_models import SHAPES, onnx_of
 from benchmarks.harness import Figure, best_seconds, publish
-from benchmarks.lstm_models import SHAPES, onnx_of
 from support.models import runtime_session
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.lstm.scorer import open_scorer

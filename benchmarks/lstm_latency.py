@@ -13,8 +13,8 @@ import numba
 import numpy as np
 import torch
 
+from benchmarks.common.lstm_models import SHAPES, network_of, torch_twin
 from benchmarks.harness import Figure, publish
-from benchmarks.lstm_models import SHAPES, network_of, torch_twin
 from warptape.kernels.lstm.gpu import mailbox
 from warptape.kernels.lstm.gpu.program import address, current_card, mapped
 from warptape.kernels.lstm.gpu.resident import ResidentBackend

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.common.lstm_models import SHAPES, onnx_of
 from benchmarks.harness import Figure, publish
-from benchmarks.lstm_models import SHAPES, onnx_of
 from support.scripted import T0_MS, frame, trade
 from support.service import Feed, Service
 

@@ -10,8 +10,8 @@ import numpy as np
 import pynvml
 import torch
 
+from benchmarks.common.lstm_models import SHAPES, network_of, torch_twin
 from benchmarks.harness import Figure, best_seconds, publish
-from benchmarks.lstm_models import SHAPES, network_of, torch_twin
 from warptape.kernels.lstm.backend import Memory
 from warptape.kernels.lstm.gpu.batch import GpuBackend
 from warptape.kernels.lstm.gpu.program import current_card

@@ -4,8 +4,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.command import run_measured
-from benchmarks.engines import full_market
+from benchmarks.common.command import run_measured
+from benchmarks.common.engines import full_market
 from benchmarks.harness import Figure, publish
 
 BLOCK_FRAMES = 10_000

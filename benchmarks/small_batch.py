@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.engines import DEVICES, batch_seconds, check_agree, history, in_ring, warm_engines
+from benchmarks.common.engines import DEVICES, batch_seconds, check_agree, history, in_ring, warm_engines
 from benchmarks.harness import Figure, publish
 from warptape.kernels.features.spec import FeatureSet, OutputSpec
 from warptape.kernels.records import WARM_UP, Records

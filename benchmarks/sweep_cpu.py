@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import warptape
+from benchmarks.common.sweep_data import CROSSOVER, simulated_bars
 from benchmarks.harness import Figure, publish
-from benchmarks.sweep_data import CROSSOVER, simulated_bars
 
 BARS = 100_000
 GRID = {"fast": range(5, 105, 5), "slow": range(110, 410, 10)}
@@ -38,7 +38,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         np.savez(given := Path(folder, "given.npz"), open=bars["open"], close=bars["close"], **GRID)
         own = [sys.executable, "-m", "benchmarks.sweep_cpu", "own"]
-        peer = ["uv", "run", "-q", Path(__file__).with_name("sweep_peer.py"), given]
+        peer = ["uv", "run", "-q", Path(__file__).parent / "peers/sweep_vectorbt.py", given]
         runs = [
             json.loads(subprocess.check_output(command, env=os.environ | {"NUMBA_NUM_THREADS": str(threads)}))
             for command, threads in [(own, 1), (own, os.cpu_count()), (peer, os.cpu_count())]

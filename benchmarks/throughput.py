@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import (
+from benchmarks.common.engines import (
     BATCH_MAX,
     DEVICES,
     check_agree,
@@ -24,8 +24,8 @@ from benchmarks.engines import (
 )
 from benchmarks.harness import Figure, best_seconds, publish
 from warptape.connectors.files import open_files
+from warptape.jobs.profiling import Stopwatch
 from warptape.kernels.records import EVENT, Records
-from warptape.profiling import Stopwatch
 from warptape.settings import load_settings
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from warptape.commands.options import FEATURE_OPTIONS, FILE_OPTIONS, with_settings
 from warptape.kernels.errors import WarptapeError
-from warptape.options import FEATURE_OPTIONS, FILE_OPTIONS, with_settings
 
 if TYPE_CHECKING:
     from warptape.settings import Settings
@@ -27,7 +27,7 @@ def dataset(
     out: Annotated[Path, Option(metavar="FILE.parquet", help="The file to write.")],
 ) -> None:
     """Write a training set: a replay's rows, with the forward-looking [labels] of the configuration."""
-    from warptape.researching import open_dataset
+    from warptape.jobs.researching import open_dataset
 
     check_parquet(out, paths)
     log.info("wrote %s rows to %s", f"{open_dataset(paths, settings).write(out):,}", out)
@@ -44,7 +44,7 @@ def batch(
     ray: Ray = None,
 ) -> None:
     """Replay many days or symbols as separate tasks, here or on Ray. Each path starts with fresh state."""
-    from warptape.researching import run_batch
+    from warptape.jobs.researching import run_batch
 
     log.info("wrote %s rows to %s", f"{run_batch(paths, settings, out, shards, ray):,}", out)
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from warptape.options import FEATURE_OPTIONS, OUTPUT_OPTIONS, with_settings
+from warptape.commands.options import FEATURE_OPTIONS, OUTPUT_OPTIONS, with_settings
 
 if TYPE_CHECKING:
     from warptape.settings import Settings
@@ -24,6 +24,6 @@ def demo(
     ] = None,
 ) -> None:
     """Run the whole service on a simulated market, with no key, broker or GPU, and print a summary."""
-    from warptape.demonstration import demonstrate
+    from warptape.jobs.demonstration import demonstrate
 
     demonstrate(settings, seconds, symbols, rate, market)

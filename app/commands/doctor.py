@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warptape.options import FEATURE_OPTIONS, FEED_OPTIONS, OUTPUT_OPTIONS, with_settings
+from warptape.commands.options import FEATURE_OPTIONS, FEED_OPTIONS, OUTPUT_OPTIONS, with_settings
 
 if TYPE_CHECKING:
     from warptape.settings import Settings
@@ -22,7 +22,7 @@ def doctor(
     ] = False,
 ) -> None:
     """Check the configuration, driver, key, feed, broker and folders, and say how to mend each."""
-    from warptape.checkup import FAIL, examine
+    from warptape.jobs.checkup import FAIL, examine
 
     has_failed = False
     for subject, finding in examine(settings, connect):

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Option
 
+from warptape.commands.options import with_settings
 from warptape.kernels.errors import WarptapeError
-from warptape.options import with_settings
 
 if TYPE_CHECKING:
     from warptape.connectors.polygon.download import Download

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warptape.options import FEATURE_OPTIONS, FILE_OPTIONS, FORMAT_OPTION, with_settings
+from warptape.commands.options import FEATURE_OPTIONS, FILE_OPTIONS, FORMAT_OPTION, with_settings
 
 if TYPE_CHECKING:
     from warptape.settings import Settings
@@ -21,7 +21,7 @@ def profile(
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="The most time to measure.")] = 3,
 ) -> None:
     """Show where a configuration's time and memory go, and what to change."""
-    from warptape import profiling
+    from warptape.jobs import profiling
     from warptape.monitor.summary import plain_table, show
 
     found = profiling.profile(settings, paths or [], seconds)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from warptape.commands.options import FEATURE_OPTIONS, FILE_OPTIONS, OUTPUT_OPTIONS, with_settings
 from warptape.kernels.errors import WarptapeError
-from warptape.options import FEATURE_OPTIONS, FILE_OPTIONS, OUTPUT_OPTIONS, with_settings
 
 if TYPE_CHECKING:
     from warptape.settings import Settings
@@ -25,7 +25,7 @@ def replay(
     """Compute rows from recordings and tables, merged in time order."""
     factor = _speed_factor(speed)
 
-    from warptape.replaying import replay_paths
+    from warptape.jobs.replaying import replay_paths
 
     raise typer.Exit(replay_paths(paths, settings, factor))
 

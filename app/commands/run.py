@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from warptape.options import FEATURE_OPTIONS, FEED_OPTIONS, OUTPUT_OPTIONS, option, with_settings
+from warptape.commands.options import FEATURE_OPTIONS, FEED_OPTIONS, OUTPUT_OPTIONS, option, with_settings
 
 if TYPE_CHECKING:
     from warptape.settings import Settings

@@ -10,8 +10,8 @@ import typer
 from typer import Option
 
 from warptape.commands.dataset import Paths, Ray, check_parquet
+from warptape.commands.options import FEATURE_OPTIONS, FILE_OPTIONS, with_settings
 from warptape.kernels.errors import WarptapeError
-from warptape.options import FEATURE_OPTIONS, FILE_OPTIONS, with_settings
 
 if TYPE_CHECKING:
     from warptape.settings import Settings
@@ -37,9 +37,9 @@ def sweep(
     """Run every parameter set of the configuration's [strategy], and write a row of results for each."""
     import pyarrow.parquet as pq
 
+    from warptape.jobs.researching import run_sweep
     from warptape.research.choosing import best_of_folds, ranked
     from warptape.research.files import replacing
-    from warptape.researching import run_sweep
 
     check_parquet(out, paths)
     with replacing(out) as unfinished:
@@ -64,9 +64,9 @@ def backtest(
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from warptape.jobs.researching import choose_sets, open_history, read_results
     from warptape.research.backtest.portfolio import run_backtest
     from warptape.research.backtest.report import report_page
-    from warptape.researching import choose_sets, open_history, read_results
 
     check_parquet(out / "trades.parquet", paths)
     table, history, backtests = read_results(results), open_history(paths, settings), []

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warptape.options import option, with_settings
+from warptape.commands.options import option, with_settings
 
 if TYPE_CHECKING:
     from warptape.settings import Settings

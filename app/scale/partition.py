@@ -12,10 +12,8 @@ from aiokafka import ConsumerRecord
 
 from warptape.connectors.kafka.event_batches import Assembler, EventBatch, decode_events
 from warptape.connectors.kafka.messages import Partitioner
-from warptape.engines import open_engine
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ALL_INSTRUMENTS, EVENT, GAP, Records
-from warptape.outputs import open_sinks
 from warptape.scale.tally import Tally
 from warptape.service.epochs import Epoch
 from warptape.service.replay import with_outputs
@@ -25,6 +23,8 @@ from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.pipeline import Pipeline
 from warptape.stream.rows import Rows
+from warptape.wiring.engines import open_engine
+from warptape.wiring.outputs import open_sinks
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from warptape.connectors.live.journal import Journal
 from warptape.connectors.live.recorder import Recorder
 from warptape.kernels.records import SECOND_NS
 from warptape.monitor import FeedStatus, Monitor
-from warptape.outputs import open_sinks
 from warptape.service.changes import Changes
 from warptape.service.checkpoints import Checkpoint
 from warptape.service.epochs import Epoch, models_of
@@ -26,6 +25,7 @@ from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.pipeline import Pipeline, tune_interpreter
 from warptape.stream.rejects import Rejects
+from warptape.wiring.outputs import open_sinks
 
 log = logging.getLogger(__name__)
 

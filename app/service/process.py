@@ -5,8 +5,8 @@ import signal
 from collections.abc import Awaitable, Callable
 
 from warptape.monitor import Monitor, serving
-from warptape.outputs import check_destinations
 from warptape.service.live import LiveRun
+from warptape.wiring.outputs import check_destinations
 
 _SECOND_INTERRUPT_AFTER_S = 1  # a terminal and a launcher may each pass on the same Ctrl-C
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from warptape.connectors.live.entries import Configuration
 from warptape.connectors.live.journal import Journal
 from warptape.connectors.live.reader import JournalReader
-from warptape.engines import open_engine
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import SECOND_NS
 from warptape.service.checkpoints import Checkpoint, Checkpoints
@@ -19,6 +18,7 @@ from warptape.settings import Settings
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
+from warptape.wiring.engines import open_engine
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from warptape.connectors.live.entries import Configuration
 from warptape.connectors.live.reader import JournalReader, is_state_folder
-from warptape.engines import open_engine
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import FeatureSet
 from warptape.service.checkpoints import Checkpoint, Checkpoints
@@ -22,6 +21,7 @@ from warptape.stream.instruments import Instruments
 from warptape.stream.pace import Pace
 from warptape.stream.pipeline import Pipeline
 from warptape.stream.rejects import Rejects
+from warptape.wiring.engines import open_engine
 
 log = logging.getLogger(__name__)
 

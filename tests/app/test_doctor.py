@@ -7,10 +7,10 @@ import socket
 import pytest
 
 from support.command import warptape
-from warptape.checkup import FAIL, NOTE, OK, examine
 from warptape.connectors.simulator.market import SimulatedMarket
 from warptape.connectors.simulator.market_feed import MarketFeed
 from warptape.connectors.simulator.server import Simulator
+from warptape.jobs.checkup import FAIL, NOTE, OK, examine
 from warptape.settings import load_settings
 
 

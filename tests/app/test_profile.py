@@ -7,9 +7,10 @@ import pytest
 
 from support.command import warptape
 from support.models import lstm_model
-from warptape import devices, profiling
 from warptape.connectors.simulator.market import SimulatedMarket
+from warptape.jobs import profiling
 from warptape.settings import load_settings
+from warptape.wiring import devices
 
 WIDE = "z=zscore(mid, range(2, 1026))"
 

@@ -11,11 +11,11 @@ from support.models import lstm_model
 from support.scripted import frame, trade
 from warptape.connectors.simulator.market import SimulatedMarket
 from warptape.connectors.simulator.schedule import Schedule
-from warptape.engines import open_engine
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import AFTER_GAP
 from warptape.scale.roles import open_role
 from warptape.settings import load_settings
+from warptape.wiring.engines import open_engine
 
 OFTEN = {"WARPTAPE_STATE__CHECKPOINT_EVERY": "500ms"}
 MODEL = """

@@ -13,9 +13,6 @@ import numpy as np
 
 from warptape.connectors.polygon.decoder import PolygonDecoder
 from warptape.connectors.simulator.market import SimulatedMarket
-from warptape.devices import simulated_dialect, symbol_count
-from warptape.engines import open_engine
-from warptape.inputs import open_inputs
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import EVENT, NO_TIME, Records
 from warptape.settings import Settings
@@ -23,6 +20,9 @@ from warptape.stream.device import gpu_memory_bytes, nvtx_range
 from warptape.stream.encoding.arrow import to_arrow
 from warptape.stream.encoding.json import JsonEncoder
 from warptape.stream.engine import Engine
+from warptape.wiring.devices import simulated_dialect, symbol_count
+from warptape.wiring.engines import open_engine
+from warptape.wiring.inputs import open_inputs
 
 STAGES = ("decode", "sequence", "features", "models", "encode")
 

@@ -17,12 +17,12 @@ from warptape.connectors.live.journal import Journal
 from warptape.connectors.live.recorder import Recorder
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.jit import cache_folder
-from warptape.outputs import check_destinations
 from warptape.settings import Settings
 from warptape.stream.device import gpu_obstacle
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
+from warptape.wiring.outputs import check_destinations
 
 OK, NOTE, FAIL = "ok", "note", "FAIL"
 _CUDA_EXTRAS = {"cuda13": 580, "cuda12": 525}

@@ -2,13 +2,13 @@
 
 import logging
 
-from warptape.devices import choose_device
 from warptape.kernels.features.spec import FeatureSet
 from warptape.settings import Settings
 from warptape.stream.device import nvtx_range
 from warptape.stream.engine import Engine, Watch
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
+from warptape.wiring.devices import choose_device
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,9 @@ from typing import Protocol
 
 import uvloop
 
-from warptape.engines import open_engine
-from warptape.inputs import open_inputs
 from warptape.kernels.errors import WarptapeError
 from warptape.monitor import Monitor, Snapshot, conclude, serving
-from warptape.outputs import check_destinations, open_sinks
-from warptape.progress import showing_progress
+from warptape.monitor.progress import showing_progress
 from warptape.service.files import ReplayFiles
 from warptape.service.replay import open_legs, state_folder_in
 from warptape.settings import Settings
@@ -25,6 +22,9 @@ from warptape.settings.root import HTTP_OFF
 from warptape.stream.engine import Engine
 from warptape.stream.pace import Pace
 from warptape.stream.pipeline import Pipeline, tune_interpreter
+from warptape.wiring.engines import open_engine
+from warptape.wiring.inputs import open_inputs
+from warptape.wiring.outputs import check_destinations, open_sinks
 
 log = logging.getLogger(__name__)
 

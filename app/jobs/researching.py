@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from warptape.connectors.live.reader import is_state_folder
-from warptape.devices import choose_device
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import FeatureSet
 from warptape.research.choosing import Measure, ranked
@@ -26,6 +25,7 @@ from warptape.research.sweep.sweeping import Sweep
 from warptape.settings import Settings
 from warptape.settings.outputs import MAIN_OUTPUT
 from warptape.stream.device import Device, gpu_obstacle
+from warptape.wiring.devices import choose_device
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Websocket to Kafka as one would write it by hand: websockets, orjson, a loop and aiokafka's `send`.
 
-python -m benchmarks.kafka_peer URL BROKER TOPIC
+python -m benchmarks.peers.kafka_loop URL BROKER TOPIC
 
 It does less than warptape: a message has only the columns that its event moved and no headers, and
 nothing is checked, journalled or timed.

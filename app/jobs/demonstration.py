@@ -13,8 +13,8 @@ from warptape.connectors.simulator.schedule import Schedule
 from warptape.connectors.simulator.server import Simulator
 from warptape.monitor import Monitor, conclude
 from warptape.monitor.latest import LatestRows
+from warptape.monitor.progress import showing_progress
 from warptape.monitor.summary import plain_table, show
-from warptape.progress import showing_progress
 from warptape.service.process import serve
 from warptape.settings import Settings
 from warptape.settings.feed import FeedSection

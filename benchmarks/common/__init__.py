@@ -1,0 +1,1 @@
+"""Inputs, models and engines that several cases use."""

@@ -1,0 +1,1 @@
+"""The same jobs, as users write them with other tools."""
