@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -120,5 +121,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real-day", type=Path, help="a recording to time as well")
     path = parser.parse_args().real_day
-    figures = [*standard_set(), *wide_set(), *(real_day(path) if path else ())]
+    figures = chain(standard_set(), wide_set(), real_day(path) if path else ())
     publish("throughput", figures, gpu="gpu" in DEVICES)
