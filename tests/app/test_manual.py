@@ -96,13 +96,15 @@ def samples(tmp_path, monkeypatch):
         "quotes": {"bid": price - 0.01, "ask": price + 0.01, "bid_size": 100, "ask_size": 300},
         "bars": {"open": price, "high": price + 0.1, "low": price - 0.1, "close": price, "volume": 500},
     }
+    tables["book"] = {"is_snapshot": False, "side": "bid", "price": price, "amount": 2}
     monkeypatch.chdir(tmp_path)
     Path("history").mkdir()
     for name, columns in tables.items():
         table = pd.DataFrame(common | columns)
         table.to_parquet(f"{name}.parquet")
-        for path in (f"{name}.csv", f"{name}.csv.gz", f"history/{name}.csv"):
+        for path in (f"{name}.csv", f"{name}.csv.gz"):
             table.to_csv(path, index=False)
+    shutil.copy("bars.parquet", "history")
     shutil.copytree(ROOT / "configs", "configs")
 
 
