@@ -45,15 +45,15 @@ class TextFile:
                 raise WarptapeError(f"{self.path}: {fault} ({error})") from None
 
 
-def whole_lines(chunks: Iterable[bytes], path: Path) -> Generator[bytes, None, None]:
-    """The same bytes in blocks that each end with a line."""
+def whole_lines(chunks: Iterable[bytes], path: Path, padding: bytes = b"") -> Generator[bytes, None, None]:
+    """The same bytes in blocks that each end with a line, and then with the padding."""
     parts: list[bytes | memoryview] = []
     for chunk in chunks:
         if cut := chunk.rfind(b"\n") + 1:
-            yield b"".join([*parts, memoryview(chunk)[:cut]])
+            yield b"".join([*parts, memoryview(chunk)[:cut], padding])
             parts = []
         parts.append(chunk[cut:])
         if sum(map(len, parts)) > LINE_BYTES_MAX:
             raise WarptapeError(f"{path}: a line is longer than the limit of {LINE_BYTES_MAX >> 20} MB")
     if last := b"".join(parts):
-        yield last + b"\n"
+        yield last + b"\n" + padding

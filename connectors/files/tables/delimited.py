@@ -15,6 +15,7 @@ from warptape.connectors.files.tables.layout import find_columns
 from warptape.connectors.files.tables.plain_csv import REAL, SKIP, TEXT, WHOLE, count_lines, read_plain
 from warptape.connectors.files.tables.table import Chunk, Chunks, Table
 from warptape.connectors.files.text import TextFile, whole_lines
+from warptape.connectors.scanning.machine import PADDING
 
 HEADER_LINE_MAX = 50
 _HEADER_BYTES_MAX = 1 << 16
@@ -49,30 +50,31 @@ class CsvTable(Table):
 
     def chunks(self, names: list[str]) -> Chunks:
         line, skip_bytes = self._first_line, self._header_bytes
-        for block in whole_lines(self._file.chunks(_CHUNK_BYTES), self._file.path):
-            block, skip_bytes = block[skip_bytes:], 0
+        for padded in whole_lines(self._file.chunks(_CHUNK_BYTES), self._file.path, PADDING):
+            padded, skip_bytes = padded[skip_bytes:], 0
             self.progress = self._file.progress
-            line_count = count_lines(np.frombuffer(block, np.uint8))
-            if rows := self._plain(block, names, line_count) or self._tidy(block, names, line_count):
+            line_count = count_lines(np.frombuffer(padded, np.uint8)[: -len(PADDING)])
+            if rows := self._plain(padded, names, line_count) or self._tidy(padded, names, line_count):
                 yield Chunk(rows, np.arange(line, line + line_count))
-            elif block:
+            elif block := padded.removesuffix(PADDING):
                 chunk, line_count = self._untidy(block, names, line)
                 yield chunk
             line += line_count
 
-    def _plain(self, block: bytes, names: list[str], line_count: int) -> pa.RecordBatch | None:
-        if not (names[0] in self.whole_columns and block.endswith(b"\n") and len(block) >= _PLAIN_BYTES_MIN):
+    def _plain(self, padded: bytes, names: list[str], line_count: int) -> pa.RecordBatch | None:
+        if names[0] not in self.whole_columns or len(padded) < _PLAIN_BYTES_MIN:
             return None
         kinds = dict.fromkeys(self.whole_columns, WHOLE) | dict.fromkeys(self.real_columns, REAL)
         in_order = [kinds.get(name, TEXT) if name in names else SKIP for name in self.column_names]
-        if columns := read_plain(block, line_count, self._separator, in_order):
+        if columns := read_plain(padded, line_count, self._separator, in_order):
             return pa.RecordBatch.from_arrays(
                 [columns[self.column_names.index(name)] for name in names], names
             )
         return None
 
-    def _tidy(self, block: bytes, names: list[str], line_count: int) -> pa.RecordBatch | None:
+    def _tidy(self, padded: bytes, names: list[str], line_count: int) -> pa.RecordBatch | None:
         """The block, if each of its lines is a row with a time."""
+        block = padded.removesuffix(PADDING)
         if b'"' in block and f'{self._separator} "'.encode() in block:
             return None
         try:

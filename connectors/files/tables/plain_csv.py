@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.tables.cells import from_numpy, to_numpy
-from warptape.connectors.scanning.machine import PADDING, address_of, byte_at, digit_run, word_at
+from warptape.connectors.scanning.machine import address_of, byte_at, digit_run, word_at
 from warptape.connectors.scanning.values import eight_digits
 from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.kernels.records import Records
@@ -26,8 +26,8 @@ _COLUMN = np.dtype([(name, np.int64) for name in ("kind", "text_index", "at", "l
 def read_plain(
     block: bytes, row_count: int, separator: str, kinds: Sequence[int]
 ) -> dict[int, pa.Array] | None:
-    """The wanted columns by position, or None. The block has `row_count` line ends, and ends with one."""
-    text = np.frombuffer(block + PADDING, np.uint8)
+    """The wanted columns by position, or None. The block is `row_count` whole lines, then PADDING."""
+    text = np.frombuffer(block, np.uint8)
     cells = np.empty((len(kinds), row_count), np.int64)
     letters = np.empty((kinds.count(TEXT), len(text)), np.uint8)
     ends = np.zeros((kinds.count(TEXT), row_count + 1), np.int32)
