@@ -95,6 +95,7 @@ def samples(tmp_path, monkeypatch):
         "trades": {"price": price, "size": random.integers(1, 9, count) * 100},
         "quotes": {"bid": price - 0.01, "ask": price + 0.01, "bid_size": 100, "ask_size": 300},
         "bars": {"open": price, "high": price + 0.1, "low": price - 0.1, "close": price, "volume": 500},
+        "book": {"side": np.resize(["bid", "bid", "ask"], count), "price": price, "size": 100},
     }
     tables["book"] = {"is_snapshot": False, "side": "bid", "price": price, "amount": 2}
     monkeypatch.chdir(tmp_path)
