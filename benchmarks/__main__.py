@@ -1,31 +1,17 @@
-"""The whole suite, each case in a process of its own, and then its charts. The GPU's cases need one."""
+"""The whole suite, each case in a process of its own, and then its charts. The GPU's cases need one.
+
+The long proofs, `faults` and `soak`, are run by themselves.
+"""
 
 import subprocess
 import sys
 
 from warptape.stream.device import gpu_obstacle
 
-ANYWHERE = [
-    "job_f",
-    "kafka",
-    "depth",
-    "flat_files",
-    "start",
-    "memory",
-    "paced",
-    "page",
-    "scale_out",
-    "sweep_cpu",
-]
-ON_A_GPU = [
-    "throughput",
-    "small_batch",
-    "crossover",
-    "indicators",
-    "start --device gpu",
-    "paced --device gpu",
-]
-ON_A_GPU += ["lstm_latency", "lstm_throughput", "sweep_gpu"]
+ANYWHERE = ["job_f", "kafka", "live_feed", "depth", "flat_files", "start", "memory", "paced", "page"]
+ANYWHERE += ["scale_out", "lstm_cpu", "sweep_cpu"]
+ON_A_GPU = ["throughput", "small_batch", "crossover", "indicators", "start --device gpu"]
+ON_A_GPU += ["paced --device gpu", "lstm_latency", "lstm_throughput", "lstm_service", "sweep_gpu"]
 
 cases = [*ANYWHERE, *([] if gpu_obstacle() else ON_A_GPU), "charts"]
 failed = [case for case in cases if subprocess.call([sys.executable, "-m", *f"benchmarks.{case}".split()])]

@@ -101,6 +101,11 @@ class Backend(ABC):
     @abstractmethod
     def _spare_bytes(self) -> int: ...
 
+    def check_room_for(self, instrument_count: int) -> None:
+        """Raise if the state could not grow to hold that many instruments."""
+        if instrument_count > len(self.state):
+            self._check_state_room(instrument_count)
+
     def admit(self, instrument_count: int) -> None:
         """Give state to the instruments that are new."""
         if instrument_count > len(self.state):
@@ -161,14 +166,14 @@ class Backend(ABC):
         return self.books[instrument][book.BOOK_HEADER_WORDS :].reshape(2, self._side_words)
 
     def _reserve_state(self, instrument_count: int) -> None:
-        initial = self.program.initial_state
-        self._check_room(
-            instrument_count * initial.nbytes, f"the features of {instrument_count:,} instruments"
-        )
-        self.state: Any = self._reserve(instrument_count * len(initial), is_dense=True).reshape(
-            -1, len(initial)
-        )
+        self._check_state_room(instrument_count)
+        words = len(self.program.initial_state)
+        self.state: Any = self._reserve(instrument_count * words, is_dense=True).reshape(-1, words)
         self.state_address = self._address(self.state)
+
+    def _check_state_room(self, instrument_count: int) -> None:
+        size_bytes = instrument_count * self.program.initial_state.nbytes
+        self._check_room(size_bytes, f"the features of {instrument_count:,} instruments")
 
     def _check_room(self, size_bytes: int, purpose: str) -> None:
         if size_bytes > (spare_bytes := self._spare_bytes()):

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from warptape.connectors.replacing import replacing
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.exchanges import CrossSection, OtherSymbol
 from warptape.kernels.features.expression import Expr
 from warptape.kernels.features.spec import Trigger
 from warptape.kernels.records import BAR, CLOCK, LEVEL, QUOTE, SECOND_NS, TRADE, Records
-from warptape.research.files import replacing
 from warptape.research.history import BAR_CLOSE, History, walk
 from warptape.research.labels import Ints, Labeller, read_label
 from warptape.stream.device import Device

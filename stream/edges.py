@@ -1,7 +1,7 @@
 """What the stream asks of connectors."""
 
-from collections.abc import Awaitable, Sequence
-from typing import Protocol
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any, Protocol
 
 from warptape.kernels.records import Records
 from warptape.stream.rows import Rows
@@ -22,9 +22,22 @@ class Source(Protocol):
 class FrameDecoder(Source, Protocol):
     """A source that is fed a vendor's websocket frames."""
 
+    where: str
+    """What the log calls this source, such as a file's name."""
+
     def feed(self, frames: Sequence[bytes], received_ts: Sequence[int]) -> None:
         """Queue whole frames with their arrival times. Call `read_into` until 0 before feeding again."""
         ...
+
+    def feed_lines(self, block: bytes) -> None:
+        """Queue whole lines, one frame each, with no arrival times."""
+        ...
+
+    def snapshot(self) -> dict[str, Any]:
+        """What later frames depend on, ready for JSON."""
+        ...
+
+    def restore(self, state: Mapping[str, Any]) -> None: ...
 
 
 class Sink(Protocol):

@@ -95,11 +95,6 @@ class Engine:
         self._warm_up()
 
     @property
-    def late_events(self) -> int:
-        """Events that came more than the grace out of order. They were used, and their rows flagged."""
-        return self._sequencer["late_events"]
-
-    @property
     def greatest_ts(self) -> int:
         """The greatest event time believed so far."""
         return self._sequencer["greatest_ts"]
@@ -107,6 +102,10 @@ class Engine:
     def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
         """Memory for a ring: pinned, unified or plain."""
         return self._backend.allocate(size_bytes)
+
+    def check_room_for(self, instrument_count: int) -> None:
+        """Raise now, with the size, what would be raised when that many instruments had been seen."""
+        self._backend.check_room_for(min(instrument_count, self.instruments.limit))
 
     def process(self, events: Records, claim: Claim | None = None) -> Iterator[Batch]:
         """Run any number of events, in batches. Without `claim`, a batch's rows last until the next.

@@ -1,7 +1,6 @@
 """Connects a scorer to the instruments that it serves."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,11 +21,12 @@ def read_model(path: Path) -> bytes:
 
     try:
         data = path.read_bytes()
-        with suppress(DecodeError):  # the importer names that fault
-            model = onnx.load_model_from_string(data)
-            if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
-                onnx.load_external_data_for_model(model, str(path.parent))
-                return bytes(model.SerializeToString())
+        model = onnx.load_model_from_string(data)
+        if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
+            onnx.load_external_data_for_model(model, str(path.parent))
+            return bytes(model.SerializeToString())
+    except DecodeError:
+        raise WarptapeError(f"cannot read the model {path}: it is not an ONNX file") from None
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise WarptapeError(f"cannot read the model {path}: {getattr(error, 'strerror', error)}") from None
     return data

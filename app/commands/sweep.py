@@ -37,9 +37,9 @@ def sweep(
     """Run every parameter set of the configuration's [strategy], and write a row of results for each."""
     import pyarrow.parquet as pq
 
+    from warptape.connectors.replacing import replacing
     from warptape.jobs.researching import run_sweep
     from warptape.research.choosing import best_of_folds, ranked
-    from warptape.research.files import replacing
 
     check_parquet(out, paths)
     with replacing(out) as unfinished:

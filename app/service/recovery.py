@@ -18,7 +18,7 @@ from warptape.settings import Settings
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
-from warptape.wiring.engines import open_engine
+from warptape.wiring.engines import check_room_for_feed, open_engine
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,9 @@ class Recovery:
         return Playback(engine, epoch, state_from, vendor), epoch
 
     def _open_engine(self, features: FeatureSet, instruments: Instruments, rejects: Rejects) -> Engine:
-        return open_engine(self._settings, features, instruments, rejects)
+        engine = open_engine(self._settings, features, instruments, rejects)
+        check_room_for_feed(engine, self._settings)
+        return engine
 
     def _resume(self, engine: Engine, last: Epoch, vendor: str) -> Playback | None:
         checkpoint = self._checkpoint

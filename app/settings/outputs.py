@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import BeforeValidator, Field, StringConstraints, ValidationInfo, field_validator
 
 from warptape.kernels.features.spec import ModelSpec, OutputSpec, Trigger
 from warptape.settings.values import DurationNs, FilePath, Names, PositiveDurationNs, Section, locate
@@ -22,13 +22,20 @@ def _locate_file(target: Any) -> str:
 class ModelSection(Section):
     file: FilePath
     inputs: Names
-    window: int = Field(default=0, ge=0)
     mode: Literal["fresh", "sliding", "carried"] = "fresh"
+    window: int = Field(default=0, ge=0, validate_default=True)
     on: Trigger | None = None
     symbols: Names | None = None
     precision: Literal["fp32", "fp16", "bf16", "fp8"] = "fp32"
     tolerance: float = Field(default=ModelSpec.tolerance, gt=0)
     resident: bool = False
+
+    @field_validator("window")
+    @classmethod
+    def _check_window(cls, window: int, info: ValidationInfo) -> int:
+        if not window and info.data.get("mode") != "carried":
+            raise ValueError("give the number of rows that the model reads")
+        return window
 
     def spec(self, name: str) -> ModelSpec:
         from warptape.stream.models import read_model

@@ -10,6 +10,7 @@ from importlib.metadata import version
 
 import numpy as np
 
+from warptape.connectors.replacing import replacing
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import FeatureSet, ModelSpec
 from warptape.kernels.jit import cache_folder
@@ -65,9 +66,8 @@ def measured_waits_s(features: FeatureSet, symbols: int, dialect: str) -> dict[s
         except WarptapeError:  # no room there just now, which is not worth keeping
             return waits_s | {"gpu": math.inf}
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(waits_s))
-        draft.replace(path)
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(waits_s))
     return dict(json.loads(path.read_text()))
 
 

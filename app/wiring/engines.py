@@ -2,13 +2,14 @@
 
 import logging
 
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import FeatureSet
 from warptape.settings import Settings
 from warptape.stream.device import nvtx_range
 from warptape.stream.engine import Engine, Watch
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
-from warptape.wiring.devices import choose_device
+from warptape.wiring.devices import MARKET_SYMBOLS, choose_device, symbol_count
 
 log = logging.getLogger(__name__)
 
@@ -36,3 +37,15 @@ def open_engine(
         gpu_memory_share=settings.limits.gpu_memory_share,
         watch=watch,
     )
+
+
+def check_room_for_feed(engine: Engine, settings: Settings) -> None:
+    """State grows as symbols first trade, which is a bad time to find that it does not fit."""
+    count = symbol_count(settings)
+    try:
+        engine.check_room_for(count)
+    except WarptapeError as error:
+        if count != MARKET_SYMBOLS:
+            engine.close()
+            raise
+        log.warning("if the feed is a whole market, the run will stop, as %s", error)

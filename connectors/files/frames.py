@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from warptape.connectors.decoders import open_decoder
 from warptape.connectors.files.reading import Reading, UnusableFile
 from warptape.connectors.files.text import TextFile, whole_lines
 from warptape.kernels.jit import kernel
@@ -50,7 +51,7 @@ class FrameReader:
     def __init__(self, file: TextFile, head: bytes, reading: Reading) -> None:
         self._file = file
         self._reading = reading
-        self._is_polygon = bool(_POLYGON.search(head))
+        self._vendor = "polygon" if _POLYGON.search(head) else "coinbase"
         self._unwrap = _wrapping(head)
         self._is_array = not self._unwrap and _is_array(head)
         self._decoder: Any = None
@@ -74,7 +75,7 @@ class FrameReader:
     def _feed(self) -> Generator[bool, None, None]:
         """Give the decoder one more block at each step."""
         path, rejects = self._file.path, self._reading.rejects
-        self._decoder = _open_decoder(self._is_polygon, self._reading)
+        self._decoder = open_decoder(self._vendor, self._reading.instruments, self._reading.rejects)
         self._decoder.where = f"{path}, written one item to a line," if self._is_array else str(path)
         first_line, before = 1, rejects.counts()
         for block in _lines(self._file, self._is_array, rejects):
@@ -109,16 +110,6 @@ def _lines(file: TextFile, is_array: bool, rejects: Rejects) -> Iterator[bytes]:
 
 def _wrapping(head: bytes) -> Unwrap | None:
     return _from_envelope if _ENVELOPE.match(head) else _from_stamp if _STAMPED.search(head) else None
-
-
-def _open_decoder(is_polygon: bool, reading: Reading) -> Any:
-    if is_polygon:
-        from warptape.connectors.polygon.decoder import PolygonDecoder
-
-        return PolygonDecoder(reading.instruments, reading.rejects)
-    from warptape.connectors.coinbase.decoder import CoinbaseDecoder
-
-    return CoinbaseDecoder(reading.instruments, reading.rejects)
 
 
 def _from_stamp(line: bytes) -> tuple[bytes, int]:

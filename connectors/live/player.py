@@ -8,11 +8,13 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from warptape.connectors.decoders import open_decoder
 from warptape.connectors.live import entries
 from warptape.connectors.live.overlap import Overlap
 from warptape.connectors.live.timekeeper import DELAY_NS, WITNESS_WAIT_NS, Timekeeper
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, GAP, RESET, WARM_UP, Records
+from warptape.stream.edges import FrameDecoder
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 
@@ -28,7 +30,7 @@ class Player:
 
     def __init__(self, instruments: Instruments, rejects: Rejects, vendor: str | None = None) -> None:
         self._instruments, self._rejects = instruments, rejects
-        self._decoders: dict[str, Any] = {}
+        self._decoders: dict[str, FrameDecoder] = {}
         self._feeding: Any = None  # the decoder that has frames to give
         self._time = Timekeeper()
         self._overlap: Overlap | None = Overlap()
@@ -196,22 +198,15 @@ class Player:
         decoder.feed(frames, received_ts)
         return self._drain(decoder)
 
-    def _drain(self, decoder: Any) -> Records:
+    def _drain(self, decoder: FrameDecoder) -> Records:
         parts = []
         while count := decoder.read_into(self._scratch):
             parts.append(self._scratch[:count].copy())
         return _joined(parts)
 
-    def _decoder(self, vendor: str) -> Any:
+    def _decoder(self, vendor: str) -> FrameDecoder:
         if vendor not in self._decoders:
-            if vendor == "polygon":
-                from warptape.connectors.polygon.decoder import PolygonDecoder
-
-                self._decoders[vendor] = PolygonDecoder(self._instruments, self._rejects)
-            else:
-                from warptape.connectors.coinbase.decoder import CoinbaseDecoder
-
-                self._decoders[vendor] = CoinbaseDecoder(self._instruments, self._rejects)
+            self._decoders[vendor] = open_decoder(vendor, self._instruments, self._rejects)
         return self._decoders[vendor]
 
 

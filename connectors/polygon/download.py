@@ -12,6 +12,7 @@ import orjson
 from warptape.connectors.polygon.history import History
 from warptape.connectors.polygon.rest import UNREACHABLE, PolygonRest, RestError
 from warptape.connectors.polygon.series import Period, Series
+from warptape.connectors.replacing import replacing
 from warptape.kernels.errors import WarptapeError
 
 _LEDGER_NAME = "_fetched.json"  # `replay` passes over names that start with an underscore
@@ -53,9 +54,8 @@ class Ledger:
         last_whole = min(period.last, (self.now - _SETTLING).date() - timedelta(1))
         self._files[period.name] = (period.first.isoformat(), last_whole.isoformat(), rows)
         facts = {"version": _LEDGER_VERSION, "split_adjusted": self.series.is_adjusted}
-        unfinished = self._path.with_suffix(".part")
-        unfinished.write_bytes(orjson.dumps(facts | {"scale_day": self.scale_day, "files": self._files}))
-        unfinished.replace(self._path)
+        with replacing(self._path) as unfinished:
+            unfinished.write_bytes(orjson.dumps(facts | {"scale_day": self.scale_day, "files": self._files}))
 
     def _load(self) -> None:
         try:

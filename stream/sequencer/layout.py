@@ -20,7 +20,6 @@ DESK = np.dtype(
         ("next_due_ts", "i8"),  # the earliest end of an open bar
         ("gap_until_ts", "i8"),
         ("book_count", "i8"),
-        ("late_events", "i8"),
         # The batch in hand.
         ("step_count", "i8"),
         ("row_counts", "i8", (OUTPUTS_MAX,)),
@@ -53,7 +52,7 @@ DESK = np.dtype(
         ("bars", "i8"),
     ]
 )
-LASTING = ("greatest_ts", "clock_ts", "next_due_ts", "gap_until_ts", "book_count", "late_events")
+LASTING = ("greatest_ts", "clock_ts", "next_due_ts", "gap_until_ts", "book_count")
 
 INSTRUMENT = np.dtype(
     [

@@ -153,7 +153,6 @@ def _add_tick(desk: Any, event: Any, is_timely: bool, is_whole_event: bool) -> N
     step.values[0], step.values[1] = event.values[0], event.values[1]
     step.values[records.SIDE], step.values[SNAPSHOT_STARTS] = third, fourth
     is_late = (not is_timely or event.ts < desk.clock_ts) and not _is_timeless(event)
-    desk.late_events += is_late and is_whole_event
     add_rows(desk, step, event.ts, event.received_ts, NO_TIME, event.flags, is_late * LATE)
 
 

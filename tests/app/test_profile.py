@@ -9,8 +9,10 @@ from support.command import warptape
 from support.models import lstm_model
 from warptape.connectors.simulator.market import SimulatedMarket
 from warptape.jobs import profiling
+from warptape.kernels.cpu.backend import CpuBackend
+from warptape.kernels.errors import WarptapeError
 from warptape.settings import load_settings
-from warptape.wiring import devices
+from warptape.wiring import devices, engines
 
 WIDE = "z=zscore(mid, range(2, 1026))"
 
@@ -51,6 +53,21 @@ def test_batches_grow_until_they_keep_up(start_s, event_s, expected_s):
 @pytest.mark.parametrize(("subscribe", "expected"), [("T.*", 8000), ("T.BRK.B,Q.BRK.B,T.BRK.A", 2)])
 def test_the_subscriptions_size_the_simulated_market(subscribe, expected):
     assert devices.symbol_count(load_settings("stocks", subscribe=subscribe)) == expected
+
+
+def test_a_feed_whose_features_will_not_fit_is_told_their_size_at_the_start(monkeypatch, caplog):
+    def check(subscribe):
+        features = {"slow": "sma(price, 1000000)"}
+        settings = load_settings(features=features, subscribe=subscribe, device="cpu")
+        engines.check_room_for_feed(engines.open_engine(settings), settings)
+
+    monkeypatch.setattr(CpuBackend, "_spare_bytes", lambda _: 200 << 20)
+    check("T.AAPL,Q.AAPL,T.MSFT")
+    assert "no room" not in caplog.text
+    with pytest.raises(WarptapeError, match=r"no room for the features of 100 instruments: [\d,]+ MB"):
+        check(",".join(f"T.A{number}" for number in range(100)))
+    check("T.*")
+    assert "no room for the features of 8,000 instruments" in caplog.text
 
 
 def test_a_measurement_is_kept_until_the_features_change(monkeypatch, tmp_path):

@@ -144,7 +144,10 @@ def test_a_paced_replay_that_is_stopped_keeps_its_rows_and_says_it_is_incomplete
         (["--out", "frames.jsonl"], "frames.jsonl is both an input and the output"),
         (["--out", "rows.xlsx"], "rows.xlsx"),
         (["--report", "gone/report.json"], "cannot write the report"),
-        (["--model", "frames.jsonl", "--model-inputs", "trend", "--model-window", "3"], "ONNX"),
+        (
+            ["--model", "frames.jsonl", "--model-inputs", "trend", "--model-window", "3"],
+            "frames.jsonl: it is not an ONNX",
+        ),
         (["--kafka", "a b"], "HOST:PORT"),
     ],
 )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from support.models import lstm_model
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import SECOND_NS
 from warptape.settings import load_settings
@@ -91,13 +92,13 @@ def test_without_features_the_standard_set_applies(config):
 
 
 def test_paths_in_a_file_are_relative_to_it_and_those_in_flags_are_not(config, tmp_path):
-    (tmp_path / "m.onnx").write_bytes(b"weights")
+    (tmp_path / "m.onnx").write_bytes(weights := lstm_model(1))
     path = config(
         f'out = "rows.csv"\n{FEATURES}[models.score]\nfile = "m.onnx"\ninputs = ["fast"]\nwindow = 3'
     )
     settings = load_settings(path, report="report.json", model_window=9)
     (model,) = settings.feature_set().outputs[0].models
-    assert (model.name, model.onnx, model.window) == ("score", b"weights", 9)
+    assert (model.name, model.onnx, model.window) == ("score", weights, 9)
     assert (settings.out, settings.report) == (str(tmp_path / "rows.csv"), Path("report.json"))
 
 
@@ -141,7 +142,7 @@ def test_a_file_saved_with_a_byte_order_mark_reads_the_same(config):
         ("a = " + "[" * 5000, "nested too deeply"),
         ("[features]", "there are no features"),
         ("[outputs.a]", "the output 'a' has no features"),
-        ('[models.m]\nfile = "gone.onnx"\ninputs = ["a"]', "gone.onnx: No such file"),
+        ('[models.m]\nfile = "gone.onnx"\ninputs = ["a"]\nwindow = 3', "gone.onnx: No such file"),
     ],
     ids=lambda value: value[:20],
 )
@@ -152,7 +153,8 @@ def test_a_mistake_in_the_file_is_named(config, text, message):
 def test_a_mistake_elsewhere_is_named_as_it_was_written(monkeypatch):
     assert refusal(max_batch=0).startswith("--max-batch is 0")
     assert refusal(http="8080").startswith("--http is '8080': write HOST:PORT")
-    assert refusal(model="m.onnx") == "--model-inputs is needed"
+    assert refusal(model="m.onnx", model_window=3) == "--model-inputs is needed"
+    assert refusal(model="m.onnx", model_inputs="a").startswith("--model-window")
     assert "shipped ones are" in refusal("stonks")
     monkeypatch.setenv("WARPTAPE_LIMITS__INSTRUMENTS", "many")
     assert refusal().startswith("WARPTAPE_LIMITS__INSTRUMENTS is 'many'")

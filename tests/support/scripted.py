@@ -168,6 +168,3 @@ class LiveRun:
                 if self.task.done():
                     self.task.result()
                 await asyncio.sleep(0.01)
-
-    async def until_count(self, kind, count):
-        await self.until(lambda: len(self.events(kind)) >= count)

@@ -12,7 +12,11 @@ const DECADES_S = [1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1, 10, 100, 1000];
 
 const axis = (more) =>
   ({ gridcolor: GRID, zeroline: false, fixedrange: true, automargin: true, ticklabelstandoff: 4, ...more });
-const timeAxis = (more) => axis({ type: "date", nticks: 5, tickformat: "%H:%M:%S", ...more });
+const TIME_FORMATS = [
+  { dtickrange: [null, 999], value: "%H:%M:%S.%L" },
+  { dtickrange: [1000, null], value: "%H:%M:%S" },
+];
+const timeAxis = (more) => axis({ type: "date", nticks: 5, tickformatstops: TIME_FORMATS, ...more });
 const durationAxis = (more) =>
   axis({ type: "log", tickvals: DECADES_S, ticktext: DECADES_S.map(duration), ...more });
 const line = (name, color, x, y, more) =>

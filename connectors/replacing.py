@@ -1,4 +1,4 @@
-"""Result files, which are whole or absent."""
+"""Files that are whole or absent."""
 
 import secrets
 from collections.abc import Iterator
