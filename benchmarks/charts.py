@@ -29,7 +29,9 @@ def bars(rows: Rows) -> Figure:
             OURS if re.match("warptape|[CG]PU|one core|all cores", name) else PEERS for name in subjects
         ]
         drawn = axes.barh(subjects, [float(row["value"]) for row in found], color=colours)
-        axes.bar_label(drawn, lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}", padding=3)
+        axes.bar_label(
+            drawn, fmt=lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}", padding=3
+        )
         axes.set(xticks=[], xmargin=0.15, frame_on=False)
         axes.set_title(f"{measure} ({unit})", loc="left", fontsize=10)
         axes.invert_yaxis()
