@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationInfo, field_validator
 
+from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.features.spec import ModelSpec, OutputSpec, Trigger
 from warptape.settings.values import DurationNs, FilePath, Names, PositiveDurationNs, Section, locate
 
@@ -40,7 +41,9 @@ class ModelSection(Section):
     def spec(self, name: str) -> ModelSpec:
         from warptape.stream.models import read_model
 
-        return ModelSpec(name, read_model(self.file), **self.model_dump(exclude={"file"}))
+        symbols = self.symbols and tuple(map(canonical_symbol, self.symbols))
+        keys = self.model_dump(exclude={"file", "symbols"})
+        return ModelSpec(name, read_model(self.file), symbols=symbols, **keys)
 
 
 class OutputSection(Section):

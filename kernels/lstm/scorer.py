@@ -146,6 +146,8 @@ def _check_settings(spec: ModelSpec) -> None:
         raise WarptapeError("name the features that are its inputs")
     if spec.mode != "carried" and not 1 <= spec.window <= WINDOW_MAX:
         raise WarptapeError(f"its window must be from 1 to {WINDOW_MAX} steps, not {spec.window}")
+    if spec.symbols is not None and not spec.symbols:
+        raise WarptapeError("its list of symbols is empty: leave it out to score them all")
     if spec.resident and not 0 < len(spec.symbols or ()) <= _RESIDENT_SYMBOLS_MAX:
         raise WarptapeError(f"a resident model must name its symbols, at most {_RESIDENT_SYMBOLS_MAX}")
 

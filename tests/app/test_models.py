@@ -140,3 +140,14 @@ def test_the_service_swaps_weights_says_which_scored_and_goes_on_after_a_restart
     expected = np.concatenate([wanted(rows, MODEL)[:100], wanted(rows, OTHER)[100:]])
     assert_allclose(column(rows, "score"), expected, atol=tolerance, rtol=0)
     assert api.replay("state", device=device).to_pylist() == rows
+
+
+def test_a_models_symbols_may_be_spelt_as_the_vendor_does(frames, tmp_path):
+    (tmp_path / "pairs.csv").write_text(
+        "symbol,timestamp,price,size\n" + "".join(f"X:BTCUSD,{1704205800 + n},{50 + n},1\n" for n in range(9))
+    )
+    model = {"file": "model.onnx", "inputs": list(FEATURES), "window": 5, "symbols": ["X:BTCUSD"]}
+    rows = api.replay("pairs.csv", FEATURES, models={"score": model}).to_pylist()
+    assert_allclose(column(rows, "score"), wanted(rows, MODEL), atol=1e-5, rtol=0)
+    with pytest.raises(api.WarptapeError, match="list of symbols is empty"):
+        api.replay("pairs.csv", FEATURES, models={"score": model | {"symbols": []}})

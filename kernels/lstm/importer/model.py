@@ -1,6 +1,8 @@
 """From an ONNX file to a Network, with one example of what it must score."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -26,7 +28,7 @@ logger = logging.getLogger(__name__)
 UNITS_MAX = 1024
 INPUTS_MAX = 1024
 _ELEMENTS_MAX = 2**22
-_CARRIED_EXAMPLE_STEPS = 8
+_CARRIED_EXAMPLE_STEPS, _CARRIED_TRIAL_STEPS = 8, 513
 _AXES = ("bti", "tbi", "bit", "ti", "bi")
 """The orders in which the input may hold batch, time and inputs."""
 
@@ -51,7 +53,12 @@ def import_model(data: bytes, inputs: int, window: int | None) -> Imported:
     for axes in _AXES:
         if len(_sizes(given[0]) or axes) == len(axes):
             try:
-                return _Reading(model, given, axes, inputs, window).imported()
+                imported = _Reading(model, given, axes, inputs, window, _CARRIED_EXAMPLE_STEPS).imported()
+                if window is None:
+                    _check_carries(
+                        imported.network, _Reading(model, given, axes, inputs, None, _CARRIED_TRIAL_STEPS)
+                    )
+                return imported
             except WarptapeError as error:
                 errors.append(error)
             except Exception as error:  # onnx's operators raise all sorts on shapes that do not fit
@@ -75,9 +82,10 @@ class _Reading:
         axes: str,
         inputs: int,
         window: int | None,
+        carried_steps: int,
     ) -> None:
         self._model, self._given, self._inputs, self._window = model, given, inputs, window
-        free = {"b": 1, "t": window or _CARRIED_EXAMPLE_STEPS, "i": inputs}
+        free = {"b": 1, "t": window or carried_steps, "i": inputs}
         declared = _sizes(given[0]) or [0] * len(axes)
         sizes = {axis: size or free[axis] for axis, size in zip(axes, declared, strict=True)}
         self._shape = [sizes.get(axis, 1) for axis in "tbi"]
@@ -93,6 +101,13 @@ class _Reading:
             self._symbols[entry.name] = vectors(places, self._builder.variables(1)).reshaped(*places.shape)
 
     def imported(self) -> Imported:
+        network, chosen, states = self.traced()
+        for name in states:
+            logger.info("The model's output %r is the LSTM's own state, and gives no column", name)
+        return Imported(network, *self._example(network, chosen))
+
+    def traced(self) -> tuple[Network, dict[str, NDArray[np.bool_]], list[str]]:
+        """The network, the elements of each output that it scores, and the outputs that it leaves out."""
         steps, _, inputs = self._shape
         states = range(inputs, inputs + len(self._given) - 1)
         tracer = Tracer(self._model, self._builder, self._symbols, states)
@@ -109,7 +124,7 @@ class _Reading:
         if self._window not in (None, steps):
             raise WarptapeError(f"it was exported for a window of exactly {steps} steps, not {self._window}")
         _check_weights(network)
-        return Imported(network, *self._example(network, chosen))
+        return network, chosen, [name for name in outputs if name not in scores]
 
     def _is_state(self, output: Symbolic) -> bool:
         return self._builder.is_before_head(output.formulas.take(np.unique(output.columns)))
@@ -142,9 +157,22 @@ class _Reading:
         return windows[:, -1].astype(np.float64), np.concatenate(scores)
 
 
+def _check_carries(network: Network, longer: _Reading) -> None:
+    """A carried state stands for a sequence of any length, so the graph must do the same to a longer one."""
+    with suppress(WarptapeError):
+        if all(map(np.array_equal, _weights(network), _weights(longer.traced()[0]))):
+            return
+    raise WarptapeError(
+        "what it does depends on the length of its input, so it needs a window, not a carried state"
+    )
+
+
+def _weights(network: Network) -> Iterator[NDArray]:
+    return chain([network.centre, network.scale, network.packed_head()[1]], *network.layers)
+
+
 def _check_weights(network: Network) -> None:
     if network.units > UNITS_MAX:
         raise WarptapeError(f"it has a layer of {network.units} units, over the limit of {UNITS_MAX}")
-    arrays = [network.centre, network.scale, network.packed_head()[1]]
-    if not all(np.isfinite(array).all() for array in chain(arrays, *network.layers)):
+    if not all(np.isfinite(array).all() for array in _weights(network)):
         raise WarptapeError("some of its weights are NaN or infinite")

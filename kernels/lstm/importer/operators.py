@@ -50,6 +50,13 @@ def _multiply(builder: NetworkBuilder, left: Any, right: Any) -> Any:
     return builder.multiply(left, right) if isinstance(right, Symbolic) else left.scaled(right)
 
 
+def _divide(call: Call) -> Symbolic:
+    divisor = call.constant(1)
+    if not divisor.all():
+        raise WarptapeError("it divides by 0, as when an input never varied in training")
+    return call.arguments[0].scaled(1 / divisor)
+
+
 def _greater(builder: NetworkBuilder, left: Any, right: Any) -> Symbolic:
     return builder.activate(_subtract(left, right), Activation.POSITIVE)
 
@@ -196,7 +203,7 @@ OPERATORS: dict[str, Callable[[Call], Symbolic | tuple[Symbolic, ...]]] = {
     "Add": lambda call: _add(*call.arguments),
     "Sub": lambda call: _subtract(*call.arguments),
     "Mul": lambda call: _multiply(call.builder, *call.arguments),
-    "Div": lambda call: call.arguments[0].scaled(1 / call.constant(1)),
+    "Div": _divide,
     "Neg": lambda call: call.arguments[0].scaled(-1),
     "Greater": lambda call: _greater(call.builder, *call.arguments),
     "Less": lambda call: _greater(call.builder, *reversed(call.arguments)),

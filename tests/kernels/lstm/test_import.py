@@ -169,6 +169,10 @@ REFUSED = {
     "initial_c is not zero": with_lstm_inputs(c=np.ones((1, 1, 5), np.float32)),
     "peepholes": with_lstm_inputs(p=np.ones((1, 15), np.float32)),
     "operator Sin": followed_by(make_node("Sin", ["score"], ["end"])),
+    "Div node 'end' .* must be a constant": followed_by(
+        make_node("Div", ["unit", "score"], ["end"]), unit=np.float32(1)
+    ),
+    "divides by 0": preceded_by(make_node("Div", ["window", "by"], ["start"]), by=np.float32([1, 0, 1])),
     "NaN or infinite": followed_by(make_node("Mul", ["score", "bad"], ["end"]), bad=np.float32("nan")),
     "Tanh node .* before an LSTM": preceded_by(make_node("Tanh", ["window"], ["start"])),
     "treats the steps of a window differently": preceded_by(
@@ -191,6 +195,26 @@ REFUSED = {
 def test_what_is_unsupported_is_refused_by_name(message):
     with pytest.raises(WarptapeError, match=f"model 'score': .*{message}"):
         score(REFUSED[message], np.zeros((WINDOW, 3)))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        reading("eighth", make_node("Gather", ["every0", "at"], ["eighth"]), at=7),
+        preceded_by(
+            make_node("Slice", ["window", "back", "far", "zero"], ["start"]), back=[-16], far=[2**62]
+        ),
+        followed_by(
+            make_node("Shape", ["window"], ["steps"], end=1),
+            make_node("Cast", ["steps"], ["count"], to=1),
+            make_node("Div", ["score", "count"], ["end"]),
+        ),
+    ],
+    ids=["fixed step", "cropped", "divided by length"],
+)
+def test_a_graph_that_depends_on_its_length_cannot_carry_a_state(model):
+    with pytest.raises(WarptapeError, match="depends on the length of its input"):
+        score(model, np.zeros((20, 3)), mode="carried")
 
 
 def test_a_misread_graph_is_caught_by_the_reference_evaluator(monkeypatch):
