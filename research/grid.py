@@ -54,7 +54,10 @@ class Grid:
         only = {name: values[0] for name, values in self.values.items() if len(values) == 1}
         if missing := [name for name in self.values if name not in chosen and name not in only]:
             raise WarptapeError(f"choose a value for {', '.join(missing)}, or give a sweep's results")
-        return {name: _read_values(name, [{**only, **chosen}[name]])[0] for name in self.values}
+        found = {name: _read_values(name, [{**only, **chosen}[name]]) for name in self.values}
+        if several := [name for name, values in found.items() if len(values) > 1]:
+            raise WarptapeError(f"choose one value for {several[0]}, not a list")
+        return {name: values[0] for name, values in found.items()}
 
 
 def _read_values(name: str, given: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.expression import Axis, Expr, lanes_allowed
 from warptape.research.grid import SETS_MAX, Grid, Value
 from warptape.research.history import History, read_formula
-from warptape.research.strategy import POSITION, Strategy
+from warptape.research.strategy import POSITION, STOPS, Strategy
 
 
 def swept_position(history: History, strategy: Strategy, grid: Grid) -> tuple[Expr, list[Axis]]:
@@ -21,6 +21,10 @@ def swept_position(history: History, strategy: Strategy, grid: Grid) -> tuple[Ex
     usual = lanes_allowed.set(SETS_MAX)
     try:
         position = read_formula(scope, POSITION, "strategy")
+        for key in STOPS:
+            distance = getattr(strategy, key) and read_formula(scope, f"strategy_{key}", f"strategy.{key}")
+            if distance and distance.value is not None and (distance.value <= 0).any():
+                raise WarptapeError(f"strategy.{key} is a distance in price, so it must be above 0")
     except WarptapeError as error:
         unknown = "is not an input or a feature"
         raise WarptapeError(

@@ -9,7 +9,7 @@ from warptape.kernels.errors import WarptapeError
 
 POSITION = "position"
 """The feature that a strategy becomes."""
-_STOPS = ("stop_loss", "take_profit", "trailing_stop")
+STOPS = ("stop_loss", "take_profit", "trailing_stop")
 
 Formula = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
 
@@ -68,7 +68,7 @@ class Strategy(_Table):
         """The user's features, then the rules as features, then `position`."""
         self._check()
         given = {
-            key: getattr(self, key) for key in (POSITION, "entry", "exit", "exit_long", "exit_short", *_STOPS)
+            key: getattr(self, key) for key in (POSITION, "entry", "exit", "exit_long", "exit_short", *STOPS)
         }
         rules = {f"strategy_{key}": text for key, text in given.items() if text is not None}
         rules = {POSITION: rules["strategy_position"]} if [*rules] == ["strategy_position"] else rules
@@ -86,7 +86,7 @@ class Strategy(_Table):
             names = [("strategy_exit", f"strategy_exit_{side}") for side in ("long", "short")]
             exits = [" | ".join(f"fill_null({x}, 0)" for x in pair if x in rules) or "0" for pair in names]
         legs = [f"{weight!r} * close[{symbol!r}]" for symbol, weight in self.legs.items()]
-        stops = [f"{key}=strategy_{key}" for key in _STOPS if f"strategy_{key}" in rules]
+        stops = [f"{key}=strategy_{key}" for key in STOPS if f"strategy_{key}" in rules]
         return f"hold({', '.join([' + '.join(legs) or 'close', entry, *exits, *stops])})"
 
     def _check(self) -> None:

@@ -46,8 +46,9 @@ def sweep(
         pq.write_table(results := run_sweep(paths, settings, ray), unfinished)
     log.info("wrote %s rows to %s", f"{len(results):,}", out)
     parameters = list(settings.strategy.grid)
+    subject = f"{by}, as means over the symbols" if "symbol" in results.column_names else by
     for row in best_of_folds(results, parameters, by) or ranked(results, parameters, by)[:1].to_pylist():
-        log.info("best by %s: %s", by, _described(row))
+        log.info("best by %s: %s", subject, _described(row))
 
 
 @with_settings(_OPTION["bar"], *FILE_OPTIONS)
@@ -122,5 +123,5 @@ def _values(definitions: list[str] | None) -> dict[str, Any]:
 
 def _described(row: Mapping[str, Any]) -> str:
     return ", ".join(
-        f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={value}" for key, value in row.items()
+        f"{key}={value:.10g}" if isinstance(value, float) else f"{key}={value}" for key, value in row.items()
     )

@@ -41,12 +41,11 @@ def open_history(inputs: Sequence[Any], settings: Settings) -> History:
         raise WarptapeError("[strategy] works on the features at the top of its file: leave out [outputs]")
     outputs = {} if settings.strategy.model_fields_set else settings.all_outputs()
     name, output = next(iter(outputs.items()), (MAIN_OUTPUT, settings))
+    spec = output.spec(name)
+    if settings.strategy.model_fields_set and "on" not in settings.model_fields_set:
+        spec = replace(spec, on="bar")  # or a model swept on bars would step at every tick once live
     features = FeatureSet(
-        (output.spec(name),),
-        settings.functions,
-        settings.grace,
-        settings.calendar,
-        settings.limits.book_levels,
+        (spec,), settings.functions, settings.grace, settings.calendar, settings.limits.book_levels
     )
     reading = settings.model_dump(include={"symbol", "timezone", "columns"})
     return History(inputs, features, reading, settings.limits.instruments)
@@ -64,7 +63,10 @@ def run_sweep(inputs: Sequence[Any], settings: Settings, ray: str | None) -> pa.
             "sweeping %s sets over %s bars on the %s", f"{sweep.grid.size:,}", f"{bars:,}", device.upper()
         )
         facts = {"version": _RESULTS_VERSION, "bar_ns": settings.bar}
-        return sweep.run(cluster).replace_schema_metadata({"warptape": json.dumps(facts)})
+        results = sweep.run(cluster).replace_schema_metadata({"warptape": json.dumps(facts)})
+    if not results["trades"].to_numpy().any():
+        log.warning("no set ever traded: does the position need trades or quotes, as vwap() does?")
+    return results
 
 
 def open_dataset(inputs: Sequence[Any], settings: Settings, device: Device | None = None) -> Dataset:
@@ -123,11 +125,12 @@ def choose_sets(
     if facts.get("bar_ns", settings.bar) != settings.bar:
         raise WarptapeError(f"the results are of other bars: give --bar {_length(facts['bar_ns'])}")
     grid = Grid(settings.strategy.grid)
-    best = (
-        [{}]
-        if results is None
-        else ranked(results, [*grid.values], by).select([*grid.values])[:count].to_pylist()
-    )
+    best: list[dict[str, Any]] = [{}]
+    if results is not None:
+        top = ranked(results, [*grid.values], by)[:count]
+        if not top[by][0].is_valid:
+            raise WarptapeError(f"no set in the results has a {by}, so none is the best: did any trade?")
+        best = top.select([*grid.values]).to_pylist()
     chosen = [grid.check_set({**each, **fixed}) for each in best]
     return list({tuple(each.values()): each for each in chosen}.values())
 
@@ -136,7 +139,8 @@ def live_configuration(config: Path, settings: Settings, chosen: Mapping[str, Va
     """The strategy's file, with its rules as features on bars, and without what is for research."""
     import tomli_w
 
-    features, functions = live_formulas(open_history([], settings), settings.strategy, chosen)
+    history = open_history([], settings)
+    features, functions = live_formulas(history, settings.strategy, chosen)
     tree = tomllib.loads(config.read_text(encoding="utf-8-sig"))
     tree = {
         key: value for key, value in tree.items() if key not in ("strategy", "labels", "conflate", "model")
@@ -144,8 +148,9 @@ def live_configuration(config: Path, settings: Settings, chosen: Mapping[str, Va
     tree |= {"on": "bar", "bar": _length(settings.bar), "features": features} | (
         {"functions": functions} if functions else {}
     )
-    for name, model in settings.models.items():  # the new file may be in another folder
-        tree.setdefault("models", {}).setdefault(name, {})["file"] = str(model.file.resolve())
+    for name, model in settings.models.items():  # the new file has another trigger, and maybe folder
+        pinned = {"file": str(model.file.resolve()), "on": model.on or history.output.on}
+        tree.setdefault("models", {})[name] = model.model_dump(mode="json", exclude_unset=True) | pinned
     return tomli_w.dumps(tree)
 
 

@@ -37,7 +37,7 @@ def report_page(backtests: Sequence[Backtest], results: pa.Table | None, by: Mea
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> str:
     def cells(tag: str, values: Any) -> str:
-        texts = ("" if x is None else f"{x:,.6g}" if isinstance(x, float) else str(x) for x in values)
+        texts = ("" if x is None else f"{x:,.10g}" if isinstance(x, float) else str(x) for x in values)
         return f"<tr>{''.join(f'<{tag}>{escape(text)}</{tag}>' for text in texts)}</tr>"
 
     return f"<table>{cells('th', rows[0])}{''.join(cells('td', row.values()) for row in rows)}</table>"

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from warptape.kernels.errors import WarptapeError
 from warptape.research.markets import BASIS_POINT, Floats, Market, unit_cost
 from warptape.research.strategy import Strategy
 
@@ -52,6 +55,10 @@ class Trader:
         self._bar, self._order = -1, _Order(0.0)
         self._held = self._cash = self._signal = self._volume_left = 0.0
         self._entries = [0.0] * len(market.legs)
+        self._volumes = np.nan_to_num(market.bars["volume"])  # an unknown volume fills nothing
+        for symbol, volumes in zip(market.legs, self._volumes, strict=True):
+            if self._rules.volume_share and not volumes.any():
+                raise WarptapeError(f"strategy.backtest.volume_share: the bars of {symbol} have no volume")
 
     def trade(self, exposure_allowed: float) -> None:
         """Work the order, and then the stop and the target, through the next bar."""
@@ -61,7 +68,7 @@ class Trader:
         if (share := self._rules.volume_share) is None:
             self._volume_left = math.inf
         else:
-            volumes = zip(self._market.bars["volume"][:, self._bar], self._weights, strict=True)
+            volumes = zip(self._volumes[:, self._bar], self._weights, strict=True)
             self._volume_left = self._in_lots(min(share * volume / abs(weight) for volume, weight in volumes))
         price = self._work_order(opening, exposure_allowed) if self._order.target != self._held else opening
         if self._held and (self._rules.stop_bps or self._rules.target_bps):

@@ -51,7 +51,7 @@ def summary(before: Floats, parts: list[Floats], bars: int, bars_per_year: float
 
 def sharpe(pnl: Floats, squares: Floats | float, bars: int, bars_per_year: float) -> Floats:
     """The mean gain of a bar over the gains' sample deviation, annualised. Null where they are all equal."""
-    scatter = squares - pnl * pnl / bars
     with np.errstate(all="ignore"):
+        scatter = squares - pnl * pnl / bars
         ratio = pnl / bars * np.sqrt(bars_per_year * (bars - 1) / scatter)
     return np.where(scatter > 1e-12 * squares, ratio, np.nan)

@@ -16,7 +16,7 @@ from warptape.research.grid import METRICS, SETS_MAX, Grid
 from warptape.research.history import History
 from warptape.research.markets import Market, bars_per_year, read_markets, unit_cost
 from warptape.research.signals import swept_position
-from warptape.research.strategy import Strategy
+from warptape.research.strategy import Strategy, WalkForward
 from warptape.research.sweep.account import Floats
 from warptape.research.sweep.devices import Cpu, Gpu
 from warptape.research.sweep.running import Job, Sets, run_sets
@@ -46,7 +46,8 @@ class Sweep:
             raise WarptapeError(
                 f"sets, symbols and folds multiply to {rows:,} rows; the limit is {SETS_MAX:,}"
             )
-        self.jobs = {market.name: _job(program, market, strategy) for market in markets}
+        cuts_ts = _cuts_ts(markets, strategy.walk_forward)
+        self.jobs = {market.name: _job(program, market, strategy, cuts_ts) for market in markets}
 
     def run(self, cluster: Cluster | None = None) -> pa.Table:
         sets = np.arange(self.grid.size)
@@ -110,11 +111,23 @@ def open_cuda() -> Any:
     return Cuda(1.0)
 
 
-def _job(program: Program, market: Market, strategy: Strategy) -> Job:
+def _cuts_ts(markets: list[Market], walk: WalkForward) -> list[int]:
+    """The first bar of each part but the first. Symbols share them, or one would train on another's test."""
+    if not walk.folds:
+        return []
+    ts, parts = np.unique(np.concatenate([market.ts for market in markets])), walk.train + walk.folds
+    if len(ts) < parts:
+        raise WarptapeError(f"strategy.walk_forward needs {parts} parts, but there are {len(ts)} bars")
+    cuts_ts = [int(ts[len(ts) * part // parts]) for part in range(1, parts)]
+    for fold, cut_ts in enumerate(cuts_ts[walk.train - 1 :], 1):
+        log.info(
+            "fold %d is out of sample from the bar that ends %sZ", fold, np.datetime64(cut_ts // 10**9, "s")
+        )
+    return cuts_ts
+
+
+def _job(program: Program, market: Market, strategy: Strategy, cuts_ts: list[int]) -> Job:
     walk, count = strategy.walk_forward, len(market.ts)
-    parts = walk.train + walk.folds if walk.folds else 1
-    if count < parts:
-        raise WarptapeError(f"strategy.walk_forward needs {parts} parts, but {market.name} has {count} bars")
     windows = []
     for test in range(walk.train, walk.train + walk.folds):
         windows += [range(0 if walk.anchored else test - walk.train, test), range(test, test + 1)]
@@ -125,7 +138,7 @@ def _job(program: Program, market: Market, strategy: Strategy) -> Job:
         )
     costs = unit_cost(strategy, sum(map(abs, market.legs.values())), market.gross("open"))
     prices = np.column_stack([market.price("open"), market.price("close"), costs])
-    edges = [count * part // parts for part in range(parts + 1)]
+    edges = [0, *np.searchsorted(market.ts, cuts_ts).tolist(), count]
     given = market.columns.astype(strategy.dtype, copy=False)
     return Job(
         program,

@@ -139,3 +139,15 @@ def test_a_set_is_not_moved_to_other_bars_unnoticed(caplog):
         warptape.backtest(random_bars(), CROSSOVER, results=results)
     warptape.backtest(random_bars()[::5], CROSSOVER, parameters={"fast": 2, "slow": 3})
     assert "set it to '300s' before going live" in caplog.text
+
+
+def test_a_volume_that_is_unknown_fills_nothing():
+    bars = [flat(10), flat(11, None), flat(12)]
+    assert fills(run(bars, "1000", volume_share=0.5)) == [("signal", 50, 12)]
+    with pytest.raises(warptape.WarptapeError, match="the bars of A have no volume"):
+        run([flat(10, None), flat(11, None)], "1000", volume_share=0.5)
+
+
+def test_a_chosen_parameter_is_one_value():
+    with pytest.raises(warptape.WarptapeError, match="one value for fast"):
+        warptape.backtest(random_bars(), CROSSOVER, parameters={"fast": [5, 10], "slow": 30})

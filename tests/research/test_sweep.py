@@ -5,6 +5,7 @@ from importlib.resources import files
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import tomli_w
@@ -89,7 +90,7 @@ def live_rows(data, config, row, folder):
     live["features"] |= {"opening": "open", "closing": "close"}
     (folder / "live.toml").write_text(tomli_w.dumps(live))
     rows = warptape.replay(data, config=folder / "live.toml", device="cpu")
-    return {symbol: rows.filter(pa.compute.field("symbol") == symbol).to_pydict() for symbol in "AB"}
+    return {symbol: rows.filter(pc.field("symbol") == symbol).to_pydict() for symbol in "AB"}
 
 
 @pytest.mark.parametrize("pattern", ["AMD*", "DBB*", "FXY*", "SPY*", "btc*"])
@@ -113,7 +114,7 @@ def test_the_command_gives_a_row_for_each_set_and_symbol(tmp_path):
         *itertools.product("AB", [5, 10, 20, 30], range(30, 70, 10))
     ]
     assert rows[16:].drop_columns("symbol") == sweep(two_legs()[1])
-    assert "best by sharpe: fast=" in result.stderr
+    assert "best by sharpe, as means over the symbols: fast=" in result.stderr
 
 
 def test_a_spread_trades_as_its_live_configuration_signals(tmp_path):
@@ -184,6 +185,17 @@ def test_walk_forward_reports_each_window(anchored):
         assert plain_summary(*(x[test : test + 200] for x in both)) == metrics(row, "oos_")
 
 
+def test_symbols_share_the_times_of_their_folds():
+    """B's bars all fall in the first test part, so a choice made in sample must not see them."""
+    bars = [random_bars("A", 900), random_bars("B", 900, seed=2)[300:600]]
+    results = sweep(bars, walk_forward={"folds": 2, "train": 1}).to_pandas().groupby(["symbol", "fold"])
+    alone = sweep(bars[1]).to_pandas()
+    first, second = results.get_group(("B", 1)), results.get_group(("B", 2))
+    assert first["trades"].sum() == second["oos_trades"].sum() == 0
+    assert first["sharpe"].isna().all()
+    assert first["oos_pnl"].tolist() == second["pnl"].tolist() == alone["pnl"].tolist()
+
+
 def test_a_grid_may_be_wider_than_a_live_row():
     bars = random_bars(count=400)
     results = sweep(bars, grid={"fast": range(2, 72), "slow": range(30, 100)})
@@ -252,6 +264,8 @@ def test_nvidias_compiler_takes_the_source(config, dtype):
         ({"position": "microseconds() + fast + slow", "dtype": "float32"}, "float32 cannot"),
         ({"entry": "1"}, "either position, or entry"),
         ({"legs": {"A": 1, "C": -1}}, "no bars of C"),
+        ({"stop_loss": -0.02}, "stop_loss is a distance in price"),
+        ({"take_profit": "fast - 5"}, "take_profit is a distance in price"),
         ({"comission": 1}, "did you mean commission"),
         ({"memory_budget": 100}, "memory_budget is too small"),
     ],
@@ -275,6 +289,17 @@ def test_unsorted_or_repeated_bars_are_refused(tables, message):
         sweep([random_bars().take(rows) for rows in tables])
 
 
+def test_a_strategy_that_never_trades_has_no_best_set(caplog):
+    bars, strategy = (
+        random_bars(count=50),
+        {"position": "units * (close > vwap())", "grid": {"units": [1, 2]}},
+    )
+    results = sweep(bars, strategy)
+    assert "no set ever traded" in caplog.text
+    with pytest.raises(WarptapeError, match="none is the best"):
+        warptape.backtest(bars, strategy, results=results)
+
+
 def test_a_position_may_be_a_parameter_alone():
     bars = random_bars(count=3)
     move = bars["close"][2].as_py() - bars["open"][1].as_py()
@@ -283,12 +308,14 @@ def test_a_position_may_be_a_parameter_alone():
     assert sweep(bars[:1], strategy)["sharpe"].to_pylist() == [None, None]
 
 
-def test_a_strategy_may_read_a_models_score(tmp_path):
+@pytest.mark.parametrize(("trigger", "steps_on"), [({}, "bar"), ({"on": "trade"}, "trade")])
+def test_a_models_score_steps_alike_in_a_sweep_and_live(tmp_path, trigger, steps_on):
     model = {"file": str(files("warptape.configs") / "demo.onnx"), "inputs": ["move"] * 4, "window": 16}
     strategy = {"position": "sign(score - ema(score, n))", "grid": {"n": [3, 9]}, "bars_per_year": 1}
-    config = {"features": {"move": "10 * diff(close)"}, "models": {"score": model}, "strategy": strategy}
-    bars = random_bars(count=300)
-    for row in warptape.sweep(bars, **config, device="cpu").to_pylist():
+    config = {"features": {"move": "10 * diff(price)"}, "models": {"score": model}, "strategy": strategy}
+    config, bars = config | trigger, ticks()
+    for row in warptape.sweep(bars, **config, device="cpu").filter(pc.field("symbol") == "A").to_pylist():
         live = live_rows(bars, config, row, tmp_path)["A"]
+        assert tomllib.loads((tmp_path / "live.toml").read_text())["models"]["score"]["on"] == steps_on
         assert plain_summary(*plain_gains(live["position"], live["opening"], live["closing"])) == metrics(row)
         assert row["trades"] > 20
