@@ -41,6 +41,10 @@ class Conversation(ABC):
     def event_ts(self, frame: bytes) -> int | None:
         """The time of an event in a data frame, found cheaply: enough to measure lag."""
 
+    def without_key(self, text: str) -> str:
+        """The server's words, made fit for logs and the journal."""
+        return text
+
     def subscribe(self, topics: Iterable[str]) -> None:
         """Replace the subscriptions, on this connection and on later ones."""
         earlier, self.wanted = self.wanted, self._checked(topics)

@@ -37,6 +37,13 @@ class Listener(Protocol):
     def on_lost(self, reason: str) -> None: ...
 
 
+class _ConnectHere(connect):
+    """Follows no redirect, as the key would then go to a server that the user did not name."""
+
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc
+
+
 class Link:
     def __init__(
         self, settings: FeedSettings, conversation: Conversation, listener: Listener, status: FeedStatus
@@ -57,6 +64,7 @@ class Link:
         while True:
             began, frames = time.monotonic(), self._status.frames
             fault = await self._connect_once()
+            fault = fault._replace(reason=self._conversation.without_key(fault.reason))
             if fault.remedy == "stop":
                 raise WarptapeError(f"{self._settings.address}: {fault.reason}")
             lasted = time.monotonic() - began > longest_s
@@ -80,7 +88,7 @@ class Link:
         self._conversation.open()
         self._shown = None
         try:
-            socket = await connect(
+            socket = await _ConnectHere(
                 self._settings.url,
                 create_connection=partial(FeedSocket, on_read=self._on_read),  # type: ignore[arg-type]
                 compression=None,
@@ -94,7 +102,7 @@ class Link:
             return Fault("this is not a ws:// or wss:// address", "stop")
         except InvalidStatus as error:
             code = error.response.status_code
-            is_final = code in (401, 403, 404) and not self.has_streamed
+            is_final = code in (301, 308, 401, 403, 404) and not self.has_streamed
             return Fault(f"the server answered HTTP {code}", "stop" if is_final else "reconnect")
         except (OSError, EOFError, WebSocketException) as error:
             return self._conversation.fault or Fault(f"cannot connect: {str(error) or 'timed out'}")

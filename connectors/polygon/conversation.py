@@ -13,6 +13,7 @@ from warptape.kernels.errors import WarptapeError
 log = logging.getLogger(__name__)
 
 TOPICS_PER_MESSAGE = 1000
+_REAL_KEY_LENGTH_MIN = 16  # a shorter one, such as "any" for the simulator, may be part of a tick
 _STATUS = b'"status"'
 _RARE_LETTER = ord("u")  # no key of a tick has it, and one byte is found far sooner than a word
 _TOPIC = re.compile(r"[A-Za-z0-9]+\.[^\s,]+")
@@ -24,11 +25,14 @@ class PolygonConversation(Conversation):
 
     def __init__(self, topics: Iterable[str], api_key: str) -> None:
         self._api_key = api_key
+        self._secret = api_key.encode() if len(api_key) >= _REAL_KEY_LENGTH_MIN else None
         super().__init__(topics)
 
     def receive(self, frames: list[bytes]) -> list[bytes]:
-        data = []
+        data, secret = [], self._secret
         for frame in frames:
+            if secret:
+                frame = frame.replace(secret, b"[key]")
             if _RARE_LETTER not in frame or _STATUS not in frame:
                 data.append(frame)
             elif rest := self._take_statuses(frame):
@@ -41,12 +45,15 @@ class PolygonConversation(Conversation):
         found = _EVENT_TIME_MS.search(frame)
         return int(found[1]) * 1_000_000 if found else None
 
+    def without_key(self, text: str) -> str:
+        return re.sub(rf"(?<!\w){re.escape(self._api_key)}(?!\w)", "[key]", text)
+
     def _take_statuses(self, frame: bytes) -> bytes | None:
-        """Act on a frame's statuses and return the rest of it. They may quote the key, so none is kept."""
+        """Act on a frame's statuses and return the rest of it."""
         try:
             parsed = orjson.loads(frame)
         except orjson.JSONDecodeError:
-            return frame.replace(self._api_key.encode(), b"[key]")
+            return frame
         events, rest = parsed if isinstance(parsed, list) else [parsed], []
         for event in events:
             if isinstance(event, dict) and event.get("ev") == "status":
@@ -59,7 +66,7 @@ class PolygonConversation(Conversation):
 
     def _on_status(self, event: dict[str, Any]) -> None:
         status, text = event.get("status"), str(event.get("message", ""))
-        message = re.sub(rf"(?<!\w){re.escape(self._api_key)}(?!\w)", "[key]", text)[:300]
+        message = self.without_key(text)[:300]
         match status:
             case "connected":
                 self._send({"action": "auth", "params": self._api_key})

@@ -89,11 +89,13 @@ class Request(NamedTuple):
 
 
 @contextmanager
-def scripted_rest(answer):
+def scripted_rest(answer, protocol="HTTP/1.0"):
     """Give a URL and the requests made to it. `answer(request)` gives a body, or (status, body, headers)."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = protocol
+
         def do_GET(self):
             parts = urlsplit(self.path)
             request = Request(parts.path, dict(parse_qsl(parts.query)), self.headers["Authorization"])

@@ -3,6 +3,7 @@ import json
 import logging
 import re
 import time
+from contextlib import closing
 
 import pytest
 import uvloop
@@ -14,12 +15,14 @@ from support.scripted import (
     authenticate,
     frame,
     scripted_feed,
+    scripted_rest,
     send,
     status,
     trade,
     welcome,
 )
 from warptape.connectors.live.journal import Journal
+from warptape.connectors.live.reader import JournalReader
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import CLOCK, GAP, TRADE
 
@@ -227,3 +230,38 @@ def test_an_address_that_is_not_a_websocket_is_fatal_and_shows_no_password():
 
     with pytest.raises(WarptapeError, match=r"^http://127.0.0.1:1/stocks: this is not a ws://"):
         uvloop.run(main())
+
+
+def test_a_key_that_the_server_quotes_in_any_way_is_written_nowhere(tmp_path, caplog):
+    async def script(socket, number):
+        await welcome(socket)
+        await send(socket, trade(number), {"ev": "error", "message": f"bad key {KEY}"})
+        await socket.send(f"bad key {KEY}")
+        if number == 1:
+            await socket.close(1008, f"{KEY} is over its limit")
+
+    live = run_until(script, has_trades(2), folder=tmp_path)
+    with closing(JournalReader(tmp_path)) as reader:
+        journal = repr(list(iter(reader.read, None)))
+    assert "[key] is over its limit" in live.status.last_fault and "bad key [key]" in journal
+    assert KEY not in journal + caplog.text + live.status.last_fault
+
+
+@pytest.mark.parametrize("scheme", ["ws", "http"])
+def test_a_redirect_is_not_followed_and_is_tried_again(scheme):
+    visits = []
+
+    async def elsewhere(socket, number):
+        visits.append(number)
+
+    async def main():
+        async with scripted_feed(elsewhere) as other:
+            with scripted_rest(lambda _: (302, b"", {"Location": scheme + other[2:]}), "HTTP/1.1") as (
+                url,
+                _,
+            ):
+                async with LiveRun("ws" + url[4:]) as live:
+                    await live.until(lambda: live.status.reconnects or visits)
+        return live.status.last_fault
+
+    assert uvloop.run(main()) == "the server answered HTTP 302" and not visits
