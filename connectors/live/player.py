@@ -12,6 +12,7 @@ from warptape.connectors.decoders import open_decoder
 from warptape.connectors.live import entries
 from warptape.connectors.live.overlap import Overlap
 from warptape.connectors.live.timekeeper import DELAY_NS, WITNESS_WAIT_NS, Timekeeper
+from warptape.connectors.polygon.history import split_topic
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, GAP, RESET, WARM_UP, Records
 from warptape.stream.edges import FrameDecoder
@@ -38,13 +39,14 @@ class Player:
         self._doubted = _NO_EVENTS  # a leap in time, which waits for the event after it
         self._held: list[Records] | None = None
         self._backfill: list[Records] = []
+        self._topics: list[str] | None = None
         self._scratch = np.zeros(4096, EVENT)
         self._time.vet(_NO_EVENTS)
         if vendor:
             self._decoder(vendor)
 
     def play(self, entry: entries.Entry) -> None:
-        """Configurations, model swaps and subscriptions make no events, and are passed over."""
+        """Configurations and model swaps make no events, and are passed over."""
         match entry:
             case entries.Frames(vendor, received_ts, frames):
                 if self._held is None and not len(self._doubted):
@@ -71,6 +73,8 @@ class Player:
                 self._release(now, has_gap, filled)
             case entries.Split(now, symbols):
                 self._ready.append(self._markers(RESET, self._slots(symbols, self._time.slots_seen), now))
+            case entries.Subscribed(now, topics):
+                self._subscribe(now, list(topics))
             case entries.Started(now, backfills, delay_ns):
                 self._release(now, has_gap=any(map(len, self._held or ())), filled=[])
                 self._time.restart_silence(now)
@@ -107,6 +111,7 @@ class Player:
             "version": _SNAPSHOT_VERSION,
             "holds": self._held is not None,
             "backfills": self._overlap is not None,
+            "topics": self._topics,
             "decoders": {vendor: decoder.snapshot() for vendor, decoder in self._decoders.items()},
         }
         return {
@@ -127,6 +132,7 @@ class Player:
         self._doubted = np.array(arrays["doubted"], EVENT)
         self._held = [np.array(arrays["held"], EVENT)] if facts["holds"] else None
         self._backfill = [np.array(arrays["backfill"], EVENT)]
+        self._topics = facts["topics"]
         self._overlap = Overlap() if facts["backfills"] else None
         if self._overlap:
             self._overlap.restore(arrays)
@@ -144,6 +150,22 @@ class Player:
             clock = self._markers(CLOCK, [ALL_INSTRUMENTS], now)
             clock["ts"] = ts
             self._ready.append(clock)
+
+    def _subscribe(self, now: int, topics: list[str]) -> None:
+        """A symbol that already has state has missed the events of a channel that it now gains."""
+        earlier, self._topics = self._topics, topics
+        if earlier is None:
+            return
+        had = set(map(split_topic, earlier))
+        known = [symbol for symbol, _ in self._instruments.names[: self._time.slots_seen]]
+        missed = (
+            symbol
+            for channel, name in set(map(split_topic, topics)) - had
+            for symbol in (known if name == "*" else [name])
+            if not {(channel, "*"), (channel, symbol)} & had
+        )
+        if slots := self._slots(missed, len(known)):
+            self._send(self._markers(GAP, slots, now))
 
     def _release(self, now: int, has_gap: bool, filled: list[str]) -> None:
         if self._held is None:

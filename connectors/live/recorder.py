@@ -71,6 +71,9 @@ class Recorder:
             self.status.connected = False
             if self._mender:
                 self._mender.give_up()
+            # No event will follow, so one that waits for the next to confirm its time is let go.
+            self._write(entries.Hold(time.time_ns()))
+            self._write(entries.Release(time.time_ns(), False, []))
 
     def subscribe(self, topics: Sequence[str]) -> None:
         """Replace the subscriptions, or raise WarptapeError if one is malformed."""

@@ -206,3 +206,16 @@ def test_a_gpu_error_ends_the_run_in_one_message_and_a_restart_loses_nothing(tmp
         return [row["x"] for row in run.rows]
 
     assert uvloop.run(main()) == [51, 52]
+
+
+def test_a_leap_in_time_just_before_a_stop_still_gives_its_row(tmp_path):
+    async def script(socket, _):
+        await welcome(socket)
+        await send(socket, trade(1), trade(5000))
+
+    async def main():
+        async with scripted_feed(script) as url, Run(tmp_path, url, {"x": "price"}) as run:
+            await run.until(lambda now: now.feed.frames)
+        return [row["x"] for row in run.rows]
+
+    assert uvloop.run(main()) == [51, 5050]

@@ -12,6 +12,7 @@ from warptape.connectors.live.entries import (
     Release,
     Split,
     Started,
+    Subscribed,
     Tick,
     WarmUp,
 )
@@ -144,6 +145,21 @@ def test_a_split_resets_its_symbol_alone():
     assert events[["kind", "instrument"]].tolist()[2:] == [(RESET, 1)]
 
 
+@pytest.mark.parametrize(
+    ("between", "after", "flagged"),
+    [
+        (["T.AAA"], ["T.AAA", "T.BBB", "T.NEW"], [1]),
+        (["T.AAA"], ["T.*"], [1]),
+        (["T.*"], ["T.AAA", "T.BBB"], []),
+        (["T.*"], ["T.*", "Q.AAA"], [0]),
+    ],
+)
+def test_a_symbol_that_is_subscribed_to_again_has_a_gap(between, after, flagged):
+    changes = [Subscribed(at(1), between), Subscribed(at(2), after)]
+    events = played(Subscribed(at(0), ["T.*"]), arrive(0, trade(1), trade(1, "BBB")), *changes)
+    assert events[["kind", "instrument"]].tolist()[2:] == [(GAP, slot) for slot in flagged]
+
+
 def eventful_day(seed):
     chance, day, number = random.Random(seed), [Started(at(0), True)], 0
     symbols = ["AAA", "BBB", "CCC", "DDD", "EEE"]
@@ -167,6 +183,7 @@ def eventful_day(seed):
                 Gap(now, "lost"),
                 WarmUp(now, frame(bar)),
                 Split(now, chance.sample(symbols, 2)),
+                Subscribed(now, [f"T.{name}" for name in chance.sample([*symbols, "*"], 2)]),
                 Started(now, chance.random() < 0.8),
             ]
             day.append(chance.choice(others))
