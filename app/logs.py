@@ -18,7 +18,13 @@ def start_logging(log_format: LogFormat = "text", level: LogLevel = "info") -> N
     logging.getLogger("warptape").setLevel(level.upper())
     # It logs every retry; the Kafka connector reports each fault once, with its cause.
     logging.getLogger("aiokafka").setLevel(logging.WARNING if level == "debug" else logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(_is_not_from_aiokafka)
     logging.captureWarnings(True)
+
+
+def _is_not_from_aiokafka(record: logging.LogRecord) -> bool:
+    """It abandons requests when it is stopped during an outage, and asyncio would print their tracebacks."""
+    return not (record.exc_info and type(record.exc_info[1]).__module__.startswith("aiokafka"))
 
 
 class _StderrHandler(logging.StreamHandler[TextIO]):

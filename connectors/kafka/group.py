@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 _POLL_MS = 250
 _HEARTBEATS_PER_TIMEOUT = 10  # a member learns of a rebalance at its next heartbeat
 _LEAVE_TIMEOUT_S = 2
+_SILENCE_MAX_S = 5
 
 
 class Share(NamedTuple):
@@ -41,12 +44,15 @@ class Member(ConsumerRebalanceListener):
         self._settings, self._topic, self._timeout_ms = settings, topic, round(timeout_s * 1000)
         self._hand_over, self._hand_over_ms = hand_over, round(hand_over_s * 1000)
         self._consumer: AIOKafkaConsumer = None
+        self._listening: asyncio.Task[None] | None = None
+        self._heard_at = 0.0
 
     @property
     def fault(self) -> str | None:
         if self._consumer is None:
             return f"waiting for the topic {self._topic!r}"
-        if self._consumer._coordinator is None or self._consumer._coordinator.coordinator_id is None:
+        coordinator, silent_s = self._consumer._coordinator, time.monotonic() - self._heard_at
+        if coordinator is None or coordinator.coordinator_id is None or silent_s > _SILENCE_MAX_S:
             return f"Kafka at {self._settings.address} is not answering"
         return None
 
@@ -65,6 +71,7 @@ class Member(ConsumerRebalanceListener):
         async with explained(self._settings):
             await consumer.start()
         consumer.subscribe([self._topic], listener=self)
+        self._heard_at, self._listening = time.monotonic(), asyncio.create_task(self._listen())
 
     async def fetch(self) -> dict[int, list[ConsumerRecord]]:
         """Whatever has arrived, by partition; nothing after a short wait."""
@@ -97,6 +104,8 @@ class Member(ConsumerRebalanceListener):
         return bool(self._consumer._coordinator.generation == generation)
 
     async def leave(self) -> None:
+        if self._listening:
+            self._listening.cancel()
         if self._consumer:
             await asyncio.wait([asyncio.create_task(self._consumer.stop())], timeout=_LEAVE_TIMEOUT_S)
             await self._consumer._client.close()
@@ -107,6 +116,14 @@ class Member(ConsumerRebalanceListener):
     def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
         numbers = frozenset(partition.partition for partition in assigned)
         self.share = Share(self._consumer._coordinator.generation, numbers)
+
+    async def _listen(self) -> None:
+        """To a fetch, a frozen broker looks like a quiet topic."""
+        while True:
+            with suppress(errors.KafkaError):
+                await self._consumer.end_offsets([TopicPartition(self._topic, 0)])
+                self._heard_at = time.monotonic()
+            await asyncio.sleep(1)
 
     async def _wait_for_topic(self) -> str:
         """Its writer creates it, and so decides how many partitions it has."""

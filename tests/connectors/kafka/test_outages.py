@@ -8,6 +8,7 @@ import pytest
 from support.publishing import by_instrument
 from support.rows import as_dicts, batches_of, make_rows
 from warptape.connectors.kafka import KafkaSettings, KafkaSink
+from warptape.connectors.kafka.group import Member
 from warptape.kernels.errors import WarptapeError
 
 OUTBOX_BYTES = 100_000
@@ -76,12 +77,18 @@ def test_rows_survive_an_outage_in_order_and_closing_in_another_counts_the_rest(
 def test_a_frozen_broker_repeats_nothing_when_it_thaws_and_does_not_hold_up_closing(own_broker, topic):
     async def run():
         sink = await started_sink(own_broker, topic, request_timeout_s=6)
+        member = Member(KafkaSettings(own_broker.address), topic, 60, lambda: asyncio.sleep(0), 1)
+        await member.join()
+        await until(lambda: member.share.partitions and not member.fault)
         own_broker.pause()
         sending = asyncio.create_task(send_all(sink, batches_of(ROWS, 50)))
         await until(lambda: "is not answering" in (sink.fault or ""))
         await until(lambda: "RequestTimedOut" in sink.fault)  # so the broker gets the first round twice
+        await until(lambda: "is not answering" in (member.fault or ""))
         own_broker.resume()
         await sending
+        await until(lambda: not member.fault)
+        await member.leave()
         messages = await asyncio.to_thread(own_broker.messages, topic)
         assert stored_rows(messages) == by_instrument(as_dicts(ROWS))
 
