@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from warptape.connectors.live.entries import Configuration
-from warptape.connectors.live.reader import JournalReader, is_state_folder
+from warptape.connectors.live.reader import JOURNAL_FOLDER, JournalReader, is_state_folder
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import FeatureSet
 from warptape.service.checkpoints import Checkpoint, Checkpoints
@@ -61,8 +61,9 @@ class Leg:
 
 
 def state_folder_in(paths: Sequence[Path]) -> Path | None:
-    """The state folder that the paths name, if they name one."""
-    folder = next(filter(is_state_folder, paths), None)
+    """The state folder that the paths name, if they name one or its journal."""
+    folders = (path.parent if path.name == JOURNAL_FOLDER and path.is_dir() else path for path in paths)
+    folder = next(filter(is_state_folder, folders), None)
     if folder and len(paths) > 1:
         raise WarptapeError(f"{folder} is a state folder, which is replayed alone: name no other path")
     return folder

@@ -273,4 +273,4 @@ class CoinbaseDecoder:
 
     def _reject(self, reason: str, count: int) -> None:
         if count:
-            self._rejects.add(reason, count, f"{self.where} line {self._line}".lstrip())
+            self._rejects.add(reason, count, f"{self.where} line {self._line}" if self.where else "the feed")

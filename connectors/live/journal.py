@@ -107,7 +107,12 @@ class Journal:
         """The oldest position that the limits would keep. The newest file is always kept."""
         kept, kept_bytes, cutoff = self.end, 0, time.time() - age_max_s
         for age, start in enumerate(list(self._starts)[::-1]):
-            facts = segment_path(self.folder, start).stat()
+            try:
+                facts = (path := segment_path(self.folder, start)).stat()
+            except FileNotFoundError:
+                if age:  # deleted by hand, to make room
+                    break
+                raise DamagedJournal(f"{path} was deleted while it was being written") from None
             kept_bytes += facts.st_size
             if age and (kept_bytes > bytes_max or facts.st_mtime < cutoff):
                 break

@@ -174,4 +174,5 @@ class PolygonDecoder:
 
     def _reject(self, reason: str, count: int) -> None:
         if count:
-            self._rejects.add(reason, count, f"{self.where} line {self._lines_before + self._line}".lstrip())
+            line = self._lines_before + self._line
+            self._rejects.add(reason, count, f"{self.where} line {line}" if self.where else "the feed")

@@ -198,6 +198,17 @@ def test_retention_deletes_whole_files_and_only_behind_the_given_position(tmp_pa
         read(tmp_path, 0)
 
 
+def test_old_files_may_be_deleted_by_hand_but_not_the_newest(tmp_path):
+    write(tmp_path, ticks(100), segment_bytes=200)
+    journal = Journal(tmp_path)
+    files(tmp_path)[0].unlink()
+    assert journal.retention_start(10**9, 3600) == int(files(tmp_path)[0].stem)
+    files(tmp_path)[-1].unlink()
+    with pytest.raises(WarptapeError, match="was deleted while it was being written"):
+        journal.retention_start(10**9, 3600)
+    journal.close()
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_follower_gets_every_frame_once_however_far_it_falls_behind(seed):
     chance, journal = random.Random(seed), Journal(None, segment_bytes=300, tail_bytes=400)
