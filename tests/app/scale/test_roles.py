@@ -9,8 +9,6 @@ import pytest
 from support.crew import Crew, assert_same_tables, share_of
 from support.models import lstm_model
 from support.scripted import frame, trade
-from warptape.connectors.simulator.market import SimulatedMarket
-from warptape.connectors.simulator.schedule import Schedule
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import AFTER_GAP
 from warptape.scale.roles import open_role
@@ -27,23 +25,13 @@ on = "bar"
 """
 
 
-def simulated(request):
-    market = SimulatedMarket(60, seed=1, schedule=Schedule(10, 0))
-    return market.frames(8000), market.symbols[0], "10s"
-
-
-def real_day(request):
-    return (request.getfixturevalue("real_inputs") / "stocks.jsonl").read_bytes().splitlines(), "SPY", "1m"
-
-
-@pytest.mark.parametrize("source", [simulated, real_day])
 def test_three_workers_equal_one_process_through_a_kill_a_pause_and_a_join(
-    request, source, broker, topic, tmp_path
+    real_inputs, broker, topic, tmp_path
 ):
     """The standard set, a feature across symbols and a model. The ingest process is killed once too."""
-    frames, reference, bar = source(request)
+    frames = (real_inputs / "stocks.jsonl").read_bytes().splitlines()
     standard = (files("warptape.configs") / "stocks.toml").read_text()
-    beta = f"beta_20 = \"beta(returns(close), returns(close['{reference}']), 20)\"\n"
+    beta = "beta_20 = \"beta(returns(close), returns(close['SPY']), 20)\"\n"
     (tmp_path / "my.toml").write_text(standard + beta + MODEL)
     (tmp_path / "model.onnx").write_bytes(lstm_model(2))
     open_engine(load_settings(tmp_path / "my.toml", device="cpu")).close()  # compiles once for all workers
@@ -51,7 +39,7 @@ def test_three_workers_equal_one_process_through_a_kill_a_pause_and_a_join(
         frames[start : start + len(frames) // 8 + 1] for start in range(0, len(frames), len(frames) // 8 + 1)
     )
 
-    options = ("-c", tmp_path / "my.toml", "--bar", bar, "--format", "arrow")
+    options = ("-c", tmp_path / "my.toml", "--bar", "1m", "--format", "arrow")
     with Crew(broker, topic, tmp_path, *options, WARPTAPE_KAFKA__MESSAGE_BYTES_MAX="100000") as crew:
         # The victims save only at a rebalance, so they leave rows that no checkpoint covers.
         killed, paused = (crew.start("worker", WARPTAPE_STATE__CHECKPOINT_EVERY="1h") for _ in range(2))

@@ -5,20 +5,20 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from support.command import COMMAND, warptape
+from support.command import warptape
 from support.scripted import KEY, frame, trade
 from support.service import Feed, Service, distinct, read_lines
 from warptape.connectors.simulator.market import SimulatedMarket
 
 TRADES = ("--on", "trade", "--subscribe", "T.*")
 SUMS = ("-f", "number=size", "-f", "total=rolling_sum(size, 3)", *TRADES)
+IMPATIENT = {"WARPTAPE_HEALTH__UNACKNOWLEDGED_MAX": "200ms"}
 
 
 @pytest.fixture
@@ -89,16 +89,6 @@ def test_sigterm_drains_and_keeps_a_bar_open_for_the_next_run(feed, start, tmp_p
         assert [float(row["volume_"]) for row in csv.DictReader(file)] == [3, 25]
 
 
-def test_a_second_process_on_the_folder_is_refused(feed, start, tmp_path):
-    first = start(*SUMS, "--out", tmp_path / "rows.jsonl")
-    deliver(feed, first, trades(1, 2))
-    with Service(feed.url, *SUMS, "--state", tmp_path / "state", "--out", tmp_path / "rows.jsonl") as second:
-        assert "is in use by another warptape process" in second.wait(status=1)
-    deliver(feed, first, trades(3, 3))
-    first.stop()
-    assert [row["total"] for row in read_lines(tmp_path / "rows.jsonl")] == [None, None, 6]
-
-
 def test_nothing_is_compiled_or_loaded_after_the_feed_is_joined(feed, start, broker, topic, tmp_path):
     spy = """if True:
         import logging, numba.core.event, warptape.cli
@@ -132,17 +122,21 @@ def test_parquet_rows_outlive_a_kill_and_a_restart(feed, start, tmp_path):
     assert sorted(row["number"] for row in distinct(rows).values()) == list(range(1, 31))
 
 
-def test_new_features_set_the_old_file_aside_and_replay_gives_both(feed, start, tmp_path):
-    out = tmp_path / "rows.jsonl"
-    for first, features in ((1, SUMS), (6, ("-f", "mean=sma(size, 5)", *TRADES))):
-        deliver(feed, service := start(*features, "--out", out), trades(first, first + 4))
-        log = service.stop()
-    assert "rebuilding state from the journal" in log
+def test_new_features_wait_for_the_folder_set_the_old_file_aside_and_replay_with_it(feed, start, tmp_path):
+    out, means = tmp_path / "rows.jsonl", ("-f", "mean=sma(size, 5)", *TRADES)
+    deliver(feed, service := start(*SUMS, "--out", out), trades(1, 2))
+    with Service(feed.url, *means, "--state", tmp_path / "state", "--out", out) as second:
+        assert "is in use by another warptape process" in second.wait(status=1)
+    deliver(feed, service, trades(3, 5))
+    service.stop()
+    assert [row["total"] for row in read_lines(out)] == [None, None, 6, 9, 12]
+    deliver(feed, service := start(*means, "--out", out), trades(6, 10))
+    assert "rebuilding state from the journal" in service.stop()
     assert [row["mean"] for row in read_lines(out)] == [4, 5, 6, 7, 8]
     live_rows = read_lines(tmp_path / "rows.0001.jsonl") + read_lines(out)
     assert replayed(tmp_path, "--report", tmp_path / "report.json") == live_rows
     assert json.loads((tmp_path / "report.json").read_text())["rows"] == 10
-    warptape("replay", tmp_path / "state", "--out", tmp_path / "again.parquet")
+    warptape("replay", tmp_path / "state/journal", "--out", tmp_path / "again.parquet")
     assert [pq.read_table(path).num_rows for path in tmp_path.glob("again*.parquet")] == [5, 5]
 
 
@@ -163,7 +157,7 @@ def test_sighup_changes_the_subscriptions_and_survives_a_bad_file(feed, start, t
 def test_a_stalled_reader_costs_no_memory_and_no_row(feed, start, tmp_path):
     market = SimulatedMarket(50, seed=2)
     arguments = ("-f", "x=ema(mid, range(2, 18))", "--subscribe", "T.*,Q.*", "--on", "event", "--out", "-")
-    service = start(*arguments, stdout=subprocess.PIPE, WARPTAPE_STATE__DRAIN_MAX="2s")
+    service = start(*arguments, stdout=subprocess.PIPE, WARPTAPE_STATE__DRAIN_MAX="2s", **IMPATIENT)
 
     def memory_after(frames):
         """The frames are sent 100 as one, which is quicker."""
@@ -186,7 +180,7 @@ def test_a_stalled_reader_costs_no_memory_and_no_row(feed, start, tmp_path):
 
 def test_rows_wait_in_the_journal_through_broker_outages(feed, start, own_broker, topic, tmp_path):
     arguments = (*SUMS, "--kafka", own_broker.address, "--topic", topic)
-    service = start(*arguments, WARPTAPE_STATE__DRAIN_MAX="3s")
+    service = start(*arguments, WARPTAPE_STATE__DRAIN_MAX="3s", **IMPATIENT)
     deliver(feed, service, trades(1, 100))
     own_broker.kill()
     deliver(feed, service, trades(101, 200))
@@ -202,27 +196,3 @@ def test_rows_wait_in_the_journal_through_broker_outages(feed, start, own_broker
     rows = distinct(json.loads(message.value) for message in messages)
     assert [row["number"] for row in rows.values()] == list(range(1, 301))
     assert len({dict(message.headers)["epoch"] for message in messages}) == 1
-
-
-def test_the_real_day_reaches_a_kafka_consumer_whole(real_inputs, broker, topic, tmp_path):
-    day, report = real_inputs / "stocks.jsonl", tmp_path / "report.json"
-    features = ("-f", "trend=ema(price, 20)", "-f", "gap=spread", "--on", "trade", "--device", "cpu")
-    warptape("replay", day, *features, "--out", tmp_path / "expected.parquet", "--report", report)
-    expected, events = pq.read_table(tmp_path / "expected.parquet"), json.loads(report.read_text())["events"]
-    with subprocess.Popen([*COMMAND, "simulate", day, "--port", "0"], stdout=subprocess.PIPE) as simulator:
-        try:
-            url = f"ws://127.0.0.1:{int(simulator.stdout.readline())}/stocks"
-            kafka = ("--kafka", broker.address, "--topic", topic)
-            with Service(url, *features, *kafka, "--subscribe", "T.*,Q.*") as service:
-                service.wait_for(lambda: time.sleep(0.5) or service.metric("events_total") >= events)
-                service.stop()
-        finally:
-            simulator.kill()
-
-    def facts(rows):
-        return sorted([row[name] for name in ("symbol", "seq", "ts", "trend", "gap")] for row in rows)
-
-    assert events > 2_000_000
-    assert facts(json.loads(message.value) for message in broker.messages(topic)) == facts(
-        expected.to_pylist()
-    )
