@@ -98,7 +98,7 @@ def test_real_coinbase_recordings_give_the_same_levels_wrapped_or_bare(real_data
     ("content", "message"),
     [
         (b"", "the file is empty"),
-        (gzip.compress(b" \n"), "the file is empty"),
+        (gzip.compress(b" \n", mtime=0), "the file is empty"),
         (FORMS["gzip"][:-2000], "the gzip archive is truncated or damaged"),
         (FORMS["zstd"][:-2000], "the zstd archive is truncated or damaged"),
         (b"PAR1 and no more", "the Parquet file is truncated or damaged"),

@@ -62,7 +62,11 @@ def test_messages_come_whole_and_in_order_however_they_are_framed_and_cut(seed):
     assert exchange(wire, lambda: chance.choice(cuts)) == (sent, 1000)
 
 
-@pytest.mark.parametrize("bad", [on_wire(Opcode.TEXT, b"masked", mask=True), b"\xc1\x01x", b"\x83\x00"])
+@pytest.mark.parametrize(
+    "bad",
+    [on_wire(Opcode.TEXT, b"masked", mask=True), b"\xc1\x01x", b"\x83\x00"],
+    ids=["masked", "reserved bit", "opcode"],
+)
 def test_a_frame_that_breaks_the_protocol_ends_the_connection(bad):
     wire = on_wire(Opcode.TEXT, b"good") + bad + on_wire(Opcode.TEXT, b"after")
     assert exchange(wire, lambda: 1000) == ([b"good"], 1002)

@@ -124,7 +124,7 @@ def test_a_flat_file_is_written_as_frames(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("content", [None, b"", gzip.compress(b'[{"ev":"T"}]\n' * 100)[:30]])
+@pytest.mark.parametrize("content", [None, b"", gzip.compress(b'[{"ev":"T"}]\n' * 100, mtime=0)[:30]])
 def test_a_file_that_cannot_be_read_is_refused_at_once(tmp_path, content):
     if content is not None:
         (tmp_path / "day.jsonl").write_bytes(content)
