@@ -1,4 +1,4 @@
-"""Each module times one case beside its peers: `uv run python -m benchmarks.NAME`."""
+"""Each module but `harness` and `charts` times one case: `uv run --group bench python -m benchmarks.NAME`."""
 
 import sys
 from pathlib import Path
