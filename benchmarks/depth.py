@@ -1,8 +1,9 @@
 """`configs/crypto.toml` on 48 M level changes, beside a sorted-dict book with pandas on their first part.
 
 The changes and trades are a real capture in Tardis's layout, repeated with later times: `book.csv` and
-`book_trades.csv` in TEST_INPUTS_FOLDER. Both sides read the same files, as CSV and then as Parquet. Speeds
-are by the wall clock, after start-up; warptape uses two threads. The repeats take 3.6 GB in TMPDIR.
+`book_trades.csv` in TEST_INPUTS_FOLDER. Both sides read the same files, as CSV and then as Parquet. They take
+turns, and speeds are medians by the wall clock, after start-up; warptape uses two threads. The repeats
+take 3.6 GB in TMPDIR.
 """
 
 import json
@@ -11,9 +12,11 @@ import os
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import pandas as pd
@@ -24,7 +27,8 @@ from sortedcontainers import SortedDict
 from benchmarks.common.command import run_measured
 from benchmarks.harness import Figure, publish
 
-CHANGES, PEER_REPEATS = 48_000_000, 2
+CHANGES, PEER_REPEATS, ROUNDS = 48_000_000, 2, 5
+OURS = "warptape replay"
 PEERS = {"sorted dict and pandas": False, "the same, tuned": True}
 WRITERS = {
     ".csv": partial(csv.CSVWriter, write_options=csv.WriteOptions(quoting_style="none")),
@@ -140,21 +144,27 @@ def measure(inputs: Path, folder: Path, suffix: str) -> Iterator[Figure]:
     repeats, out, report = math.ceil(CHANGES / changes), folder / "rows.parquet", folder / "report.json"
     command = ["replay", "-c", "crypto", "--device", "cpu", "--log-level", "warning", "--out", out]
     part = write_repeats(inputs, folder / "part", suffix, PEER_REPEATS)
+    whole = write_repeats(inputs, folder, suffix, repeats)
     run_measured(*command, *part)  # compiles the kernels, if they are not cached
-    usage = run_measured(*command, "--report", report, *write_repeats(inputs, folder, suffix, repeats))
+    os.sync()  # or writing the inputs back to the disk would be timed too
+    usages, speeds = [], defaultdict(list)
+    for _ in range(ROUNDS):
+        usages.append(run_measured(*command, "--report", report, *whole))
+        speeds[OURS].append(repeats * changes / json.loads(report.read_text())["seconds"])
+        for peer, is_tuned in PEERS.items():
+            start = time.perf_counter()
+            rows = peer_snapshots(*part, is_tuned=is_tuned)
+            speeds[peer].append(PEER_REPEATS * changes / (time.perf_counter() - start))
+            check_equal(pd.read_parquet(out)[: len(rows)], rows)
     job = f"{repeats * changes / 1e6:.1f} M level changes from {suffix}"
-    ours = repeats * changes / json.loads(report.read_text())["seconds"]
-    yield Figure(job, "wall time, with start-up", usage.wall_s, "s")
-    yield Figure(job, "CPU time, with start-up", usage.cpu_s, "s")
-    yield Figure(job, "peak memory", usage.peak_bytes / 1e6, "MB")
-    yield Figure(f"speed from {suffix}", "warptape replay", ours / 1e6, "M changes/s")
-    for peer, is_tuned in PEERS.items():
-        start = time.perf_counter()
-        rows = peer_snapshots(*part, is_tuned=is_tuned)
-        theirs = PEER_REPEATS * changes / (time.perf_counter() - start)
-        check_equal(pd.read_parquet(out)[: len(rows)], rows)
-        yield Figure(f"speed from {suffix}", peer, theirs / 1e6, "M changes/s")
-        yield Figure(f"warptape over the peer, from {suffix}", peer, ours / theirs, "times")
+    yield Figure(job, "wall time, with start-up", median(usage.wall_s for usage in usages), "s")
+    yield Figure(job, "CPU time, with start-up", median(usage.cpu_s for usage in usages), "s")
+    yield Figure(job, "peak memory", max(usage.peak_bytes for usage in usages) / 1e6, "MB")
+    for subject, each_round in speeds.items():
+        yield Figure(f"speed from {suffix}", subject, median(each_round) / 1e6, "M changes/s")
+    for peer in PEERS:
+        times = median(speeds[OURS]) / median(speeds[peer])
+        yield Figure(f"warptape over the peer, from {suffix}", peer, times, "times")
 
 
 def main() -> None:

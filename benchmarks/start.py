@@ -15,10 +15,11 @@ CONFIGURATIONS = {
     "32 features": ["-c", "stocks"],
     "1,024 features": [*WIDE, "--on", "trade", "--subscribe", "T.*"],
 }
+CACHE_VARIABLES = ("XDG_CACHE_HOME", "PYTHONPYCACHEPREFIX", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def first_row_s(options: list[str], cache: str) -> float:
-    caches = dict.fromkeys(("XDG_CACHE_HOME", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"), cache)
+    caches = dict.fromkeys(CACHE_VARIABLES, cache) | {"PYTHONDONTWRITEBYTECODE": ""}
     with Feed() as feed, tempfile.TemporaryDirectory() as state:
         start = time.perf_counter()
         with Service(
