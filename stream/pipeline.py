@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 EVENT_RING_BYTES = 8 << 20
 RESULT_RING_BYTES = 32 << 20
+_EVENT_RING_BATCHES_MIN = 4  # with fewer, the source and the engine would take turns
 _READ_RECORDS_MIN = 4096
 _JOIN_TIMEOUT_S = 2
 _FLUSH_SHARE = 0.75  # of the time to close: one stalled sink must leave the others time to finish their files
@@ -74,7 +75,7 @@ class Pipeline:
         engine: "Engine",
         sinks: Mapping[str, Sequence[Sink]],
         *,
-        event_ring_bytes: int = EVENT_RING_BYTES,
+        event_ring_bytes: int | None = None,
         result_ring_bytes: int = RESULT_RING_BYTES,
         direct_events_max: int = 0,
         clock: Callable[[], int] = time.time_ns,
@@ -90,6 +91,10 @@ class Pipeline:
         self._loop = asyncio.get_running_loop()
         self._has_room = asyncio.Event()
         self._peeking = asyncio.Lock()
+        if event_ring_bytes is None:
+            event_ring_bytes = max(
+                EVENT_RING_BYTES, _EVENT_RING_BATCHES_MIN * engine.batch_max * EVENT.itemsize
+            )
         self._events = EventRing(
             engine.allocate(max(event_ring_bytes // EVENT.itemsize, 1) * EVENT.itemsize),
             partial(self._loop.call_soon_threadsafe, self._has_room.set),

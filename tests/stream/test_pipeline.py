@@ -208,6 +208,20 @@ def test_a_stalled_sink_fills_the_rings_and_then_holds_the_source_back(loop):
     loop.play(scenario())
 
 
+def test_large_batches_are_whole_and_the_source_reads_ahead_of_them(loop):
+    async def scenario():
+        engine, source = EchoEngine(150_000, lambda _: loop.pause(10)), Trades(0, 750_000)
+        pipeline = await started(engine, {})
+        pouring = asyncio.create_task(pipeline.pour(source))
+        await asyncio.sleep(5)
+        assert not engine.seen and len(source.events) == 150_000
+        await pouring
+        await pipeline.close(100)
+        assert engine.batch_sizes == [150_000] * 5
+
+    loop.play(scenario())
+
+
 def test_tiny_batches_behind_a_stalled_sink_are_bounded_in_number_and_then_sent_together(loop):
     async def scenario():
         sink = SlowSink(send_s=lambda: 0 if sink.sent else 1000)
