@@ -14,6 +14,12 @@ class Pace:
     def __init__(self, speed: float) -> None:
         self._recorded_ns_per_s = speed * SECOND_NS
         self._origin: tuple[int, float] | None = None
+        self._given_count = self._due_count = 0
+
+    @property
+    def share_due(self) -> float:
+        """Of the events given so far. A source reads ahead, so its own progress is too high by this."""
+        return self._due_count / (self._given_count or 1)
 
     async def due(self, events: Records) -> AsyncIterator[int]:
         """Yield how many more of the events are due, sleeping in between, until all are."""
@@ -25,9 +31,10 @@ class Pace:
             self._origin = int(times[times != NO_TIME][0]), now_s()
         first_ns, start_s = self._origin or (NO_TIME, now_s())
         due_s = start_s + (times - first_ns) / self._recorded_ns_per_s
-        done = 0
+        done, self._given_count = 0, self._given_count + len(events)
         while done < len(events):
             await asyncio.sleep(max(due_s[done] - now_s(), 0))
             reached = max(int(due_s.searchsorted(now_s(), "right")), done + 1)
+            self._due_count += reached - done
             yield reached - done
             done = reached

@@ -134,7 +134,7 @@ async def _play(
         monitor.watch(pipeline)
         timeout_s = _INTERRUPTED_CLOSE_TIMEOUT_S
         try:
-            with showing_progress(monitor, recording.progress):
+            with showing_progress(monitor, lambda: recording.progress() * (pace.share_due if pace else 1)):
                 stopped_by = await _until_signal(asyncio.create_task(_pour_all(recording, pipeline, pace)))
             timeout_s = timeout_s if stopped_by else _CLOSE_TIMEOUT_S
         finally:

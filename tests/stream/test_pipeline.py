@@ -300,7 +300,10 @@ def test_a_paced_recording_keeps_its_spacing_past_late_and_wild_times(loop):
         pipeline = await started(EchoEngine(), {"all": [sink]})
         times = START_NS + np.array([0, 10, 5, 10**8, 30, 10**9]) * SECOND_NS
         source = Trades(0, 6, ts=times, flags=[0, 0, 0, WILD_TIME, 0, 0], kind=[TRADE] * 5 + [END])
-        await pipeline.pour(source, pace=Pace(10))
+        pouring = asyncio.create_task(pipeline.pour(source, pace=(pace := Pace(10))))
+        await asyncio.sleep(2)
+        assert pace.share_due == 4 / 6
+        await pouring
         await pipeline.close(5)
         return sink.sends
 
