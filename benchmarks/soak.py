@@ -52,6 +52,8 @@ def _figures(results: dict, broker_s: float) -> list[Figure]:
     facts = [
         ("length", results["seconds"], "s"),
         ("events sent", events, "events"),
+        ("rows read", results["rows_read"], "rows"),
+        ("rows repeated", results["rows_repeated"], "rows"),
         ("rows lost", results["rows_expected"] - results["rows_read"], "rows"),
         *((f"latency, {name}", latency_us[name] / 1000, "ms") for name in ("p50", "p99", "p999", "max")),
         ("longest backlog", max((burst["clear_s"] for burst in results["bursts"]), default=0), "s"),

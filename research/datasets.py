@@ -76,6 +76,7 @@ class Dataset:
                         unsorted_bytes = 0
                         yield from labeller.release(settled_ts, is_end=False)
             yield from labeller.release(engine.greatest_ts, is_end=True)
+        engine.warn_of_unscored()
         if rejected := engine.rejects.counts():
             log.warning("rejected: %s", rejected)
 

@@ -1,5 +1,6 @@
 """Events in, rows out: the one engine behind live runs, replays and research."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +22,8 @@ from warptape.stream.models import Model
 from warptape.stream.rejects import Rejects
 from warptape.stream.rows import Rows
 from warptape.stream.sequencer.sequencer import Plan, Sequencer, steps_needed
+
+log = logging.getLogger(__name__)
 
 BATCH_MAX = 1 << 20
 ALIGNMENT_BYTES, ROW_BYTES = 64, ROW.itemsize
@@ -135,6 +138,12 @@ class Engine:
             raise WarptapeError(f"there is no model called {name}")
         for model in models:
             model.scorer.swap(onnx)
+
+    def warn_of_unscored(self) -> None:
+        """Call at the end of the input. A misspelt symbol would otherwise show only as a column of nulls."""
+        for (_, name), model in self._models.items():
+            if absent := model.absent_symbols():
+                log.warning("the model %r names symbols that had no events: %s", name, ", ".join(absent))
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
         """A copy of all state, the same on both devices. Take it between calls of `process`."""

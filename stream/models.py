@@ -54,6 +54,9 @@ class Model:
             results[scored, -1] = self.scorer.version
         return results
 
+    def absent_symbols(self) -> list[str]:
+        return sorted((self._symbols or set()) - {symbol for symbol, _ in self._instruments.names})
+
     def forget(self, slot: int) -> None:
         place = int(self._places_of(np.array([slot]))[0])
         if place != NOT_SCORED:

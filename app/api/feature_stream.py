@@ -67,7 +67,10 @@ class FeatureStream:
 
     def finish(self) -> pa.Table:
         """End the input, as the end of a file does, and give the rows of the bars that this closes."""
-        batches = list(self._compute(self._end)) if self._is_open else []
+        batches = []
+        if self._is_open:
+            batches = list(self._compute(self._end))
+            self._engine.warn_of_unscored()
         self.close()
         return pa.Table.from_batches(batches, self.schema)
 

@@ -5,12 +5,9 @@ import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TextIO
 
-from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.monitor.monitor import Monitor
 from warptape.monitor.status import Snapshot
-from warptape.settings import Settings
-from warptape.stream.instruments import Instruments
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -52,33 +49,24 @@ def conclude(monitor: Monitor) -> Snapshot:
             "rejected: %s", ", ".join(f"{count:,} {reason}" for reason, count in snapshot.rejected.items())
         )
     if monitor.pipeline and settings.role == "all":
-        _warn_of_unscored(settings, monitor.pipeline.engine.instruments)
+        monitor.pipeline.engine.warn_of_unscored()
     is_timed = any(histogram.count for histogram in snapshot.latency.values())
     if is_timed and settings.log_format == "text" and log.isEnabledFor(logging.INFO):
         show(latency_table(snapshot))
     return snapshot
 
 
-def _warn_of_unscored(settings: Settings, instruments: Instruments) -> None:
-    """A misspelt symbol would otherwise show only as a column of nulls."""
-    seen = {symbol for symbol, _ in instruments.names}
-    for output in settings.all_outputs().values():
-        for name, model in output.models.items():
-            if absent := [symbol for symbol in model.symbols or () if canonical_symbol(symbol) not in seen]:
-                log.warning("the model %r names symbols that had no events: %s", name, ", ".join(absent))
+def totals(snapshot: Snapshot) -> str:
+    events, seconds = snapshot.pipeline.events, snapshot.seconds
+    rows = _counted(snapshot.pipeline.rows, "row")
+    return (
+        f"{_counted(events, 'event')} of {_counted(snapshot.instruments, 'instrument')} made {rows} "
+        f"in {seconds:.2f} s on the {str(snapshot.device).upper()} ({events / (seconds or 1):,.0f} events/s)"
+    )
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def totals(snapshot: Snapshot) -> str:
-    events, seconds = snapshot.pipeline.events, snapshot.seconds
-    results = _counted(snapshot.pipeline.rows, "row")
-    return (
-        f"{_counted(events, 'event')} of {_counted(snapshot.instruments, 'instrument')} made {results} "
-        f"in {seconds:.2f} s on the {str(snapshot.device).upper()} ({events / (seconds or 1):,.0f} events/s)"
-    )
 
 
 def latency_table(snapshot: Snapshot) -> "Table":

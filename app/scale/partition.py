@@ -21,7 +21,7 @@ from warptape.stream.checkpoint import Arrays
 from warptape.stream.edges import Sink
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
-from warptape.stream.pipeline import Pipeline
+from warptape.stream.pipeline import EVENT_RING_BYTES, Pipeline
 from warptape.stream.rows import Rows
 from warptape.wiring.engines import open_engine
 from warptape.wiring.outputs import open_sinks
@@ -185,7 +185,7 @@ class Partition:
             name: [_OwnRows(sink, self.number, self._partitions) for sink in sinks]
             for name, sinks in open_sinks(settings, engine.schemas, rows_epoch).items()
         }
-        pipeline = Pipeline(engine, sinks)
+        pipeline = Pipeline(engine, sinks, event_ring_bytes=EVENT_RING_BYTES)  # a worker may hold many
         await pipeline.start()
         self._pipeline, self._rows_epoch, self._is_muted = pipeline, rows_epoch, False
         self._tally.add(pipeline)

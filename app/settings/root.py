@@ -64,7 +64,7 @@ class Settings(OutputSection):
     calendar: str = FeatureSet.calendar
 
     device: Literal["auto", "cpu", "gpu"] = "auto"
-    max_batch: int = Field(default=16384, ge=1, le=1 << 22)
+    max_batch: int = Field(default=16384, ge=1, le=1 << 20)
     memory: Literal["auto", "pinned", "unified", "plain"] = "auto"
     limits: LimitsSection = Field(default_factory=LimitsSection)
 

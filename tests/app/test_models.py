@@ -91,10 +91,13 @@ def test_several_models_run_together_and_their_scores_feed_features(frames, tmp_
     assert_allclose(column(rows, "blend")[own][1:], blend, atol=1e-5, rtol=0)
 
 
-def test_a_models_symbol_that_never_came_is_named(frames, tmp_path):
+def test_a_models_symbol_that_never_came_is_named(frames, tmp_path, caplog):
     (tmp_path / "typo.toml").write_text(HEAD + model_section("quick", symbols=["AAA", "bbb"]))
     log = warptape("replay", "frames.jsonl", "-c", "typo.toml", "--device", "cpu").stderr
-    assert "the model 'quick' names symbols that had no events: bbb\n" in log
+    api.replay("frames.jsonl", config="typo.toml")
+    api.dataset("frames.jsonl", config="typo.toml", labels={"next": "forward_return(last, '1s')"}).read_all()
+    warning = "the model 'quick' names symbols that had no events: bbb\n"
+    assert warning in log and caplog.text.count(warning) == 2
 
 
 def test_weights_in_a_second_file_are_read_and_a_missing_one_is_named(frames, tmp_path):
