@@ -1,6 +1,7 @@
 """Fixtures for the whole suite: real recordings and the GPU."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,11 @@ import pytest
 pytest_plugins = ["support.broker"]
 
 SHARED = Path(os.environ.get("TEST_SHARED_FOLDER", Path(__file__).parents[2] / "shared"))
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

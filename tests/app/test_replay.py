@@ -15,7 +15,7 @@ import pytest
 import talib
 
 import warptape as api
-from support.command import COMMAND, running, warptape
+from support.command import running, warptape
 
 START_MS = 1_773_151_200_000
 FEATURES = {"mean": "sma(price, 3)", "trend": "ema(price, 10)"}
@@ -125,11 +125,11 @@ def test_a_run_without_rows_says_why(frames):
 def test_a_paced_replay_that_is_stopped_keeps_its_rows_and_says_it_is_incomplete(frames, tmp_path):
     arguments = ["replay", frames, *FLAGS, "--speed", "1", "--out", "-", "--http", "127.0.0.1:0"]
     arguments += ["--report", tmp_path / "report.json"]
-    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with running(*arguments, stderr=subprocess.PIPE) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGTERM)
         rows, messages = 1 + len(process.stdout.readlines()), process.stderr.read()
-    assert process.returncode == 143 and b"before the end of the input" in messages
+        assert process.wait() == 143 and b"before the end of the input" in messages
     assert json.loads((tmp_path / "report.json").read_text())["rows"] == rows < 300
 
 

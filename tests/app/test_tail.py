@@ -1,11 +1,11 @@
 import json
 import signal
 import subprocess
-import sys
 
 import pytest
 
 from support.broker import free_ports
+from support.command import running, warptape
 from support.publishing import by_instrument, publish
 from support.rows import as_dicts, make_rows
 
@@ -13,15 +13,13 @@ ROWS = make_rows(2000)
 
 
 def start_tail(address, *arguments):
-    command = [sys.executable, "-m", "warptape", "tail", "--kafka", address, *arguments]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return running("tail", "--kafka", address, *arguments, stderr=subprocess.PIPE)
 
 
 def tail(address, *arguments):
-    process = start_tail(address, *arguments)
-    lines, errors = process.communicate()
-    assert (process.returncode, errors) == (0, "")
-    return [json.loads(line) for line in lines.splitlines()]
+    result = warptape("tail", "--kafka", address, *arguments)
+    assert result.stderr == ""
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 @pytest.mark.parametrize("format", ["json", "arrow"])
@@ -43,13 +41,11 @@ def test_tail_chooses_symbols_and_columns_and_stops_at_the_limit(broker, topic):
 def test_tail_shows_the_last_rows_then_follows_until_interrupted(broker, topic):
     publish(broker.address, topic, ROWS, partitions=1)
     with start_tail(broker.address, "--topic", topic) as process:
-        try:
-            assert [json.loads(process.stdout.readline()) for _ in range(10)] == as_dicts(ROWS)[-10:]
-            publish(broker.address, topic, make_rows(1), epoch="e2")
-            assert [json.loads(process.stdout.readline())] == as_dicts(make_rows(1))
-        finally:
-            process.send_signal(signal.SIGINT)
-        assert process.communicate() == ("", "")
+        assert [json.loads(process.stdout.readline()) for _ in range(10)] == as_dicts(ROWS)[-10:]
+        publish(broker.address, topic, make_rows(1), epoch="e2")
+        assert [json.loads(process.stdout.readline())] == as_dicts(make_rows(1))
+        process.send_signal(signal.SIGINT)
+        assert process.communicate() == (b"", b"")
 
 
 def test_tail_ends_quietly_when_its_reader_leaves(broker, topic):
@@ -57,12 +53,10 @@ def test_tail_ends_quietly_when_its_reader_leaves(broker, topic):
     with start_tail(broker.address, "--topic", topic, "--from-beginning") as process:
         process.stdout.readline()
         process.stdout.close()
-        assert process.stderr.read() == ""
+        assert process.stderr.read() == b""
 
 
 def test_tail_explains_a_wrong_address_in_one_line():
-    process = start_tail(f"127.0.0.1:{free_ports(1)[0]}")
-    _, errors = process.communicate()
-    assert process.returncode == 1
+    errors = warptape("tail", "--kafka", f"127.0.0.1:{free_ports(1)[0]}", status=1).stderr
     assert errors.count("\n") == 1
     assert "the connection was refused" in errors

@@ -24,10 +24,11 @@ def warptape(*arguments, status=0, cwd=None, **variables):
 
 
 @contextmanager
-def running(*arguments, cwd=None, **variables):
+def running(*arguments, cwd=None, stderr=None, **variables):
     """The command as a process, with its stdout in a pipe. It is killed at the end, if it still runs."""
     command = [*COMMAND, *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=cwd, env=os.environ | variables) as process:
+    options = {"stdout": subprocess.PIPE, "stderr": stderr, "cwd": cwd, "env": os.environ | variables}
+    with subprocess.Popen(command, **options) as process:
         try:
             yield process
         finally:
