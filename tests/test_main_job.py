@@ -2,7 +2,6 @@
 
 import io
 import json
-import subprocess
 import time
 from importlib.resources import files
 
@@ -11,7 +10,7 @@ import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 
-from support.command import COMMAND, warptape
+from support.command import running, warptape
 from support.events import GPU
 from support.models import lstm_model
 from support.service import Service
@@ -49,15 +48,12 @@ def test_the_real_day_reaches_a_kafka_consumer_as_the_cpu_replays_it(
     events = json.loads(report.read_text())["events"]
     assert events > 2_000_000
 
-    with subprocess.Popen([*COMMAND, "simulate", day, "--port", "0"], stdout=subprocess.PIPE) as simulator:
-        try:
-            url = f"ws://127.0.0.1:{int(simulator.stdout.readline())}/stocks"
-            options = ("-c", config, "--device", device, "--kafka", broker.address, "--topic", topic)
-            with Service(url, *options) as service:
-                service.wait_for(lambda: time.sleep(0.5) or service.metric("events_total") >= events)
-                assert f"on the {device.upper()}" in service.stop()
-        finally:
-            simulator.kill()
+    with running("simulate", day, "--port", "0") as simulator:
+        url = f"ws://127.0.0.1:{int(simulator.stdout.readline())}/stocks"
+        options = ("-c", config, "--device", device, "--kafka", broker.address, "--topic", topic)
+        with Service(url, *options) as service:
+            service.wait_for(lambda: time.sleep(0.5) or service.metric("events_total") >= events)
+            assert f"on the {device.upper()}" in service.stop()
     lines = b"\n".join(message.value for message in broker.messages(topic))
     assert_agree(pyarrow.json.read_json(io.BytesIO(lines)), pq.read_table(tmp_path / "rows.parquet"))
 

@@ -1,22 +1,19 @@
 import asyncio
-import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
 
+from support.command import running, warptape
 from support.feed_client import events_in, subscribed
 
-COMMAND = [sys.executable, "-m", "warptape", "simulate", "--port", "0"]
+SIMULATE = ["simulate", "--port", "0"]
 
 
 @contextmanager
 def simulating(*arguments):
-    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield f"ws://127.0.0.1:{int(process.stdout.readline())}"
-        finally:
-            process.terminate()
+    with running(*SIMULATE, *arguments) as process:
+        yield f"ws://127.0.0.1:{int(process.stdout.readline())}"
+        process.terminate()
         assert process.wait(60) == 0
 
 
@@ -43,7 +40,6 @@ def test_it_serves_a_recording(tmp_path):
     [(["absent.jsonl"], "absent.jsonl"), (["--fault", "meteor"], "half-open"), (["--rate", "0"], "rate")],
 )
 def test_a_mistake_gets_one_message(arguments, cause):
-    result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
-    assert result.returncode == 1
+    result = warptape(*SIMULATE, *arguments, status=1)
     assert cause in result.stderr
     assert len(result.stderr.splitlines()) == 1
