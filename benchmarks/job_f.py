@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ JOB = FeatureSet(
     (OutputSpec(TRADE_FEATURES, "trades", "trade"), OutputSpec(QUOTE_FEATURES, "quotes", "quote"))
 )
 
-ROUNDS = 3
+ROUNDS = 9
 SLOW_PEER_EVENTS = 200_000
 READY_TRADES = 34
 SETTLED_TRADES = 500
@@ -88,8 +89,8 @@ def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return time.process_time() - start, result
 
 
-def race(paths: list[Path], peer: Callable[..., Any]) -> tuple[float, float, list[Table], Any]:
-    """The best CPU seconds of warptape and a peer, and their rows. They take turns, as speeds drift."""
+def race(paths: list[Path], peer: Callable[..., Any]) -> tuple[list[float], list[float], list[Table], Any]:
+    """Each turn's CPU seconds for warptape and a peer, and their rows. They take turns, as speeds drift."""
     our_seconds, their_seconds = [], []
     for _ in range(ROUNDS):
         ours = theirs = None  # free the last round's rows off the clock
@@ -98,7 +99,13 @@ def race(paths: list[Path], peer: Callable[..., Any]) -> tuple[float, float, lis
         our_seconds.append(seconds)
         seconds, theirs = timed(peer, *paths)
         their_seconds.append(seconds)
-    return min(our_seconds), min(their_seconds), list(map(from_batches, zip(*ours, strict=True))), theirs
+    return our_seconds, their_seconds, list(map(from_batches, zip(*ours, strict=True))), theirs
+
+
+def lead(measure: str, peer: str, our_s: list[float], their_s: list[float]) -> Iterator[Figure]:
+    ratios = [theirs / ours for ours, theirs in zip(our_s, their_s, strict=True)]
+    for turn, pick in {"median": median, "lowest": min, "highest": max}.items():
+        yield Figure(f"{measure}, {turn} turn", f"warptape over {peer}", pick(ratios), "times")
 
 
 def from_batches(batches: tuple[Rows, ...]) -> Table:
@@ -167,10 +174,10 @@ def against_loop(name: str, frames: Path) -> Iterator[Figure]:
     our_s, loop_s, ours, theirs = race([frames], loop.run)
     check_equal(ours, list(map(from_tuples, theirs)), READY_TRADES)
     events, measure = sum(map(len, theirs)), f"frames to rows, {name}"
-    yield Figure(measure, "warptape", events / our_s, "events/CPU s")
-    yield Figure(measure, "hand-written msgspec loop", events / loop_s, "events/CPU s")
-    yield Figure(measure, "warptape over the loop", loop_s / our_s, "times")
-    decoder_s = min(decoding_seconds(frames) for _ in range(ROUNDS))
+    yield Figure(measure, "warptape", events / median(our_s), "events/CPU s")
+    yield Figure(measure, "hand-written msgspec loop", events / median(loop_s), "events/CPU s")
+    yield from lead(measure, "the loop", our_s, loop_s)
+    decoder_s = median(decoding_seconds(frames) for _ in range(ROUNDS))
     yield Figure(f"frames to records, {name}", "warptape's decoder alone", events / decoder_s, "events/CPU s")
 
 
@@ -183,7 +190,7 @@ def against_slow_peers(name: str, frames: Path, folder: Path) -> Iterator[Figure
     # The client drops fractional sizes, so its VWAP, the last column, differs.
     check_equal(ours, list(map(from_tuples, theirs)), SETTLED_TRADES, slice(8))
     events, measure = sum(map(len, theirs)), f"frames to rows, {name}"
-    yield Figure(measure, "official client and talipp", events / official_s, "events/CPU s")
+    yield Figure(measure, "official client and talipp", events / median(official_s), "events/CPU s")
 
     subprocess.run(["uv", "run", "-q", Path(loop.__file__).with_name("graph.py"), start, result], check=True)
     csp_s, theirs = pickle.loads(result.read_bytes())
@@ -195,9 +202,9 @@ def against_polars(name: str, frames: Path, folder: Path) -> Iterator[Figure]:
     our_s, polars_s, ours, theirs = race(write_parquet(frames, folder), batch.run)
     check_equal(ours, list(map(from_polars, theirs)), 1)
     events, measure = sum(map(len, theirs)), f"Parquet to rows, {name}"
-    yield Figure(measure, "warptape", events / our_s, "events/CPU s")
-    yield Figure(measure, "Polars and TA-Lib", events / polars_s, "events/CPU s")
-    yield Figure(measure, "warptape over Polars", polars_s / our_s, "times")
+    yield Figure(measure, "warptape", events / median(our_s), "events/CPU s")
+    yield Figure(measure, "Polars and TA-Lib", events / median(polars_s), "events/CPU s")
+    yield from lead(measure, "Polars", our_s, polars_s)
 
 
 def write_simulated(path: Path, events: int) -> Path:
