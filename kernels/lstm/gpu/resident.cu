@@ -39,7 +39,7 @@ __device__ void send(volatile Word *words, const float *values, unsigned tag) {
 
 // The whole block waits for COUNT words of this serial number, and hands each to `take`. False on time-out.
 template <int COUNT, class Take>
-__device__ bool receive(const volatile Word *words, Word serial, long long cycles, Take take) {
+__device__ bool receive(const volatile Word *words, Word serial, long long cycles, Take take, unsigned *tag = nullptr) {
   constexpr int TURNS = (COUNT + THREADS - 1) / THREADS;
   bool complete = true;
   if (threadIdx.x < COUNT) {
@@ -55,7 +55,7 @@ __device__ bool receive(const volatile Word *words, Word serial, long long cycle
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++)
       if (turn * THREADS + threadIdx.x < COUNT) take(turn * THREADS + threadIdx.x, __uint_as_float(seen[turn]));
-    if (threadIdx.x == 0) request_tag = seen[0] >> 32;
+    if (tag && threadIdx.x == 0) *tag = seen[0] >> 32;
   }
   return __syncthreads_and(complete);
 }
@@ -149,7 +149,8 @@ __device__ void answer_requests(const Model &model, const Links &links, Word ser
   };
   for (;; serial++) {
     __syncthreads();
-    const bool arrived = receive<INPUTS>(leads ? links.request : links.relay, serial, leads ? idle_cycles : LOST_CYCLES, take);
+    const bool arrived =
+        receive<INPUTS>(leads ? links.request : links.relay, serial, leads ? idle_cycles : LOST_CYCLES, take, &request_tag);
     if (!arrived && !leads) __trap();
     const unsigned symbol = arrived ? request_tag & STOP : STOP, tag = tag_of(serial, symbol);
     if (leads && SCORERS > 1) send<INPUTS>(links.relay, request_values, tag);
@@ -224,7 +225,7 @@ __device__ void help(const Model &model, Buffers buffers, const Links &links, Wo
     meet_helpers(links, arrivals);
     if (reports) links.status[0] = serial - 1;
     const auto take = [&](int index, float value) { request_values[index] = value; };
-    if (!receive<INPUTS>(links.relay + INPUTS, serial, LOST_CYCLES, take)) __trap();
+    if (!receive<INPUTS>(links.relay + INPUTS, serial, LOST_CYCLES, take, &request_tag)) __trap();
     const int symbol = request_tag & STOP;
     if (symbol == STOP) return;
     const int position = __ldcg(links.positions + symbol), next = (position + 1) % WINDOW;
