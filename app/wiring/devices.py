@@ -7,6 +7,7 @@ import os
 import time
 from contextlib import closing
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,13 @@ def choose_device(settings: Settings, features: FeatureSet) -> tuple[Device, str
         return "cpu", obstacle
     if any(model.resident or model.precision != "fp32" for model in _models(features)):
         return "gpu", "a model is resident, or asks for a GPU's precision"
-    waits_s = measured_waits_s(features, symbol_count(settings), simulated_dialect(settings, features))
+    waits_s = measured_waits_s(
+        features,
+        symbol_count(settings),
+        simulated_dialect(settings, features),
+        memory=settings.memory,
+        gpu_memory_share=settings.limits.gpu_memory_share,
+    )
     device: Device = "gpu" if waits_s["gpu"] < waits_s["cpu"] else "cpu"
     on_cpu, on_gpu = (_spoken(waits_s[name]) for name in ("cpu", "gpu"))
     return device, f"in a simulated burst, these features take {on_cpu} on the CPU and {on_gpu} on the GPU"
@@ -54,15 +61,19 @@ def simulated_dialect(settings: Settings, features: FeatureSet) -> str:
     return "crypto" if is_crypto or any(output.on == "book" for output in features.outputs) else "stocks"
 
 
-def measured_waits_s(features: FeatureSet, symbols: int, dialect: str) -> dict[str, float]:
-    """For each device, how long an event waits for its row. Kept for this machine and these features."""
+def measured_waits_s(features: FeatureSet, symbols: int, dialect: str, **options: Any) -> dict[str, float]:
+    """For each device, how long an event waits for its row. Kept for this machine and these features.
+
+    `options` are the engine's.
+    """
     weights = [hashlib.sha256(model.onnx).hexdigest() for model in _models(features)]
-    key = repr((features, weights, symbols, dialect, gpu_name(), os.cpu_count(), version("warptape")))
+    machine = (gpu_name(), os.cpu_count(), version("warptape"))
+    key = repr((features, weights, symbols, dialect, options, machine))
     path = cache_folder() / "devices" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     if not path.exists():
-        waits_s = {"cpu": _wait_s(features, symbols, dialect, "cpu")}
+        waits_s = {"cpu": _wait_s(features, symbols, dialect, "cpu", options)}
         try:
-            waits_s["gpu"] = _wait_s(features, symbols, dialect, "gpu")
+            waits_s["gpu"] = _wait_s(features, symbols, dialect, "gpu", options)
         except WarptapeError:  # no room there just now, which is not worth keeping
             return waits_s | {"gpu": math.inf}
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,11 +82,15 @@ def measured_waits_s(features: FeatureSet, symbols: int, dialect: str) -> dict[s
     return dict(json.loads(path.read_text()))
 
 
-def _wait_s(features: FeatureSet, symbols: int, dialect: str, device: Device) -> float:
+def _wait_s(
+    features: FeatureSet, symbols: int, dialect: str, device: Device, options: dict[str, Any]
+) -> float:
     from warptape.connectors.simulator.market import SimulatedMarket
 
     market = SimulatedMarket(min(symbols, SAMPLE_SYMBOLS), market=dialect)
-    engine = Engine(features, market.instruments(), Rejects(), device=device, batch_max=BATCH_SIZES[-1])
+    engine = Engine(
+        features, market.instruments(), Rejects(), device=device, batch_max=BATCH_SIZES[-1], **options
+    )
     with closing(engine):
         _batch_s(engine, market.events(100_000), BATCH_SIZES[2], WARM_UP_S)
         batches_s = [_batch_s(engine, market.events(16 * size), size, SIZE_S) for size in BATCH_SIZES]

@@ -83,6 +83,24 @@ def test_a_measurement_is_kept_until_the_features_change(monkeypatch, tmp_path):
     assert reason.endswith("333 us on the CPU and 250 us on the GPU")
 
 
+def test_auto_measures_within_the_users_share_of_gpu_memory(monkeypatch, tmp_path):
+    def open_backend(device, memory, share):
+        opened.append((device, memory, share))
+        if device == "gpu":
+            raise WarptapeError("no room")
+        return CpuBackend
+
+    opened = []
+    monkeypatch.setattr(devices, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(devices, "gpu_obstacle", lambda: None)
+    monkeypatch.setattr(devices, "gpu_name", lambda: "made up")
+    monkeypatch.setattr("warptape.stream.engine.open_backend", open_backend)
+    settings = load_settings(features={"x": "mid"}, memory="plain", limits={"gpu_memory_share": 0.05})
+    device, reason = devices.choose_device(settings, settings.feature_set())
+    assert (device, opened[-1]) == ("cpu", ("gpu", "plain", 0.05))
+    assert reason.endswith("more memory than is free on the GPU")
+
+
 @pytest.mark.gpu
 def test_auto_measures_both_devices_and_a_profile_shows_the_gpu(tmp_path):
     (tmp_path / "model.onnx").write_bytes(lstm_model(1))
