@@ -4,6 +4,7 @@ Arrays cost a kernel reference counts, index checks and time in every call; addr
 Whoever hands out an address keeps its array alive.
 """
 
+import ctypes
 from typing import Any
 
 import numba
@@ -15,9 +16,12 @@ from numpy.typing import NDArray
 
 from warptape.kernels.records import EVENT, ROW, STEP
 
+_word_at, _OBJECT_HEAD_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+
 
 def address_of(array: NDArray[Any]) -> int:
-    return array.ctypes.data
+    """Read as NumPy's C macro PyArray_DATA does. `array.ctypes.data` would be a tenth of a small batch."""
+    return _word_at(id(array) + _OBJECT_HEAD_BYTES).value
 
 
 def pointer_to(kind: Any) -> Any:
