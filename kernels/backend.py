@@ -73,10 +73,12 @@ class Backend(ABC):
         results: Sequence[Block],
         exchange: RunExchanges | None,
         meanwhile: Callable[[], None] | None = None,
+        keeps_steps: bool = False,
     ) -> None:
         """Run the first `count` steps, and write each output's values to its block in `results`.
 
-        A device that works by itself calls `meanwhile` while it does, once it has read the steps.
+        A device that works by itself calls `meanwhile` while it does: at once if that `keeps_steps` as they
+        are, and otherwise when it has read them.
         """
 
     @abstractmethod

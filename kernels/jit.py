@@ -1,4 +1,4 @@
-"""How every CPU kernel is compiled: without the GIL or fast-math, and cached per user."""
+"""How every CPU kernel is compiled: without fast-math, as a rule without the GIL, and cached per user."""
 
 import hashlib
 import os
@@ -33,6 +33,13 @@ def lean_kernel(function: Callable[..., Any]) -> Any:
     """A kernel that allocates nothing, and so need not count references."""
     compiled = kernel(function)
     compiled.targetoptions["_nrt"] = False
+    return compiled
+
+
+def brief_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel that keeps the GIL, which would take longer to get back than the kernel takes to run."""
+    compiled = kernel(function)
+    compiled.targetoptions["nogil"] = False
     return compiled
 
 

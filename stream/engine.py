@@ -32,6 +32,8 @@ Claim = Callable[[int], NDArray[np.uint8]]
 """Gives that many bytes of aligned memory from `Engine.allocate`, for one batch's rows."""
 Watch = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 """Wraps the function that does a stage's work, to time it."""
+_Place = tuple[int, int, int, int]
+"""An output's count of rows, the aligned offsets of its headers and values, and the values' size."""
 
 
 class Batch(NamedTuple):
@@ -193,40 +195,43 @@ class Engine:
     def _run(self, plan: Plan, claim: Claim, rest: Records) -> tuple[Rows, ...]:
         places, size_bytes = self._lay_out(plan.row_counts)
         memory = claim(size_bytes)
-        address, rows, results = address_of(memory), [], []
-        for index, (count, header_start, values_start) in enumerate(places):
-            schema = self.schemas[index]
-            values = np.ndarray((count, len(schema.columns)), schema.dtype, memory, values_start)
-            rows.append(Rows(schema, self.instruments, np.ndarray(count, ROW, memory, header_start), values))
-            results.append((address + values_start, values.nbytes))
+        rows: list[Rows] = []
         for slot in plan.new_books:
             self._backend.open_book(slot)
+        # Books flag their rows afterwards, and a gap or a reset must come before the next plan.
+        has_books, plans_ahead = bool(self._backend.books), len(rest) and not plan.last_kind
 
-        def copy_headers() -> None:
-            for index, (count, header_start, _) in enumerate(places):
-                memory[header_start : header_start + count * ROW_BYTES] = self._sequencer.headers(
-                    index, count
-                )
-
-        def plan_ahead() -> None:
-            copy_headers()
-            self._planned = self._plan(rest)
+        def meanwhile() -> None:
+            rows.extend(self._rows_in(memory, places))
+            if plans_ahead:
+                self._planned = self._plan(rest)
 
         if plan.step_count:
+            address = address_of(memory)
+            results = [(address + start, size) for _, _, start, size in places]
             exchange = self._run_exchanges if self._exchanges.are_due(plan.step_count) else None
-            # Books flag their rows afterwards, and a gap or a reset must come before the next plan.
-            can_overlap = len(rest) and not (self._backend.books or plan.last_kind)
-            self._run_features(plan.step_count, results, exchange, plan_ahead if can_overlap else None)
-            if self._backend.books:
+            self._run_features(
+                plan.step_count, results, exchange, None if has_books else meanwhile, not plans_ahead
+            )
+            if has_books:
                 self._sequencer.flag_book_faults(self._backend.book_faults)
-        if not self._planned:
-            copy_headers()
+        rows = rows or self._rows_in(memory, places)
         for index, conflater in self._conflaters.items():
             kept = conflater.pass_on(
                 rows[index].header, rows[index].values, plan.clock_ts, plan.last_kind == END
             )
             rows[index] = Rows(self.schemas[index], self.instruments, *kept)
         return tuple(rows)
+
+    def _rows_in(self, memory: NDArray[np.uint8], places: list[_Place]) -> list[Rows]:
+        """Copy in the planned headers. The values are the back end's to write."""
+        rows = []
+        for index, (count, header_start, values_start, _) in enumerate(places):
+            schema = self.schemas[index]
+            memory[header_start : header_start + count * ROW_BYTES] = self._sequencer.headers(index, count)
+            values = np.ndarray((count, len(schema.columns)), schema.dtype, memory, values_start)
+            rows.append(Rows(schema, self.instruments, np.ndarray(count, ROW, memory, header_start), values))
+        return rows
 
     def _interrupt(self, event: Any) -> None:
         slot = int(event["instrument"])
@@ -236,13 +241,13 @@ class Engine:
             for model in self._models.values():
                 model.forget(slot)
 
-    def _lay_out(self, row_counts: list[int]) -> tuple[list[tuple[int, int, int]], int]:
-        """Each output's count of rows and the aligned offsets of its headers and values; then the size."""
+    def _lay_out(self, row_counts: list[int]) -> tuple[list[_Place], int]:
+        """Each output's place in a batch's memory, and the size of it all."""
         places, end = [], 0
         for index, count in enumerate(row_counts):
-            values_start = _aligned(end + count * ROW_BYTES)
-            places.append((count, end, values_start))
-            end = _aligned(values_start + count * self._row_bytes[index])
+            values_start, values_bytes = _aligned(end + count * ROW_BYTES), count * self._row_bytes[index]
+            places.append((count, end, values_start, values_bytes))
+            end = _aligned(values_start + values_bytes)
         return places, end
 
     def _claim_own(self, size_bytes: int) -> NDArray[np.uint8]:

@@ -35,6 +35,7 @@ class CpuBackend(Backend):
         results: Sequence[Block],
         exchange: RunExchanges | None,
         meanwhile: Callable[[], None] | None = None,
+        keeps_steps: bool = False,
     ) -> None:
         steps, queries = self._steps_address, self.program.book_queries
         if self.books or len(queries) or not count:

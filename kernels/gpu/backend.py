@@ -10,7 +10,18 @@ from warptape.kernels.addresses import address_of
 from warptape.kernels.backend import Backend, Block, RunExchanges, plain_memory
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.program import Op, Phase, Program
-from warptape.kernels.gpu.launching import BATCH, LAUNCH, LAUNCHER, launch
+from warptape.kernels.gpu.launching import (
+    BATCH,
+    BOOKS,
+    FIRST_PHASE,
+    LAUNCH,
+    LAUNCHER,
+    PARTS_MAX,
+    gather,
+    gather_few,
+    launch,
+    wait,
+)
 from warptape.kernels.gpu.source import BLOCK_THREADS, WARP_THREADS, ProgramSource, blocks_across
 
 if TYPE_CHECKING:
@@ -19,7 +30,11 @@ if TYPE_CHECKING:
 ENTRY_BYTES_MAX = 128
 DIRECT_BYTES_MAX = 64 << 10
 """Kernels write rows straight to the host up to this size. Beyond it, one copy beats scattered writes."""
-GATHER, BOOKS, FIRST_PHASE = range(3)
+DIRECT_GRID_BYTES_MAX = 16 << 20
+"""A grid's lanes write whole stretches of a row, which cross the link nearly as well as a copy does."""
+FEW_STEPS = 2048
+PART_BYTES_MIN = 8 << 20
+"""A batch is computed in parts, if each then has this much in rows."""
 
 
 class GpuBackend(Backend):
@@ -35,17 +50,15 @@ class GpuBackend(Backend):
         self._cuda = cuda
         self._memory = memory if memory != "auto" else "unified" if cuda.is_coherent else "pinned"
         super().__init__(program, steps_max, instruments_max, book_levels_max)
-        row_bytes = [
+        self._row_bytes = row_bytes = [
             len(output.schema.columns) * np.dtype(output.schema.dtype).itemsize for output in program.outputs
         ]
         self._check_room(
             steps_max * (sum(row_bytes) + 8 * program.port_count), f"a batch of {steps_max:,} rows"
         )
         self._results = [self._reserve(steps_max * size_bytes, np.uint8) for size_bytes in row_bytes]
-        self._is_streamed = [
-            self._memory == "pinned" and _is_all_grids(program, index) for index in range(len(row_bytes))
-        ]
-        self._direct_bytes_max = 0 if self._memory == "plain" else DIRECT_BYTES_MAX
+        self._held_addresses = [cuda.address(array) for array in self._results]
+        self._direct_bytes_max = [self._direct_limit(output) for output in range(len(row_bytes))]
         self._ports = self._stage(8 * steps_max * program.port_count).view(np.float64)
 
         source = ProgramSource(program)
@@ -59,11 +72,7 @@ class GpuBackend(Backend):
             | {"state": self.state_address, "steps_max": steps_max}
             | {"port_count": program.port_count, "query_count": len(program.book_queries)},
         )
-        self._batch["row_bytes"][0, : len(row_bytes)] = row_bytes
-        self._result_addresses, self._held_addresses = (
-            self._batch["results"][0],
-            self._batch["held_results"][0],
-        )
+        self._result_addresses = self._batch["results"][0]
         self._launcher_arrays = {
             "batch": self._batch,
             "arguments": np.array([address_of(self._batch)]),
@@ -73,7 +82,7 @@ class GpuBackend(Backend):
             "groups": np.zeros(steps_max, np.int32),
         }
         addresses = {name: address_of(array) for name, array in self._launcher_arrays.items()}
-        self._launcher = _record(LAUNCHER, cuda.driver | addresses)
+        self._launcher = _record(LAUNCHER, cuda.driver | addresses | {"starts": self._batch["starts"][0]})
         self._launcher_address = address_of(self._launcher)
 
     def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
@@ -90,7 +99,10 @@ class GpuBackend(Backend):
         self._launches["kernel"][BOOKS] = self._books_kernel
 
     def warm_up(self) -> None:
-        self._launch(0, GATHER, len(self._launches), then_wait=True)
+        for start in (gather, gather_few):
+            self._check(start(self._launcher_address, 0, 1))
+        self._check(launch(self._launcher_address, 0, BOOKS, len(self._launches)))
+        self._check(wait(self._launcher_address))
         if not self.books and not len(self.program.book_queries):
             self._launches["kernel"][BOOKS] = 0
 
@@ -100,33 +112,63 @@ class GpuBackend(Backend):
         results: Sequence[Block],
         exchange: RunExchanges | None,
         meanwhile: Callable[[], None] | None = None,
+        keeps_steps: bool = False,
     ) -> None:
-        copies, first, last = [], GATHER, len(self._launches) - 1
-        for index, (address, size_bytes) in enumerate(results):
-            held = address if size_bytes <= self._direct_bytes_max else self._address(self._results[index])
-            if held != address and self._is_streamed[index]:
-                last = len(self._launches)
-            elif held != address:
-                copies.append((address, held, size_bytes))
-                address = held
-            self._result_addresses[index], self._held_addresses[index] = address, held
-        if meanwhile:
-            self._launch(count, GATHER, first := BOOKS, then_wait=True)
-        for stop, phase in enumerate(self.program.phases, FIRST_PHASE + 1):
-            if exchange and phase.exchanges:
-                self._launch(count, first, stop, then_wait=False)
-                self._exchange(phase, count, exchange)
-                first = stop
-        self._launch(count, first, last, then_wait=not (copies or meanwhile))
-        for copy in copies:
-            self._cuda.copy(*copy)
+        launcher, total_bytes = self._launcher_address, 0
+        for _, size_bytes in results:
+            total_bytes += size_bytes
+        part_steps = count // min(total_bytes // PART_BYTES_MIN or 1, PARTS_MAX) + 1
+        self._check((gather if count > FEW_STEPS else gather_few)(launcher, count, part_steps))
+        held = self._aim(results)
+        if meanwhile and not keeps_steps:
+            self._check(wait(launcher))
+        first = self._run_to_last_exchange(count, part_steps, exchange) if exchange else BOOKS
+        if part_steps < count:
+            self._finish_in_parts(count, part_steps, first, held)
+        else:
+            self._check(launch(launcher, 0, first, len(self._launches)))
+            for output, (address, size_bytes) in held.items():
+                self._cuda.copy(address, self._held_addresses[output], size_bytes)
         if meanwhile:
             meanwhile()
-        if copies or meanwhile:
-            self._cuda.wait()
+        self._check(wait(launcher))
 
-    def _launch(self, count: int, first: int, stop: int, then_wait: bool) -> None:
-        if error := launch(self._launcher_address, count, first, stop, then_wait):
+    def _aim(self, results: Sequence[Block]) -> dict[int, Block]:
+        """Tell the kernels where to write. Returns the outputs whose rows must be copied from there."""
+        held = {}
+        for output, (address, size_bytes) in enumerate(results):
+            if size_bytes > self._direct_bytes_max[output]:
+                held[output], address = (address, size_bytes), self._held_addresses[output]
+            self._result_addresses[output] = address
+        return held
+
+    def _run_to_last_exchange(self, count: int, part_steps: int, exchange: RunExchanges) -> int:
+        """Returns the first launch that is left to make."""
+        first = BOOKS
+        for stop, phase in enumerate(self.program.phases, FIRST_PHASE + 1):
+            if phase.exchanges:
+                for part in range(-(-count // part_steps)):
+                    self._check(launch(self._launcher_address, part, first, stop))
+                self._exchange(phase, count, exchange)
+                first = stop
+        return first
+
+    def _finish_in_parts(self, count: int, part_steps: int, first: int, held: dict[int, Block]) -> None:
+        """The rows of one part cross the link while the next part is computed."""
+        copies, sent_bytes = [], dict.fromkeys(held, 0)
+        for part, start in enumerate(range(0, count, part_steps)):
+            self._check(launch(self._launcher_address, part, first, len(self._launches)))
+            mark = self._cuda.mark()
+            for output, (address, _) in held.items():
+                last_row = int(self.row_indexes[output, start : min(start + part_steps, count)].max())
+                sent, ready = sent_bytes[output], (last_row + 1) * self._row_bytes[output]
+                if ready > sent:
+                    copies.append((mark, address + sent, self._held_addresses[output] + sent, ready - sent))
+                    sent_bytes[output] = ready
+        self._cuda.copy_beside(copies)
+
+    def _check(self, error: int) -> None:
+        if error:
             raise WarptapeError(f"the GPU failed: {self._cuda.describe(error)}")
 
     def _exchange(self, phase: Phase, count: int, exchange: RunExchanges) -> None:
@@ -137,12 +179,16 @@ class GpuBackend(Backend):
         exchange(phase, ports.reshape(count, -1))
         self._cuda.copy(on_device, on_host, ports.nbytes)
 
+    def _direct_limit(self, output: int) -> int:
+        if self._memory == "pinned" and _is_all_grids(self.program, output):
+            return DIRECT_GRID_BYTES_MAX
+        return 0 if self._memory == "plain" else DIRECT_BYTES_MAX
+
     def _plan_launches(self) -> NDArray[Any]:
         launches = [("gather", 1, 4, 0), ("run_books", 1, 0, WARP_THREADS)]
         for number, phase in enumerate(self.program.phases):
             team_threads = BLOCK_THREADS if any(task.lanes > 1 for task in phase.tasks) else WARP_THREADS
             launches.append((f"run_phase_{number}", max(blocks_across(phase), 1), 0, team_threads))
-        launches.append(("send_held_rows", 1, WARP_THREADS, 0))
         return np.array(
             [(self._cuda.handle(self._find_kernel(name)), *rest) for name, *rest in launches], LAUNCH
         )
@@ -196,7 +242,6 @@ class GpuBackend(Backend):
 
 
 def _is_all_grids(program: Program, output: int) -> bool:
-    """A grid's lanes write whole stretches of a row, which cross the link as well as a copy does."""
     nodes = (node for phase in program.phases for task in phase.tasks for node in task.nodes)
     return all(
         node.lanes >= WARP_THREADS for node in nodes if node.op is Op.WRITE and node.detail[0] == output

@@ -1,7 +1,7 @@
-"""The little of CUDA that the back end uses, on one stream of its own."""
+"""The little of CUDA that the back end uses, on streams of its own."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cupy
@@ -20,7 +20,7 @@ _runtime = cupy.cuda.runtime
 class Cuda:
     def __init__(self, memory_share: float) -> None:
         # A resident model's kernel never ends, so nothing here may wait for the whole device.
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._stream, self._side_stream = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
         self._allowed_bytes = int(_runtime.memGetInfo()[1] * memory_share)
         self.is_coherent = bool(cupy.cuda.Device().attributes["PageableMemoryAccessUsesHostPageTables"])
         """Whether the GPU and the host share one view of memory, as on a GH200."""
@@ -58,6 +58,18 @@ class Cuda:
     def copy(self, target: int, source: int, size_bytes: int) -> None:
         if size_bytes:
             _runtime.memcpyAsync(target, source, size_bytes, _runtime.memcpyDefault, self._stream.ptr)
+
+    def mark(self) -> Any:
+        """Stands for the end of the work that has been queued so far."""
+        return self._stream.record(cupy.cuda.Event(disable_timing=True))
+
+    def copy_beside(self, copies: Iterable[tuple[Any, int, int, int]]) -> None:
+        """Begin each copy at its mark, beside the work that follows that. Later work waits for them all."""
+        side = self._side_stream
+        for mark, target, source, size_bytes in copies:
+            side.wait_event(mark)
+            _runtime.memcpyAsync(target, source, size_bytes, _runtime.memcpyDefault, side.ptr)
+        self._stream.wait_event(side.record(cupy.cuda.Event(disable_timing=True)))
 
     def compile(self, source: str) -> Callable[[str], Any]:
         """Returns a way to get the kernels by name. CuPy keeps the machine code in its cache."""

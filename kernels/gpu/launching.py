@@ -1,14 +1,18 @@
-"""Groups a batch's steps and launches its kernels, in one compiled call that does not take the GIL."""
+"""Groups a batch's steps and launches its kernels, in compiled calls to the driver."""
+
+from typing import Any
 
 import numpy as np
 
 from warptape.kernels.addresses import call, ints_at, prefetch, record_of, step_at
 from warptape.kernels.features.compiler import OUTPUTS_MAX
 from warptape.kernels.gpu.source import BLOCK_THREADS
-from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.jit import brief_kernel, kernel, subroutine
 from warptape.kernels.records import STEP
 
 BLOCKS_MAX = 65_535
+PARTS_MAX = 16
+GATHER, BOOKS, FIRST_PHASE = range(3)
 PREFETCH_STEPS, STEP_BYTES = 32, STEP.itemsize
 
 _ARRIVED = ("arrived_steps", "arrived_rows", "arrived_places", "arrived_starts")
@@ -18,7 +22,7 @@ _COUNTS = ("step_count", "group_count", "steps_max", "port_count", "query_count"
 BATCH = np.dtype(
     [
         *((name, "i8") for name in (*_ARRIVED, *_GROUPED, *_SHARED, *_COUNTS)),
-        *((name, "i8", (OUTPUTS_MAX,)) for name in ("results", "held_results", "row_bytes")),
+        ("results", "i8", (OUTPUTS_MAX,)),
     ]
 )
 """Every kernel's argument: `Batch` in prelude.cu."""
@@ -27,10 +31,12 @@ DRIVER_FUNCTIONS = ("cuCtxSetCurrent", "cuLaunchKernel", "cuStreamSynchronize")
 LAUNCHER = np.dtype(
     [
         *((name, "i8") for name in (*DRIVER_FUNCTIONS, "context", "stream")),
+        ("first_groups", "i8", (PARTS_MAX + 1,)),  # of each part, and then the count of all
         # The rest are addresses.
         ("batch", "i8"),
         ("arguments", "i8"),  # of a word that holds `batch`
         ("launches", "i8"),
+        ("starts", "i8"),  # of all the groups, on the device
         ("group_of", "i8"),  # an int for each instrument, 0 between batches
         ("members", "i8"),  # an int for each group: its instrument
         ("groups", "i8"),  # an int for each step: its group
@@ -44,40 +50,72 @@ batch_at, launcher_at, launch_at = record_of(BATCH), record_of(LAUNCHER), record
 
 
 @kernel
-def launch(launcher_address: int, step_count: int, first: int, stop: int, then_wait: bool) -> int:
-    """Make the launches from `first` up to `stop`. Returns the driver's first error, or 0."""
+def gather(launcher_address: int, step_count: int, part_steps: int) -> int:
+    """Start to bring the steps to the device, each part's grouped by instrument.
+
+    Like the other calls here, it returns the driver's first error, or 0.
+    """
+    return _gather(launcher_at(launcher_address, 0), step_count, part_steps)
+
+
+@brief_kernel
+def gather_few(launcher_address: int, step_count: int, part_steps: int) -> int:
+    return _gather(launcher_at(launcher_address, 0), step_count, part_steps)
+
+
+@brief_kernel
+def launch(launcher_address: int, part: int, first: int, stop: int) -> int:
+    """Make the launches from `first` up to `stop`, for the groups of one part."""
     launcher = launcher_at(launcher_address, 0)
     batch = batch_at(launcher.batch, 0)
-    if first == 0:
-        batch.step_count, batch.group_count = step_count, _group_by_instrument(launcher_address, step_count)
+    batch.starts = launcher.starts + 4 * launcher.first_groups[part]
+    batch.group_count = launcher.first_groups[part + 1] - launcher.first_groups[part]
+    return _launch_each(launcher, batch, first, stop)
+
+
+@kernel
+def wait(launcher_address: int) -> int:
+    launcher = launcher_at(launcher_address, 0)
+    return int(call(launcher.cuStreamSynchronize, (launcher.stream,)))
+
+
+@subroutine
+def _gather(launcher: Any, step_count: int, part_steps: int) -> int:
+    batch = batch_at(launcher.batch, 0)
+    batch.step_count, batch.group_count, batch.starts = step_count, 0, launcher.starts
+    for part, first in enumerate(range(0, max(step_count, 1), part_steps)):
+        _group_by_instrument(launcher, batch, first, min(first + part_steps, step_count))
+        launcher.first_groups[part + 1] = batch.group_count
+    return _launch_each(launcher, batch, GATHER, BOOKS)
+
+
+@subroutine
+def _launch_each(launcher: Any, batch: Any, first: int, stop: int) -> int:
     error = call(launcher.cuCtxSetCurrent, (launcher.context,))
     for index in range(first, stop):
         own = launch_at(launcher.launches, index)
-        threads = step_count * own.step_threads + batch.group_count * own.group_threads
+        threads = batch.step_count * own.step_threads + batch.group_count * own.group_threads
         blocks = min(threads // BLOCK_THREADS + 1, BLOCKS_MAX)
         if own.kernel and not error:
             shape = (own.blocks_across, blocks, 1, BLOCK_THREADS, 1, 1, 0)
             error = call(
                 launcher.cuLaunchKernel, (own.kernel, *shape, launcher.stream, launcher.arguments, 0)
             )
-    if then_wait and not error:
-        error = call(launcher.cuStreamSynchronize, (launcher.stream,))
     return int(error)
 
 
 @subroutine
-def _group_by_instrument(launcher_address: int, count: int) -> int:
-    """A stable counting sort, with groups in order of first arrival. Returns how many there are."""
-    launcher = launcher_at(launcher_address, 0)
-    batch = batch_at(launcher.batch, 0)
-    steps, places, starts = batch.arrived_steps, ints_at(batch.arrived_places), ints_at(batch.arrived_starts)
+def _group_by_instrument(launcher: Any, batch: Any, first: int, stop: int) -> None:
+    """A stable counting sort of some steps. Their groups follow the batch's, in order of first arrival."""
+    steps, places = batch.arrived_steps, ints_at(batch.arrived_places)
+    starts = ints_at(batch.arrived_starts + 4 * batch.group_count)
     group_of, members, groups = (
         ints_at(launcher.group_of),
         ints_at(launcher.members),
         ints_at(launcher.groups),
     )
-    group_count = starts[0] = starts[1] = 0
-    for index in range(count):
+    group_count, starts[0] = 0, first
+    for index in range(first, stop):
         prefetch(steps + (index + PREFETCH_STEPS) * STEP_BYTES)
         instrument = step_at(steps, index).instrument
         # Groups are numbered from 1. Whether one is new cannot be predicted, so there is no branch.
@@ -90,6 +128,6 @@ def _group_by_instrument(launcher_address: int, count: int) -> int:
     for group in range(group_count):
         starts[group + 1] += starts[group]
         group_of[members[group]] = 0
-    for index in range(count):
+    for index in range(first, stop):
         places[index] += starts[groups[index]]
-    return group_count
+    batch.group_count += group_count

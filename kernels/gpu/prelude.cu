@@ -24,6 +24,7 @@ struct Batch {
   const int* arrived_places;  // where each step goes when they are grouped by instrument
   const int* arrived_starts;
   // Grouped by instrument, in device memory. Group g is from starts[g] up to starts[g + 1].
+  // After `gather`, a launch is given the groups of one part of the batch.
   Entry* entries;
   int* starts;
 
@@ -35,8 +36,6 @@ struct Batch {
   unsigned char* book_faults;  // on the host, in order of arrival
   long long step_count, group_count, steps_max, port_count, query_count;
   void* results[OUTPUTS_MAX];
-  void* held_results[OUTPUTS_MAX];  // see sending.cu
-  long long row_bytes[OUTPUTS_MAX];
 };
 
 struct History {

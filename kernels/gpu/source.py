@@ -95,9 +95,7 @@ class ProgramSource:
         primitives = [node.op.function for node in nodes if isinstance(node.op, Primitive)]
         shared = [book.apply_level, book.answer_queries, windows.push, *primitives]
         phases = [self._phase(number, phase) for number, phase in enumerate(program.phases)]
-        fixed = fixed_source(
-            shared, "grouping.cu", "books.cu", "sending.cu", output_count=len(program.outputs)
-        )
+        fixed = fixed_source(shared, "grouping.cu", "books.cu", output_count=len(program.outputs))
         self.text = "\n".join([fixed, *phases, "}"])
         self.constants = np.frombuffer(b"".join(self._constants) or bytes(8), np.float64)
         """The numbers that the source reads from `batch.constants`."""

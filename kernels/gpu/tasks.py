@@ -91,8 +91,7 @@ class TaskSource:
         schema = self._program.outputs[output].schema
         kind = "float" if schema.dtype == "float32" else "double"
         cell = f"entry->rows[{output}], {len(schema.columns)}, {self._named(column)} + lane"
-        rows = f"start == first ? batch.results[{output}] : batch.held_results[{output}]"
-        return f"write<{kind}>({rows}, {cell}, {value});"
+        return f"write<{kind}>(batch.results[{output}], {cell}, {value});"
 
     def _buffer(self, node: Node) -> str:
         stride = self._named(node.buffer_words) if node.copies > 1 else 0

@@ -2,6 +2,7 @@
 
 import tomllib
 from importlib.resources import files
+from itertools import product
 
 import numpy as np
 import pytest
@@ -78,6 +79,27 @@ def test_outputs_of_different_types_share_a_batch(device):
         actual, expected = (collect(new_engine(features, device=d), MARKET, output) for d in (device, "cpu"))
         assert len(expected["ts"]) > 100
         assert_same_rows(actual, expected)
+
+
+@on_both
+@pytest.mark.parametrize("memory", ["pinned", "unified", "plain"])
+def test_a_batch_that_is_computed_in_parts_gives_the_same_rows(device, memory, monkeypatch):
+    features = FeatureSet(
+        (
+            OutputSpec({"z": GRIDS["z"]}, "wide", "trade", dtype="float32"),
+            OutputSpec({"mean": "sma(mid, 5)", "deep": MIXED["deep"]}, "quotes", "quote"),
+            OutputSpec({"place": "ema(rank(close), 3)"}, "rare", "bar", 20 * SECOND_NS),
+        )
+    )
+    monkeypatch.setattr("warptape.kernels.gpu.backend.PART_BYTES_MIN", 20_000)
+    monkeypatch.setattr("warptape.kernels.gpu.backend.DIRECT_BYTES_MAX", 0)
+    monkeypatch.setattr("warptape.kernels.gpu.backend.DIRECT_GRID_BYTES_MAX", 100_000)
+    without_books = MARKET[MARKET["instrument"] < 3]
+    for events, batch_max, output in product((MARKET, without_books), (150, 1000), range(3)):
+        engine = new_engine(features, device=device, batch_max=batch_max, memory=memory)
+        expected = collect(new_engine(features), events, output)
+        assert len(expected["ts"]) > 10
+        assert_same_rows(collect(engine, events, output), expected)
 
 
 @on_both

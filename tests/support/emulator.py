@@ -44,6 +44,13 @@ class EmulatedCuda:
     def copy(self, target, source, size_bytes):
         ctypes.memmove(target, source, size_bytes)
 
+    def mark(self):
+        pass
+
+    def copy_beside(self, copies):
+        for _, *copy in copies:
+            self.copy(*copy)
+
     def compile(self, source):
         self._library = _library(source)
         assert self._library.size_of_batch() == BATCH.itemsize
