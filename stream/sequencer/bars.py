@@ -30,12 +30,10 @@ OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)
 @subroutine
 def add_trade(desk: Any, length: int, event: Any, flags: int) -> bool:
     """Returns False if its bar has closed."""
-    length_ns = length_at(desk.lengths, length).length_ns
     series = _series_graded(desk, length, event, FROM_TRADES)
-    due_ts = (event.ts // length_ns + 1) * length_ns
-    if due_ts <= max(desk.clock_ts, series.closed_ts):
+    if _look_up_interval(desk, length, event.ts) <= max(desk.clock_ts, series.closed_ts):
         return False
-    bar, price = _open_bar(desk, length, event, due_ts), event.values[0]
+    bar, price = _open_bar(desk, length, event), event.values[0]
     if flags & ADDS_VOLUME:
         bar.values[VOLUME] += event.values[1]
     if flags & (SETS_HIGH_LOW | SETS_LAST):
@@ -57,8 +55,7 @@ def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> int:
         if span_ns < length_ns
         else FROM_LONGER_BARS
     )
-    due_ts = ((event.ts - 1) // length_ns + 1) * length_ns
-    is_late = due_ts <= desk.clock_ts
+    is_late = _look_up_interval(desk, length, event.ts - 1) <= desk.clock_ts
     moves, flags, fault = PASSED_BAR, 0 if is_timely else LATE, NO_FAULT
     if setting.is_used and is_timely:
         series = _series_graded(desk, length, event, grade)
@@ -70,7 +67,7 @@ def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> int:
             flags, fault = LATE, LATE_BAR
         elif grade == FROM_SHORTER_BARS or (setting.is_shared and not is_late):
             series.source_end_ts = event.ts
-            bar = _open_bar(desk, length, event, due_ts)
+            bar = _open_bar(desk, length, event)
             bar.values[VOLUME] += event.values[VOLUME]
             _widen(bar, event.values[HIGH], event.values[LOW])
             _set_ends(bar, event.ts, event.values[OPEN], event.values[CLOSE])
@@ -138,22 +135,27 @@ def _series_graded(desk: Any, length: int, event: Any, grade: int) -> Any:
 
 
 @subroutine
-def _open_bar(desk: Any, length: int, event: Any, due_ts: int) -> Any:
-    length_ns, bars_per_slot = (
-        length_at(desk.lengths, length).length_ns,
-        desk.length_count * desk.open_bars_max,
-    )
-    index = length * desk.open_bars_max + (due_ts // length_ns & desk.open_bars_max - 1)
+def _look_up_interval(desk: Any, length: int, ts: int) -> int:
+    """Returns its end. Most events fall in the same one as the last, and so need no division."""
+    setting = length_at(desk.lengths, length)
+    if not setting.latest_start_ts <= ts < setting.latest_due_ts:
+        number = ts // setting.length_ns + 1
+        setting.latest_due_ts = number * setting.length_ns
+        setting.latest_start_ts = setting.latest_due_ts - setting.length_ns
+        setting.latest_place = length * desk.open_bars_max + (number & desk.open_bars_max - 1)
+    return int(setting.latest_due_ts)
+
+
+@subroutine
+def _open_bar(desk: Any, length: int, event: Any) -> Any:
+    """The instrument's bar in the interval last looked up."""
+    setting, bars_per_slot = length_at(desk.lengths, length), desk.length_count * desk.open_bars_max
+    index, due_ts = setting.latest_place, setting.latest_due_ts
     bar = open_bar_at(desk.bars, event.instrument * bars_per_slot + index)
     if bar.due_ts != due_ts:
         _empty(bar)
-        bar.due_ts, bar.start_ts, bar.end_ts, bar.next, bar.is_whole = (
-            due_ts,
-            due_ts - length_ns,
-            due_ts,
-            NOBODY,
-            False,
-        )
+        bar.due_ts, bar.start_ts, bar.end_ts = due_ts, setting.latest_start_ts, due_ts
+        bar.next, bar.is_whole = NOBODY, False
         due = due_at(desk.due, index)
         if due.first == NOBODY:
             due.due_ts, due.first = due_ts, event.instrument

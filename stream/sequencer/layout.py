@@ -26,7 +26,12 @@ DESK = np.dtype(
         ("new_book_count", "i8"),
         ("boundary", "i8"),  # numbers the groups of bars that close together
         ("counted", "i8", (len(COUNTED),)),
-        ("zone", "i8"),  # the index of the UTC offset last used
+        # The second last looked up, which most events share with the one before.
+        ("zone", "i8"),  # the index of its UTC offset
+        ("second_start_ts", "i8"),
+        ("second_end_ts", "i8"),
+        ("local_s", "i8"),
+        ("session", "i8"),
         # Settings.
         ("grace_ns", "i8"),
         ("session_start_s", "i8"),
@@ -68,6 +73,9 @@ INSTRUMENT = np.dtype(
 LENGTH = np.dtype(
     [
         ("length_ns", "i8"),
+        ("latest_start_ts", "i8"),  # the interval last looked up, ...
+        ("latest_due_ts", "i8"),
+        ("latest_place", "i8"),  # ... and its place among an instrument's open bars
         ("is_used", "i4"),  # some feature or output needs its bars
         ("is_shared", "i4"),  # features look across symbols, so all bars of an interval close together
     ]

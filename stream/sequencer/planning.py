@@ -57,6 +57,12 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
         _fetch_ahead(desk, event_at(events, min(index + PREFETCH_EVENTS, count - 1)))
         event = event_at(events, index)
         kind = event.kind
+        if _is_ordinary(desk, event):
+            # The general path below would do the same, but take a third longer.
+            _move_clock(desk, event.ts, desk.grace_ns)
+            _add_tick(desk, event, kind, event.flags & records.ROUND_THE_CLOCK, True)
+            market_events += 1
+            continue
         if kind == records.GAP or kind == records.RESET:
             return index + 1, market_events, kind
         is_timely = advance_clock(desk, event)
@@ -75,9 +81,24 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
         desk.counted[TIME_AHEAD] += is_whole_event and not is_timely and not _is_timeless(event)
         if kind == records.BAR:
             _add_bar(desk, event, is_timely)
+        elif kind == records.LEVEL:
+            _add_level(desk, event, is_timely, is_whole_event)
         else:
-            _add_tick(desk, event, is_timely, is_whole_event)
+            _add_tick(desk, event, kind, event.flags, is_timely)
     return count, market_events, 0
+
+
+@subroutine
+def _is_ordinary(desk: Any, event: Any) -> bool:
+    """A timely trade or quote that closes no bar, and that the batch has room for."""
+    return bool(
+        (event.kind == records.TRADE or event.kind == records.QUOTE)
+        and not event.flags & records.WARM_UP
+        and _is_believed(event)
+        and max(desk.clock_ts, event.ts - desk.grace_ns) < desk.next_due_ts
+        and desk.step_count < desk.batch_max
+        and 0 <= event.instrument < desk.instrument_count
+    )
 
 
 @subroutine
@@ -99,15 +120,23 @@ def advance_clock(desk: Any, event: Any) -> bool:
             if due_at(desk.due, index).due_ts != NEVER:
                 desk.clock_ts = max(desk.clock_ts, due_at(desk.due, index).due_ts)
         return True
-    if event.flags & records.WILD_TIME or (
-        event.received_ts != NO_TIME and event.ts > event.received_ts + AHEAD_MAX_NS
-    ):
+    if not _is_believed(event):
         return False
-    desk.greatest_ts = max(desk.greatest_ts, event.ts)
     # Even without a grace, a bar must not close the interval that it ends: other symbols' bars are to come.
     is_bar_end = event.kind == records.BAR or (event.kind == records.CLOCK and event.detail != 0)
-    desk.clock_ts = max(desk.clock_ts, event.ts - max(desk.grace_ns, int(is_bar_end)))
+    _move_clock(desk, event.ts, max(desk.grace_ns, int(is_bar_end)))
     return True
+
+
+@subroutine
+def _is_believed(event: Any) -> bool:
+    is_far_ahead = event.received_ts != NO_TIME and event.ts > event.received_ts + AHEAD_MAX_NS
+    return not (is_far_ahead or event.flags & records.WILD_TIME)
+
+
+@subroutine
+def _move_clock(desk: Any, ts: int, grace_ns: int) -> None:
+    desk.greatest_ts, desk.clock_ts = max(desk.greatest_ts, ts), max(desk.clock_ts, ts - grace_ns)
 
 
 @subroutine
@@ -125,13 +154,13 @@ def _add_bar(desk: Any, event: Any, is_timely: bool) -> None:
 
 
 @subroutine
-def _add_tick(desk: Any, event: Any, is_timely: bool, is_whole_event: bool) -> None:
-    instrument = instrument_at(desk.instruments, event.instrument)
-    third, fourth = event.values[2], event.values[3]
-    if event.kind == records.QUOTE:
-        moves = QUOTE_EVENT
+def _add_tick(desk: Any, event: Any, kind: int, event_flags: int, is_timely: bool) -> None:
+    """A trade or a quote."""
+    third = event.values[2]
+    if kind == records.QUOTE:
+        moves, instrument = QUOTE_EVENT, instrument_at(desk.instruments, event.instrument)
         instrument.flags = instrument.flags & ~CROSSED | (event.values[0] > third) * CROSSED
-    elif event.kind == records.TRADE:
+    else:
         flags = _trade_flags(desk, event)
         moves, third = 1 << (flags & (ADDS_VOLUME | SETS_LAST)), float(event.side)
         missed_a_bar = False
@@ -139,21 +168,36 @@ def _add_tick(desk: Any, event: Any, is_timely: bool, is_whole_event: bool) -> N
             if is_timely and length_at(desk.lengths, length).is_used:
                 missed_a_bar |= not add_trade(desk, length, event, flags)
         desk.counted[LATE_TRADE] += missed_a_bar
-    else:
-        if not _has_book(desk, instrument, event):
-            desk.counted[TOO_MANY_BOOKS] += is_whole_event
-            return
-        starts_snapshot = event.flags & records.STARTS_SNAPSHOT != 0
-        moves = BOOK_MESSAGE if is_whole_event else BOOK_LEVEL
-        third, fourth = float(event.side), 1.0 if starts_snapshot else 0.0
-        instrument.flags &= ~(CROSSED | starts_snapshot * records.STALE_BOOK)
+    is_late = not is_timely or event.ts < desk.clock_ts
+    _add_event_step(desk, event, moves, third, event.values[3], event_flags, is_timely, is_late)
 
+
+@subroutine
+def _add_level(desk: Any, event: Any, is_timely: bool, ends_message: bool) -> None:
+    instrument = instrument_at(desk.instruments, event.instrument)
+    if not _has_book(desk, instrument, event):
+        desk.counted[TOO_MANY_BOOKS] += ends_message
+        return
+    starts_snapshot = event.flags & records.STARTS_SNAPSHOT != 0
+    instrument.flags &= ~(CROSSED | starts_snapshot * records.STALE_BOOK)
+    moves, side, starts = (
+        BOOK_MESSAGE if ends_message else BOOK_LEVEL,
+        float(event.side),
+        1.0 * starts_snapshot,
+    )
+    is_late = (not is_timely or event.ts < desk.clock_ts) and not _is_timeless(event)
+    _add_event_step(desk, event, moves, side, starts, event.flags, is_timely, is_late)
+
+
+@subroutine
+def _add_event_step(
+    desk: Any, event: Any, moves: int, third: float, fourth: float, flags: int, is_timely: bool, is_late: bool
+) -> None:
     ts = event.ts if is_timely else desk.greatest_ts
-    step = add_step(desk, event.instrument, moves, ts, ts, event.flags)
+    step = add_step(desk, event.instrument, moves, ts, ts, flags)
     step.values[0], step.values[1] = event.values[0], event.values[1]
     step.values[records.SIDE], step.values[SNAPSHOT_STARTS] = third, fourth
-    is_late = (not is_timely or event.ts < desk.clock_ts) and not _is_timeless(event)
-    add_rows(desk, step, event.ts, event.received_ts, NO_TIME, event.flags, is_late * LATE)
+    add_rows(desk, step, event.ts, event.received_ts, NO_TIME, flags, is_late * LATE)
 
 
 @subroutine

@@ -168,17 +168,12 @@ def _shared_triggers(program: Program) -> list[int]:
 
 def _lengths(program: Program) -> Records:
     used, shared = program.triggers_used(), _shared_triggers(program)
-    return np.array(
-        [
-            (
-                length_ns,
-                used & triggers.BUILT_BAR << triggers.BAR_CLASSES * index != 0,
-                triggers.bar_close(index) in shared,
-            )
-            for index, length_ns in enumerate(program.bar_lengths_ns)
-        ],
-        layout.LENGTH,
-    )
+    lengths = np.zeros(len(program.bar_lengths_ns), layout.LENGTH)
+    for index, length in enumerate(lengths):
+        length["length_ns"] = program.bar_lengths_ns[index]
+        length["is_used"] = used & triggers.BUILT_BAR << triggers.BAR_CLASSES * index != 0
+        length["is_shared"] = triggers.bar_close(index) in shared
+    return lengths
 
 
 def _open_bars_needed(lengths: Records, grace_ns: int) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 from warptape.kernels.addresses import ints_at, longs_at, row_at, step_at
 from warptape.kernels.features.calendar import DAY_S
 from warptape.kernels.features.triggers import UTC_SESSION
-from warptape.kernels.jit import subroutine
+from warptape.kernels.jit import rare_subroutine, subroutine
 from warptape.kernels.records import AFTER_GAP, NO_TIME, ROUND_THE_CLOCK, SECOND_NS, WARM_UP
 from warptape.stream.sequencer.layout import instrument_at
 
@@ -13,12 +13,21 @@ from warptape.stream.sequencer.layout import instrument_at
 @subroutine
 def local_seconds(desk: Any, ts: int) -> int:
     """The time on the exchange's wall clock."""
-    time_s, starts_s = ts // SECOND_NS, longs_at(desk.zone_starts_s)
+    if not desk.second_start_ts <= ts < desk.second_end_ts:
+        _look_up_second(desk, ts // SECOND_NS)
+    return int(desk.local_s)
+
+
+@rare_subroutine
+def _look_up_second(desk: Any, time_s: int) -> None:
+    starts_s = longs_at(desk.zone_starts_s)
     while time_s >= starts_s[desk.zone + 1]:
         desk.zone += 1
     while time_s < starts_s[desk.zone] and desk.zone > 0:
         desk.zone -= 1
-    return int(time_s + longs_at(desk.zone_offsets_s)[desk.zone])
+    desk.second_start_ts, desk.second_end_ts = time_s * SECOND_NS, (time_s + 1) * SECOND_NS
+    desk.local_s = time_s + longs_at(desk.zone_offsets_s)[desk.zone]
+    desk.session = (max(desk.local_s, 0) - desk.session_start_s) // DAY_S
 
 
 @subroutine
@@ -32,7 +41,7 @@ def add_step(desk: Any, slot: int, moves: int, ts: int, calendar_ts: int, event_
         step.moves, step.local_s, step.session = moves | UTC_SESSION, local_s, local_s // DAY_S
     else:
         local_s = max(local_seconds(desk, calendar_ts), 0)
-        step.moves, step.local_s, step.session = moves, local_s, (local_s - desk.session_start_s) // DAY_S
+        step.moves, step.local_s, step.session = moves, local_s, desk.session
     return step
 
 
