@@ -88,7 +88,7 @@ def test_a_batch_that_is_computed_in_parts_gives_the_same_rows(device, memory, m
         (
             OutputSpec({"z": GRIDS["z"]}, "wide", "trade", dtype="float32"),
             OutputSpec({"mean": "sma(mid, 5)", "deep": MIXED["deep"]}, "quotes", "quote"),
-            OutputSpec({"place": "ema(rank(close), 3)"}, "rare", "bar", 20 * SECOND_NS),
+            OutputSpec({"place": "ema(rank(ema(rank(close), 2)), 3)"}, "rare", "bar", 20 * SECOND_NS),
         )
     )
     monkeypatch.setattr("warptape.kernels.gpu.backend.PART_BYTES_MIN", 20_000)

@@ -46,7 +46,6 @@ static void run_thread() {
 extern "C" int size_of_batch() { return sizeof(Batch); }
 
 extern "C" int cuCtxSetCurrent(void*) { return 0; }
-extern "C" int cuStreamSynchronize(void*) { return 0; }
 
 extern "C" int cuLaunchKernel(void (*kernel)(Batch), int blocks_x, int blocks_y, int, int threads, int, int, int,
                               void*, Batch** arguments, void*) {
