@@ -21,6 +21,8 @@ _word_at, _OBJECT_HEAD_BYTES = ctypes.c_size_t.from_address, object.__basicsize_
 
 def address_of(array: NDArray[Any]) -> int:
     """Read as NumPy's C macro PyArray_DATA does. `array.ctypes.data` would be a tenth of a small batch."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"a NumPy array is needed, not {type(array).__name__}")
     return _word_at(id(array) + _OBJECT_HEAD_BYTES).value
 
 

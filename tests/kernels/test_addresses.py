@@ -18,3 +18,9 @@ from warptape.kernels.records import EVENT
 )
 def test_an_arrays_address_is_the_one_that_numpy_gives(array):
     assert address_of(array) == array.ctypes.data
+
+
+@pytest.mark.parametrize("other", [None, bytearray(64), memoryview(b"text"), np.zeros(1, EVENT)[0]])
+def test_only_an_array_has_an_address(other):
+    with pytest.raises(TypeError, match="NumPy array"):
+        address_of(other)
