@@ -27,7 +27,8 @@ def profile(
     found = profiling.profile(settings, paths or [], seconds)
     total_s = sum(found.stage_s.values())
     typer.echo(
-        f"{found.events:,} events of {found.instruments:,} instruments from {found.source} made "
+        f"{found.events:,} events of {found.instruments:,} instrument{'s' * (found.instruments != 1)} "
+        f"from {found.source} made "
         f"{found.rows:,} rows on the {found.device.upper()}: "
         f"{found.events / total_s:,.0f} events/s on one thread"
     )

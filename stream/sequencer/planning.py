@@ -81,10 +81,10 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
         desk.counted[TIME_AHEAD] += is_whole_event and not is_timely and not _is_timeless(event)
         if kind == records.BAR:
             _add_bar(desk, event, is_timely)
-        elif kind == records.LEVEL:
-            _add_level(desk, event, is_timely, is_whole_event)
-        else:
+        elif kind == records.TRADE or kind == records.QUOTE:
             _add_tick(desk, event, kind, event.flags, is_timely)
+        else:
+            _add_level(desk, event, is_timely, is_whole_event)
     return count, market_events, 0
 
 
