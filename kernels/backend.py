@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of
-from warptape.kernels.errors import WarptapeError
+from warptape.kernels.errors import NoRoom
 from warptape.kernels.features.program import Phase, Program
 from warptape.kernels.primitives import book
 from warptape.kernels.records import STEP, Records
 
 RESERVED_STATE_BYTES = 1 << 30
-"""Room for this much state is set aside at the start. Beyond it, state moves to a block twice the size."""
+"""Room for this much state is set aside at the start. Beyond it, state moves to a larger block."""
+SMALLER_STATE = "use fewer symbols, shorter windows, smaller grids or fewer book levels"
+SMALLER_BATCH = "use a lower --max-batch or fewer features"
 
 RunExchanges = Callable[[Phase, NDArray[np.float64]], None]
 """Fills the result ports of a phase's exchanges, in an array of steps by ports."""
@@ -28,7 +30,12 @@ Block = tuple[int, int]
 def plain_memory(size_bytes: int, is_dense: bool = True) -> NDArray[np.uint8]:
     """Page-aligned, and taking up memory only where it is touched: in huge pages, if it fills densely."""
     if is_dense:  # NumPy asks the system for huge pages
-        memory = np.zeros(size_bytes + mmap.PAGESIZE, np.uint8)
+        try:
+            memory = np.zeros(size_bytes + mmap.PAGESIZE, np.uint8)
+        except MemoryError:
+            raise NoRoom(
+                f"there is no room for {size_bytes >> 20:,} MB on the host; {SMALLER_BATCH}"
+            ) from None
         return memory[-address_of(memory) % mmap.PAGESIZE :][:size_bytes]
     return np.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE), np.uint8)
 
@@ -48,6 +55,7 @@ class Backend(ABC):
         self.instrument_count = 0
         self.books: dict[int, Any] = {}
         self._instruments_max = instruments_max
+        self._instruments_expected = 0
         self._book_header = np.zeros(book.BOOK_HEADER_WORDS)
         self._book_header[[book.LEVELS_MAX, book.ROOM]] = book_levels_max, book_levels_max * 5 // 4 + 4
         self._side_words = book.SIDE_HEADER_WORDS + 2 * int(self._book_header[book.ROOM])
@@ -107,12 +115,16 @@ class Backend(ABC):
         """Raise if the state could not grow to hold that many instruments."""
         if instrument_count > len(self.state):
             self._check_state_room(instrument_count)
+            self._instruments_expected = instrument_count
 
     def admit(self, instrument_count: int) -> None:
         """Give state to the instruments that are new."""
         if instrument_count > len(self.state):
             kept = self.state[: self.instrument_count]
-            self._reserve_state(min(max(instrument_count, 2 * len(self.state)), self._instruments_max))
+            # Both blocks are held during a move, so going by stages would need more than was checked.
+            wanted = min(max(2 * len(self.state), self._instruments_expected), self._instruments_max)
+            fitting = self._spare_bytes() // self.program.initial_state.nbytes
+            self._reserve_state(max(instrument_count, min(wanted, fitting)))
             self._store(self.state[: len(kept)], kept)
         self.reset(self.instrument_count, instrument_count)
         self.instrument_count = instrument_count
@@ -177,10 +189,9 @@ class Backend(ABC):
         size_bytes = instrument_count * self.program.initial_state.nbytes
         self._check_room(size_bytes, f"the features of {instrument_count:,} instruments")
 
-    def _check_room(self, size_bytes: int, purpose: str) -> None:
+    def _check_room(self, size_bytes: int, purpose: str, advice: str = SMALLER_STATE) -> None:
         if size_bytes > (spare_bytes := self._spare_bytes()):
-            raise WarptapeError(
+            raise NoRoom(
                 f"there is no room for {purpose}: {size_bytes >> 20:,} MB more is needed, and "
-                f"{max(spare_bytes, 0) >> 20:,} MB is free; use fewer symbols, shorter windows, smaller "
-                "grids or fewer book levels"
+                f"{max(spare_bytes, 0) >> 20:,} MB is free; {advice}"
             )

@@ -35,18 +35,23 @@ def choose_device(settings: Settings, features: FeatureSet) -> tuple[Device, str
         return settings.device, "as asked"
     if obstacle := gpu_obstacle():
         return "cpu", obstacle
-    if any(model.resident or model.precision != "fp32" for model in _models(features)):
+    if needs_gpu(features):
         return "gpu", "a model is resident, or asks for a GPU's precision"
     waits_s = measured_waits_s(
         features,
         symbol_count(settings),
         simulated_dialect(settings, features),
+        batch_max=min(settings.max_batch, BATCH_SIZES[-1]),
         memory=settings.memory,
         gpu_memory_share=settings.limits.gpu_memory_share,
     )
     device: Device = "gpu" if waits_s["gpu"] < waits_s["cpu"] else "cpu"
     on_cpu, on_gpu = (_spoken(waits_s[name]) for name in ("cpu", "gpu"))
     return device, f"in a simulated burst, these features take {on_cpu} on the CPU and {on_gpu} on the GPU"
+
+
+def needs_gpu(features: FeatureSet) -> bool:
+    return any(model.resident or model.precision != "fp32" for model in _models(features))
 
 
 def symbol_count(settings: Settings) -> int:
@@ -88,9 +93,8 @@ def _wait_s(
     from warptape.connectors.simulator.market import SimulatedMarket
 
     market = SimulatedMarket(min(symbols, SAMPLE_SYMBOLS), market=dialect)
-    engine = Engine(
-        features, market.instruments(), Rejects(), device=device, batch_max=BATCH_SIZES[-1], **options
-    )
+    options = {"batch_max": BATCH_SIZES[-1]} | options
+    engine = Engine(features, market.instruments(), Rejects(), device=device, **options)
     with closing(engine):
         _batch_s(engine, market.events(100_000), BATCH_SIZES[2], WARM_UP_S)
         batches_s = [_batch_s(engine, market.events(16 * size), size, SIZE_S) for size in BATCH_SIZES]

@@ -1,15 +1,16 @@
 """From settings to an engine."""
 
 import logging
+from functools import partial
 
-from warptape.kernels.errors import WarptapeError
+from warptape.kernels.errors import NoRoom, WarptapeError
 from warptape.kernels.features.spec import FeatureSet
 from warptape.settings import Settings
 from warptape.stream.device import nvtx_range
 from warptape.stream.engine import Engine, Watch
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
-from warptape.wiring.devices import MARKET_SYMBOLS, choose_device, symbol_count
+from warptape.wiring.devices import MARKET_SYMBOLS, choose_device, needs_gpu, symbol_count
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +28,26 @@ def open_engine(
     features = features or settings.feature_set()
     device, reason = choose_device(settings, features)
     log.info("using the %s: %s", device.upper(), reason)
-    return Engine(
+    engine_on = partial(
+        Engine,
         features,
         Instruments(settings.limits.instruments) if instruments is None else instruments,
         rejects or Rejects(),
-        device=device,
         batch_max=settings.max_batch,
         memory=settings.memory,
         gpu_memory_share=settings.limits.gpu_memory_share,
         watch=watch,
     )
+    if device == "cpu" or settings.device == "gpu" or needs_gpu(features):
+        return engine_on(device=device)
+    try:  # the measurement had fewer symbols and smaller batches
+        engine = engine_on(device="gpu")
+        if symbol_count(settings) != MARKET_SYMBOLS:
+            check_room_for_feed(engine, settings)
+        return engine
+    except NoRoom as error:
+        log.warning("using the CPU after all, as on the GPU %s", error)
+    return engine_on(device="cpu")
 
 
 def check_room_for_feed(engine: Engine, settings: Settings) -> None:

@@ -21,7 +21,8 @@ from warptape.kernels.primitives.portable import at
 class CpuBackend(Backend):
     def __init__(self, program: Program, steps_max: int, instruments_max: int, book_levels_max: int) -> None:
         super().__init__(program, steps_max, instruments_max, book_levels_max)
-        self._ports = np.zeros((steps_max, program.port_count))
+        ports = self._stage(8 * steps_max * program.port_count).view(np.float64)
+        self._ports = ports.reshape(steps_max, program.port_count)
         self._result_addresses = np.zeros(len(program.outputs), np.int64)
         buffers = Buffers(self._ports, self.row_indexes, self._result_addresses)
         self._tables = [(phase, Table(program, phase, buffers)) for phase in program.phases]

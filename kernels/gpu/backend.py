@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of
-from warptape.kernels.backend import Backend, Block, RunExchanges, plain_memory
+from warptape.kernels.backend import SMALLER_BATCH, Backend, Block, RunExchanges, plain_memory
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.program import Op, Phase, Program
 from warptape.kernels.gpu.launching import (
@@ -53,9 +53,8 @@ class GpuBackend(Backend):
         self._row_bytes = row_bytes = [
             len(output.schema.columns) * np.dtype(output.schema.dtype).itemsize for output in program.outputs
         ]
-        self._check_room(
-            steps_max * (sum(row_bytes) + 8 * program.port_count), f"a batch of {steps_max:,} rows"
-        )
+        step_bytes = sum(row_bytes) + 8 * program.port_count + ENTRY_BYTES_MAX
+        self._check_room(steps_max * step_bytes, f"a batch of {steps_max:,} rows", SMALLER_BATCH)
         self._results = [self._reserve(steps_max * size_bytes, np.uint8) for size_bytes in row_bytes]
         self._held_addresses = [cuda.address(array) for array in self._results]
         self._direct_bytes_max = [self._direct_limit(output) for output in range(len(row_bytes))]

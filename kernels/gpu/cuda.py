@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of
-from warptape.kernels.errors import WarptapeError
+from warptape.kernels.errors import NoRoom, WarptapeError
 from warptape.kernels.gpu.launching import DRIVER_FUNCTIONS
 from warptape.kernels.gpu.source import COMPILER_OPTIONS
 
@@ -43,7 +43,7 @@ class Cuda:
                 else cupy.cuda.PinnedMemory(size_bytes or 1, _PORTABLE_AND_MAPPED)
             )
         except RuntimeError as error:
-            raise WarptapeError(f"{size_bytes >> 20:,} MB of ring memory could not be had: {error}") from None
+            raise NoRoom(f"{size_bytes >> 20:,} MB of ring memory could not be had: {error}") from None
         memory: Any = (ctypes.c_uint8 * size_bytes).from_address(owner.ptr)
         memory.owner = owner
         return np.frombuffer(memory, np.uint8)
