@@ -59,6 +59,10 @@ def callback(function: Callable[..., Any], signature: str) -> Any:
         return numba.cfunc(signature, error_model="numpy", cache=True)(function)
 
 
+def is_cached(compiled: Any) -> bool:
+    return any(Path(compiled.stats.cache_path).glob(f"*.{compiled.__name__}-*.nbi"))
+
+
 @contextmanager
 def _cache_for(function: Callable[..., Any]) -> Iterator[None]:
     """Numba does not notice when a callee changes, so key its cache by every source in reach."""

@@ -5,12 +5,13 @@ import logging
 import math
 import time
 from collections.abc import Coroutine
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, closing, nullcontext, suppress
 from typing import Any
 
 from warptape.connectors.live.entries import Tick
 from warptape.connectors.live.journal import Journal
 from warptape.connectors.live.recorder import Recorder
+from warptape.connectors.polygon.compiling import compiling_decoder
 from warptape.kernels.records import SECOND_NS
 from warptape.monitor import FeedStatus, Monitor
 from warptape.service.changes import Changes
@@ -78,10 +79,11 @@ class LiveRun:
         recovery = await asyncio.to_thread(self._open_recovery, journal)
         bar_ns = math.gcd(*(output.bar for output in settings.all_outputs().values()))
         self._recorder = Recorder(settings.feed.connection(bar_ns), journal, instruments, rejects)
-        # In a thread, so that health checks are answered meanwhile.
-        self._playback, epoch = await asyncio.to_thread(
-            recovery.open, instruments, rejects, self._recorder.vendor
-        )
+        with compiling_decoder() if self._recorder.vendor == "polygon" else nullcontext():
+            # In a thread, so that health checks are answered meanwhile.
+            self._playback, epoch = await asyncio.to_thread(
+                recovery.open, instruments, rejects, self._recorder.vendor
+            )
         engine = stack.enter_context(closing(self._playback.engine))
         self._pipeline = self._open_pipeline(engine, epoch)
         await self._pipeline.start()

@@ -1,0 +1,29 @@
+"""On a first start, compiles the decoder on another core. Numba's threads would only take turns."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from warptape.connectors.polygon.decoder import PolygonDecoder
+from warptape.connectors.scanning.polygon_frames import scan_frames
+from warptape.kernels.jit import is_cached
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+
+
+@contextmanager
+def compiling_decoder() -> Iterator["subprocess.Popen[bytes] | None"]:
+    """Nothing waits for it: a decoder that is needed before it has filled the cache compiles as usual."""
+    if is_cached(scan_frames):
+        yield None
+        return
+    with subprocess.Popen([sys.executable, "-P", "-m", __name__], stderr=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+if __name__ == "__main__":
+    PolygonDecoder(Instruments(1), Rejects())
