@@ -1,5 +1,6 @@
 """On a first start, compiles the decoder on another core. Numba's threads would only take turns."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from warptape.stream.rejects import Rejects
 @contextmanager
 def compiling_decoder() -> Iterator["subprocess.Popen[bytes] | None"]:
     """Nothing waits for it: a decoder that is needed before it has filled the cache compiles as usual."""
-    if is_cached(scan_frames):
+    if len(os.sched_getaffinity(0)) == 1 or is_cached(scan_frames):
         yield None
         return
     with subprocess.Popen([sys.executable, "-P", "-m", __name__], stderr=subprocess.DEVNULL) as process:
