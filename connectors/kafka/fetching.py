@@ -8,6 +8,7 @@ from typing import Literal
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
 
 from warptape.connectors.kafka.cluster import MissingTopicError, check_cluster, explained, find_topic
+from warptape.connectors.kafka.outage import Outage
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
 
@@ -29,7 +30,7 @@ class Fetcher:
         self._follow = follow
         self._consumer: AIOKafkaConsumer | None = None
         self._ends: dict[TopicPartition, int] = {}  # of the partitions that are not finished
-        self._fault = ""
+        self._outage = Outage(log)
 
     async def open(self) -> None:
         """A follower may be opened before its topic exists, and then misses nothing."""
@@ -39,7 +40,7 @@ class Fetcher:
             if not self._follow:
                 raise
             self._start = "beginning"
-            self._warn(f"{error}; waiting for it")
+            self._outage.note(str(error), "; waiting for it")
             return
         self._consumer = consumer = AIOKafkaConsumer(
             bootstrap_servers=server, auto_offset_reset="earliest", **self._settings.client_options()
@@ -63,7 +64,7 @@ class Fetcher:
         checked_s = time.monotonic()
         while self._follow or await self._has_more():
             if messages := await self._poll():
-                self._fault = ""
+                self._outage.end()
                 return messages
             if time.monotonic() - checked_s > self._settings.request_timeout_s:
                 await self._check_silence()
@@ -104,9 +105,6 @@ class Fetcher:
         except WarptapeError as error:
             if not self._follow:
                 raise
-            self._warn(f"{error} (still trying)")
-
-    def _warn(self, fault: str) -> None:
-        if fault != self._fault:
-            log.warning("%s", fault)
-        self._fault = fault
+            self._outage.note(str(error), " (still trying)")
+        else:
+            self._outage.end()

@@ -15,6 +15,7 @@ from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.transaction import InitProducerIdRequest
 
 from warptape.connectors.kafka.cluster import Servers, brokers_of, explained, find_topic
+from warptape.connectors.kafka.outage import Outage
 from warptape.connectors.kafka.record_batches import RecordBatch
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
@@ -60,9 +61,13 @@ class Producer:
         self._brokers: Servers = ()  # as last seen: the configured one may be the one that fails
         self._id_and_epoch: tuple[int, int] | None = None
         self._sent: Counter[int] = Counter()  # records under that id, by partition
+        self._outage = Outage(log)
         self.partitions = 0
         """As first seen. More are not taken up, as that would move symbols and break their order."""
-        self.fault: str | None = None
+
+    @property
+    def fault(self) -> str | None:
+        return self._outage.fault
 
     async def connect(self) -> None:
         settings = self._settings
@@ -99,7 +104,7 @@ class Producer:
             alarm.cancel()
         if self.fault:
             log.warning("Kafka at %s takes rows again", self._settings.address)
-            self.fault = None
+            self._outage.end()
 
     async def close(self) -> None:
         if (client := self._client) is None:
@@ -112,9 +117,7 @@ class Producer:
         self._client = None
 
     def _note(self, fault: str) -> None:
-        if fault != self.fault:
-            log.warning("%s (rows are kept, and sending is retried)", fault)
-        self.fault = fault
+        self._outage.note(fault, " (rows are kept, and sending is retried)")
 
     def _note_silence(self) -> None:
         self._note(f"Kafka at {self._settings.address} is not answering")

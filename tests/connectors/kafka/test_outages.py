@@ -1,14 +1,18 @@
 import asyncio
 import json
+import logging
 import shutil
 from dataclasses import replace
 
 import pytest
 
+from support.broker import free_ports
 from support.publishing import by_instrument
 from support.rows import as_dicts, batches_of, make_rows
 from warptape.connectors.kafka import KafkaSettings, KafkaSink
 from warptape.connectors.kafka.group import Member
+from warptape.connectors.kafka.outage import Outage
+from warptape.connectors.kafka.producer import Producer
 from warptape.kernels.errors import WarptapeError
 
 OUTBOX_BYTES = 100_000
@@ -72,6 +76,33 @@ def test_rows_survive_an_outage_in_order_and_closing_in_another_counts_the_rest(
     asyncio.run(run())
     ours = [record.message for record in caplog.records if not record.name.startswith("aiokafka")]
     assert all("Kafka at" in message for message in ours)
+
+
+def test_faults_that_take_turns_are_logged_once_in_each_outage(caplog):
+    outage = Outage(logging.getLogger(__name__))
+    for fault in ("refused", "closed", "refused", "closed", "refused"):
+        outage.note(fault)
+        assert outage.fault == fault
+    outage.end()
+    assert outage.fault is None
+    outage.note("refused")
+    assert caplog.messages == ["refused", "closed", "refused"]
+
+
+def test_a_producer_logs_a_refusal_once_though_a_hang_up_comes_between(caplog):
+    (port,) = free_ports(1)
+    producer = Producer(KafkaSettings(f"127.0.0.1:{port}"), "unused")
+
+    async def run():
+        delivering = asyncio.create_task(producer.deliver({}))
+        await until(lambda: "connection was refused" in (producer.fault or ""))
+        async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", port):
+            await until(lambda: "connection was closed" in producer.fault)
+        await until(lambda: "connection was refused" in producer.fault)
+        delivering.cancel()
+
+    asyncio.run(run())
+    assert [caplog.text.count(f"connection was {what}") for what in ("refused", "closed")] == [1, 1]
 
 
 def test_a_frozen_broker_repeats_nothing_when_it_thaws_and_does_not_hold_up_closing(own_broker, topic):
