@@ -43,7 +43,7 @@ def conclude(monitor: Monitor) -> Snapshot:
             settings.report.write_text(json.dumps(report_of(snapshot), indent=2) + "\n")
         except OSError as error:
             raise WarptapeError(f"cannot write the report {settings.report}: {error.strerror}") from None
-    log.info("%s", totals(snapshot) if snapshot.device else "stopped while starting")
+    log.info("%s", totals(snapshot, settings.role) if snapshot.device else "stopped while starting")
     if snapshot.rejected:
         log.warning(
             "rejected: %s", ", ".join(f"{count:,} {reason}" for reason, count in snapshot.rejected.items())
@@ -56,12 +56,15 @@ def conclude(monitor: Monitor) -> Snapshot:
     return snapshot
 
 
-def totals(snapshot: Snapshot) -> str:
-    events, seconds = snapshot.pipeline.events, snapshot.seconds
-    rows = _counted(snapshot.pipeline.rows, "row")
+def totals(snapshot: Snapshot, role: str = "all") -> str:
+    events, rows, seconds = snapshot.pipeline.events, snapshot.pipeline.rows, snapshot.seconds
+    if role == "ingest":
+        outcome = f"made {_counted(rows, 'record')} for the workers in {seconds:.2f} s"
+    else:
+        outcome = f"made {_counted(rows, 'row')} in {seconds:.2f} s on the {str(snapshot.device).upper()}"
     return (
-        f"{_counted(events, 'event')} of {_counted(snapshot.instruments, 'instrument')} made {rows} "
-        f"in {seconds:.2f} s on the {str(snapshot.device).upper()} ({events / (seconds or 1):,.0f} events/s)"
+        f"{_counted(events, 'event')} of {_counted(snapshot.instruments, 'instrument')} {outcome} "
+        f"({events / (seconds or 1):,.0f} events/s)"
     )
 
 

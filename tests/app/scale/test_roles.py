@@ -104,7 +104,8 @@ def test_workers_follow_ingest_through_new_features_and_a_power_cut(broker, topi
                 (tmp_path / "state/journal/lock").write_text("an earlier boot of the host")
             ingest = crew.start("ingest", "-f", feature)
             crew.deliver(ingest, [frame(trade(number, s=number)) for number in (first, first + 1)])
-            assert "unsent" not in ingest.stop()
+            log = ingest.stop()
+            assert "unsent" not in log and "records for the workers" in log
         worker.wait_for(lambda: worker.metric("rows_total") == 6)
         assert "ok" in worker.get("/readyz")
         worker.stop()
