@@ -6,12 +6,13 @@ tests that do not stop it.
 
 import asyncio
 import os
+import random
 import signal
 import socket
 import subprocess
 import time
 import uuid
-from contextlib import ExitStack
+from itertools import cycle, islice
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,11 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warptape/test-kafka"
 TOOLS = HOME / "tools/bin"
 START_TIMEOUT_S = 180
+
+# A port lies unused until its server starts, and through outages. So each test worker has a thousand of its
+# own, below those that the system hands out. They are shuffled for the sake of runs side by side.
+_FIRST_PORT = 10_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 20)
+_PORTS = cycle(random.SystemRandom().sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
 
 
 @pytest.fixture(scope="session")
@@ -53,9 +59,15 @@ def require_kafka():
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
+    return list(islice(filter(_is_free, _PORTS), count))
+
+
+def _is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 class RunningBroker:
