@@ -12,6 +12,7 @@ from typing import Any
 
 import numba
 
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.linking import CalledCompiler, InlinedCompiler
 
 _PART_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
@@ -70,6 +71,12 @@ def _cache_for(function: Callable[..., Any]) -> Iterator[None]:
     numba.config.CACHE_DIR = str(cache_folder() / "numba" / _digest(function.__module__))
     try:
         yield
+    except RuntimeError as error:
+        if "no locator available" not in str(error):
+            raise
+        raise WarptapeError(
+            f"cannot keep compiled kernels in {cache_folder()}: set XDG_CACHE_HOME to a writable folder"
+        ) from None
     finally:
         numba.config.CACHE_DIR = usual_folder
 
