@@ -79,7 +79,8 @@ class LiveRun:
         recovery = await asyncio.to_thread(self._open_recovery, journal)
         bar_ns = math.gcd(*(output.bar for output in settings.all_outputs().values()))
         self._recorder = Recorder(settings.feed.connection(bar_ns), journal, instruments, rejects)
-        with compiling_decoder() if self._recorder.vendor == "polygon" else nullcontext():
+        has_two_to_compile = self._recorder.vendor == "polygon" and settings.role == "all"
+        with compiling_decoder() if has_two_to_compile else nullcontext():
             # In a thread, so that health checks are answered meanwhile.
             self._playback, epoch = await asyncio.to_thread(
                 recovery.open, instruments, rejects, self._recorder.vendor

@@ -1,10 +1,10 @@
 """On a first start, compiles the decoder on another core. Numba's threads would only take turns."""
 
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from subprocess import DEVNULL, Popen
 
 from warptape.connectors.polygon.decoder import PolygonDecoder
 from warptape.connectors.scanning.polygon_frames import scan_frames
@@ -14,12 +14,13 @@ from warptape.stream.rejects import Rejects
 
 
 @contextmanager
-def compiling_decoder() -> Iterator["subprocess.Popen[bytes] | None"]:
+def compiling_decoder() -> Iterator[Popen[bytes] | None]:
     """Nothing waits for it: a decoder that is needed before it has filled the cache compiles as usual."""
     if len(os.sched_getaffinity(0)) == 1 or is_cached(scan_frames):
         yield None
         return
-    with subprocess.Popen([sys.executable, "-P", "-m", __name__], stderr=subprocess.DEVNULL) as process:
+    command = [sys.executable, "-P", "-m", __name__]
+    with Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL) as process:
         try:
             yield process
         finally:
