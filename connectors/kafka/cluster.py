@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from textwrap import shorten
 from typing import NamedTuple
 
@@ -75,6 +76,7 @@ async def explained(settings: KafkaSettings, preface: str = "") -> AsyncIterator
 
 @asynccontextmanager
 async def _client(settings: KafkaSettings, known: Servers = ()) -> AsyncIterator[tuple[AIOKafkaClient, str]]:
+    settings = replace(settings, request_timeout_s=settings.connect_timeout_s)  # all of this is connecting
     configured = [(host, port) for host, port, _ in collect_hosts(settings.servers)]
     server = await _first_to_answer(settings, {*configured, *known})
     client = AIOKafkaClient(bootstrap_servers=server, **settings.client_options())

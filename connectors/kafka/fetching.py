@@ -18,6 +18,7 @@ Start = Literal["beginning", "new"] | int
 
 _MESSAGES_MAX = 10_000
 _POLL_S = 0.5
+_STILL_TRYING = " (still trying)"
 
 
 class Fetcher:
@@ -30,7 +31,7 @@ class Fetcher:
         self._follow = follow
         self._consumer: AIOKafkaConsumer | None = None
         self._ends: dict[TopicPartition, int] = {}  # of the partitions that are not finished
-        self._outage = Outage(log)
+        self._outage = Outage(log, f"Kafka at {settings.address} now serves topic {topic!r}")
 
     async def open(self) -> None:
         """A follower may be opened before its topic exists, and then misses nothing."""
@@ -40,7 +41,7 @@ class Fetcher:
             if not self._follow:
                 raise
             self._start = "beginning"
-            self._outage.note(str(error), "; waiting for it")
+            self._outage.note(str(error), "; waiting for it", kind="missing topic")
             return
         self._consumer = consumer = AIOKafkaConsumer(
             bootstrap_servers=server, auto_offset_reset="earliest", **self._settings.client_options()
@@ -55,12 +56,13 @@ class Fetcher:
         for partition, end in self._ends.items():
             back = {"beginning": end, "new": 0}.get(str(self._start), self._start)
             consumer.seek(partition, max(firsts[partition], end - int(back)))
+        self._outage.end()
 
     async def fetch(self) -> list[ConsumerRecord]:
         """Wait for some messages, which are in order within each partition; none means the end."""
         while self._consumer is None:
             await asyncio.sleep(_POLL_S)
-            await self.open()
+            await self._try_to_open()
         checked_s = time.monotonic()
         while self._follow or await self._has_more():
             if messages := await self._poll():
@@ -76,6 +78,14 @@ class Fetcher:
             # If a fetch is being retried, `stop` ends early, as if it had been cancelled.
             await asyncio.wait([asyncio.create_task(self._consumer.stop())])
             await self._consumer._client.close()
+
+    async def _try_to_open(self) -> None:
+        try:
+            await self.open()
+        except WarptapeError as error:
+            self._outage.note(str(error), _STILL_TRYING)
+            await self.close()
+            self._consumer = None
 
     async def _poll(self) -> list[ConsumerRecord]:
         assert self._consumer
@@ -105,6 +115,6 @@ class Fetcher:
         except WarptapeError as error:
             if not self._follow:
                 raise
-            self._outage.note(str(error), " (still trying)")
+            self._outage.note(str(error), _STILL_TRYING)
         else:
             self._outage.end()

@@ -6,18 +6,21 @@ import logging
 class Outage:
     """Logs each fault once. A restarting broker goes back and forth between several."""
 
-    def __init__(self, log: logging.Logger) -> None:
-        self._log = log
+    def __init__(self, log: logging.Logger, recovery: str) -> None:
+        self._log, self._recovery = log, recovery
         self._logged: set[str] = set()
         self.fault: str | None = None
         """The latest."""
 
-    def note(self, fault: str, remark: str = "") -> None:
-        if fault not in self._logged:
+    def note(self, fault: str, remark: str = "", kind: str = "") -> None:
+        """Faults of one `kind` count as the same, however they are worded."""
+        if (key := kind or fault) not in self._logged:
             self._log.warning("%s%s", fault, remark)
-            self._logged.add(fault)
+            self._logged.add(key)
         self.fault = fault
 
     def end(self) -> None:
-        self._logged.clear()
-        self.fault = None
+        if self.fault:
+            self._log.warning("%s", self._recovery)
+            self._logged.clear()
+            self.fault = None

@@ -61,7 +61,7 @@ class Producer:
         self._brokers: Servers = ()  # as last seen: the configured one may be the one that fails
         self._id_and_epoch: tuple[int, int] | None = None
         self._sent: Counter[int] = Counter()  # records under that id, by partition
-        self._outage = Outage(log)
+        self._outage = Outage(log, f"Kafka at {settings.address} takes rows again")
         self.partitions = 0
         """As first seen. More are not taken up, as that would move symbols and break their order."""
 
@@ -102,9 +102,7 @@ class Producer:
                 pause_s = min(2 * pause_s, _RETRY_MAX_S)
         finally:
             alarm.cancel()
-        if self.fault:
-            log.warning("Kafka at %s takes rows again", self._settings.address)
-            self._outage.end()
+        self._outage.end()
 
     async def close(self) -> None:
         if (client := self._client) is None:

@@ -106,6 +106,11 @@ def test_a_server_that_never_answers_is_given_up_on():
         publish(f"127.0.0.1:{silent.getsockname()[1]}", "unused", make_rows(1), connect_timeout_s=0.2)
 
 
+def test_a_shorter_request_timeout_does_not_cut_connecting_short(broker):
+    settings = KafkaSettings(broker.address, connect_timeout_s=30, request_timeout_s=1e-4)
+    assert asyncio.run(check_cluster(settings)) == 1
+
+
 def test_one_live_server_among_dead_ones_is_enough(broker, topic):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{free_ports(1)[0]}, 127.0.0.1:{silent.getsockname()[1]}, {broker.address}"

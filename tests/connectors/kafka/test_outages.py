@@ -9,7 +9,9 @@ import pytest
 from support.broker import free_ports
 from support.publishing import by_instrument
 from support.rows import as_dicts, batches_of, make_rows
-from warptape.connectors.kafka import KafkaSettings, KafkaSink
+from warptape.connectors.kafka import KafkaSettings, KafkaSink, check_cluster
+from warptape.connectors.kafka.cluster import find_topic
+from warptape.connectors.kafka.fetching import Fetcher
 from warptape.connectors.kafka.group import Member
 from warptape.connectors.kafka.outage import Outage
 from warptape.connectors.kafka.producer import Producer
@@ -20,7 +22,7 @@ ROWS = make_rows(6000)
 
 
 async def started_sink(broker, topic, **changes):
-    settings = KafkaSettings(broker.address, connect_timeout_s=30, request_timeout_s=3, partitions=3)
+    settings = KafkaSettings(broker.address, connect_timeout_s=30, request_timeout_s=20, partitions=3)
     sink = KafkaSink(replace(settings, **changes), topic, "json", ROWS.schema, "e1")
     await sink.start()
     return sink
@@ -79,14 +81,15 @@ def test_rows_survive_an_outage_in_order_and_closing_in_another_counts_the_rest(
 
 
 def test_faults_that_take_turns_are_logged_once_in_each_outage(caplog):
-    outage = Outage(logging.getLogger(__name__))
+    outage = Outage(logging.getLogger(__name__), "back")
     for fault in ("refused", "closed", "refused", "closed", "refused"):
         outage.note(fault)
         assert outage.fault == fault
     outage.end()
+    outage.end()
     assert outage.fault is None
     outage.note("refused")
-    assert caplog.messages == ["refused", "closed", "refused"]
+    assert caplog.messages == ["refused", "closed", "back", "refused"]
 
 
 def test_a_producer_logs_a_refusal_once_though_a_hang_up_comes_between(caplog):
@@ -103,6 +106,37 @@ def test_a_producer_logs_a_refusal_once_though_a_hang_up_comes_between(caplog):
 
     asyncio.run(run())
     assert [caplog.text.count(f"connection was {what}") for what in ("refused", "closed")] == [1, 1]
+
+
+def test_a_follower_outlasts_outages_before_and_after_its_topic_exists(own_broker, topic, caplog):
+    settings = KafkaSettings(own_broker.address, connect_timeout_s=30, request_timeout_s=3)
+    fetcher = Fetcher(settings, topic, "new", follow=True)
+
+    async def logged(words, times):
+        await until(lambda: caplog.text.count(words) >= times)
+
+    async def outage(number):
+        await asyncio.to_thread(own_broker.stop)
+        await logged("is the broker running? (still trying)", number)
+        await asyncio.to_thread(own_broker.start)
+
+    async def run():
+        await fetcher.open()
+        await find_topic(settings, "another", create=True)
+        await fetcher.open()
+        fetching = asyncio.create_task(fetcher.fetch())
+        await outage(1)
+        sink = await started_sink(own_broker, topic)
+        await logged("now serves", 1)
+        await outage(2)
+        await logged("now serves", 2)  # though the topic is quiet
+        await send_all(sink, [make_rows(1)])
+        assert stored_rows(await fetching) == by_instrument(as_dicts(make_rows(1)))
+        await sink.close(10)
+        await fetcher.close()
+
+    asyncio.run(run())
+    assert caplog.text.count("waiting for it") == 1
 
 
 def test_a_frozen_broker_repeats_nothing_when_it_thaws_and_does_not_hold_up_closing(own_broker, topic):
@@ -136,7 +170,7 @@ def test_a_broker_that_comes_back_without_its_data_gets_the_rows_that_follow(own
     before, after = batches_of(ROWS, 3000)
 
     async def run():
-        sink = await started_sink(own_broker, topic, request_timeout_s=20)
+        sink = await started_sink(own_broker, topic)
         await send_all(sink, [before])
         own_broker.stop()
         shutil.rmtree(own_broker.folder / "log")
@@ -152,7 +186,10 @@ def test_rows_go_on_through_the_other_broker_when_the_configured_one_stops(own_b
     before, after = batches_of(ROWS, 3000)
 
     async def run():
-        sink = await started_sink(own_broker, topic, request_timeout_s=20, partitions=4)
+        async with asyncio.timeout(120):
+            while await check_cluster(KafkaSettings(own_broker.address)) < 2:
+                await asyncio.sleep(0.05)
+        sink = await started_sink(own_broker, topic, partitions=4)
         await send_all(sink, [before])  # each broker leads two partitions
         own_broker.stop()
         await send_all(sink, batches_of(after, 500))
