@@ -10,6 +10,7 @@ from typing import NamedTuple
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
 
 from warptape.connectors.kafka.cluster import MissingTopicError, explained, find_topic
+from warptape.connectors.kafka.outage import Outage
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
 
@@ -127,12 +128,20 @@ class Member(ConsumerRebalanceListener):
 
     async def _wait_for_topic(self) -> str:
         """Its writer creates it, and so decides how many partitions it has."""
-        is_first_try = True
+        outage = Outage(log, f"Kafka at {self._settings.address} now serves topic {self._topic!r}")
+        has_answered = False
         while True:
             try:
-                return (await find_topic(self._settings, self._topic, create=False)).server
+                route = await find_topic(self._settings, self._topic, create=False)
             except MissingTopicError as error:
-                if is_first_try:
+                if not has_answered:
                     log.info("%s; waiting for the ingest process to create it", error)
-                is_first_try = False
-                await asyncio.sleep(1)
+                has_answered = True
+            except WarptapeError as error:
+                if not has_answered:  # more likely a wrong setting than an outage
+                    raise
+                outage.note(str(error), " (still trying)")
+            else:
+                outage.end()
+                return route.server
+            await asyncio.sleep(1)

@@ -139,6 +139,32 @@ def test_a_follower_outlasts_outages_before_and_after_its_topic_exists(own_broke
     assert caplog.text.count("waiting for it") == 1
 
 
+def test_a_member_outlasts_an_outage_while_it_waits_for_its_topic(own_broker, topic, caplog):
+    settings = KafkaSettings(own_broker.address, connect_timeout_s=30)
+    member = Member(settings, topic, 60, lambda: asyncio.sleep(0), 1)
+    caplog.set_level(logging.INFO, "warptape")
+
+    async def run():
+        joining = asyncio.create_task(member.join())
+        await until(lambda: "waiting for the ingest process" in caplog.text)
+        await asyncio.to_thread(own_broker.stop)
+        await until(lambda: joining.done() or "is the broker running? (still trying)" in caplog.text)
+        await asyncio.to_thread(own_broker.start)
+        await find_topic(settings, topic, create=True)
+        await joining
+        await until(lambda: member.share.partitions and not member.fault)
+        await member.leave()
+
+    asyncio.run(run())
+    assert [caplog.text.count(words) for words in ("waiting for the ingest", "now serves")] == [1, 1]
+
+
+def test_a_member_that_never_reached_kafka_says_so_at_once():
+    member = Member(KafkaSettings(f"127.0.0.1:{free_ports(1)[0]}"), "unused", 60, lambda: asyncio.sleep(0), 1)
+    with pytest.raises(WarptapeError, match="is the broker running"):
+        asyncio.run(member.join())
+
+
 def test_a_frozen_broker_repeats_nothing_when_it_thaws_and_does_not_hold_up_closing(own_broker, topic):
     async def run():
         sink = await started_sink(own_broker, topic, request_timeout_s=6)
