@@ -25,6 +25,7 @@ class Scribe:
         self._on_recovery = on_recovery
         self._owed: deque[Entry] = deque()
         self._retry_at = 0.0
+        self._logged_faults: set[str] = set()
 
     def write(self, entry: Entry) -> None:
         if (not self._owed or self._pay()) and self._append(entry):
@@ -45,6 +46,7 @@ class Scribe:
         if not self._owed:
             log.warning("the journal is being written again")
             self._status.journal_fault = None
+            self._logged_faults.clear()
             self._on_recovery()
         return not self._owed
 
@@ -53,7 +55,8 @@ class Scribe:
             self._journal.append(entry)
         except OSError as error:
             fault = f"cannot write the journal in {self._journal.folder}: {error.strerror}"
-            if fault != self._status.journal_fault:
+            if fault not in self._logged_faults:
+                self._logged_faults.add(fault)
                 log.error("%s; frames are dropped until it can be", fault)
             self._status.journal_fault, self._retry_at = fault, time.monotonic() + RETRY_SECONDS
             return False

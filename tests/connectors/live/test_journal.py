@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
@@ -248,3 +249,18 @@ def test_a_full_disk_drops_and_counts_frames_but_keeps_decisions_and_leaves_a_ga
     journal.close()
     assert [type(entry) for entry in read(tmp_path)] == [Tick, entries.Gap, entries.ModelSwap, Tick]
     assert (rejects.counts(), status.journal_fault, recoveries) == ({"frame_not_journalled": 2}, None, [1])
+
+
+def test_disk_faults_that_take_turns_are_logged_once_in_each_outage(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("warptape.connectors.live.scribe.RETRY_SECONDS", 0)
+    journal = Journal(tmp_path)
+    scribe = Scribe(journal, FeedStatus(), Rejects(), lambda: None)
+    for outage in (1, 2):
+        with monkeypatch.context() as failing:
+            faults = [OSError(code, os.strerror(code)) for code in (errno.ENOSPC, errno.EIO)] * 3
+            failing.setattr(journal, "append", mock.Mock(side_effect=faults))
+            for _ in faults:
+                scribe.write(Tick(0))
+        scribe.write(Tick(0))
+        assert [caplog.text.count(words) for words in ("No space", "Input/output", "again")] == [outage] * 3
+    journal.close()
