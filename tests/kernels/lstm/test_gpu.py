@@ -20,6 +20,7 @@ from warptape.kernels.lstm.scorer import open_scorer
 
 H100, T4 = Card(90, 132, 232_448), Card(75, 40, 65_536)
 WINDOW = 7
+TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "fp8": 0.1}
 SPEC = ModelSpec("score", lstm_model(3, (20, 9), outputs=2), ("a", "b", "c"), WINDOW, "sliding")
 RESIDENT = replace(SPEC, resident=True, symbols=("AAA",))
 
@@ -54,9 +55,7 @@ def test_a_model_too_wide_for_the_card_is_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3), ("bf16", 1e-2), ("fp8", 0.1)]
-)
+@pytest.mark.parametrize(("precision", "tolerance"), TOLERANCES.items())
 @pytest.mark.parametrize("mode", ["fresh", "sliding", "carried"])
 @pytest.mark.parametrize("units", [(20, 9), (280, 40)], ids=["tiles", "wavefront"])
 def test_each_precision_is_close_and_gives_the_same_bits_in_large_and_small_batches(
@@ -73,6 +72,19 @@ def test_each_precision_is_close_and_gives_the_same_bits_in_large_and_small_batc
     some = instruments % 19 == 0
     exact = open_scorer(spec, "cpu").score(instruments[some], inputs[some])
     assert_allclose(scores[some], exact, atol=tolerance, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), TOLERANCES.items())
+@pytest.mark.parametrize("spec", [SPEC, RESIDENT], ids=["batch", "resident"])
+@pytest.mark.parametrize("units", [(20, 9), (280, 40)], ids=["narrow", "wide"])
+def test_each_kernel_scores_a_few_steps(precision, tolerance, spec, units):
+    """Short enough for a race check, which makes a kernel thousands of times slower."""
+    onnx, given = lstm_model(3, units, outputs=2), steps(12, instruments=2)
+    scorer = open_scorer(replace(spec, onnx=onnx, window=3, precision=precision, tolerance=tolerance), "gpu")
+    assert scorer.precision == precision
+    assert_allclose(scorer.score(*given), runtime_scores(onnx, *given, 3), atol=tolerance, rtol=0)
+    scorer.close()
 
 
 @pytest.mark.gpu
