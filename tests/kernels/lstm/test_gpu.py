@@ -79,7 +79,7 @@ def test_each_precision_is_close_and_gives_the_same_bits_in_large_and_small_batc
 @pytest.mark.parametrize("spec", [SPEC, RESIDENT], ids=["batch", "resident"])
 @pytest.mark.parametrize("units", [(20, 9), (280, 40)], ids=["narrow", "wide"])
 def test_each_kernel_scores_a_few_steps(precision, tolerance, spec, units):
-    """Short enough for a race check, which makes a kernel thousands of times slower."""
+    """Short enough for a race check, under which a step may take a tenth of a second."""
     onnx, given = lstm_model(3, units, outputs=2), steps(12, instruments=2)
     scorer = open_scorer(replace(spec, onnx=onnx, window=3, precision=precision, tolerance=tolerance), "gpu")
     assert scorer.precision == precision
