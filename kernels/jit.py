@@ -4,8 +4,9 @@ import hashlib
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -68,17 +69,24 @@ def is_cached(compiled: Any) -> bool:
 def _cache_for(function: Callable[..., Any]) -> Iterator[None]:
     """Numba does not notice when a callee changes, so key its cache by every source in reach."""
     usual_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(cache_folder() / "numba" / _digest(function.__module__))
+    numba.config.CACHE_DIR = str(_keyed_folder(function))
     try:
         yield
-    except RuntimeError as error:
-        if "no locator available" not in str(error):
-            raise
-        raise WarptapeError(
-            f"cannot keep compiled kernels in {cache_folder()}: set XDG_CACHE_HOME to a writable folder"
-        ) from None
     finally:
         numba.config.CACHE_DIR = usual_folder
+
+
+def _keyed_folder(function: Callable[..., Any]) -> Path:
+    """Numba would fall back to `__pycache__` by itself, but without the key, and so run stale kernels."""
+    for root in (cache_folder() / "numba", Path(function.__code__.co_filename).with_name("__pycache__")):
+        folder = root / _digest(function.__module__)
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return folder
+    raise WarptapeError(
+        f"cannot keep compiled kernels in {cache_folder()}: set XDG_CACHE_HOME to a writable folder"
+    )
 
 
 @cache

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from importlib import import_module
 
 import pytest
@@ -11,6 +14,21 @@ from warptape.kernels.jit import kernel
 def one():
     return 1
 """
+CALLER = """
+from warptape.kernels.jit import kernel
+from warptape_callee import value
+
+@kernel
+def answer():
+    return value()
+"""
+CALLEE = """
+from warptape.kernels.jit import subroutine
+
+@subroutine
+def value():
+    return {}
+"""
 
 
 def test_having_nowhere_to_keep_kernels_names_the_setting(tmp_path, monkeypatch):
@@ -21,3 +39,15 @@ def test_having_nowhere_to_keep_kernels_names_the_setting(tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(WarptapeError, match="cache/warptape: set XDG_CACHE_HOME to a writable folder"):
         import_module("homeless")
+
+
+@pytest.mark.parametrize("has_cache_folder", [True, False])
+def test_a_changed_callee_is_compiled_again(tmp_path, has_cache_folder):
+    (tmp_path / "caller.py").write_text(CALLER)
+    if not has_cache_folder:
+        (tmp_path / "cache").touch()
+    command = [sys.executable, "-B", "-c", "import caller; print(caller.answer())"]
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    for value in (22, 333):
+        (tmp_path / "warptape_callee.py").write_text(CALLEE.format(value))
+        assert int(subprocess.check_output(command, cwd=tmp_path, env=variables)) == value
