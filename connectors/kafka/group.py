@@ -58,21 +58,25 @@ class Member(ConsumerRebalanceListener):
         return None
 
     async def join(self) -> None:
-        self._consumer = consumer = AIOKafkaConsumer(
-            bootstrap_servers=list(dict.fromkeys([await self._wait_for_topic(), *self._settings.servers])),
-            group_id=self._topic,
-            enable_auto_commit=False,
-            auto_offset_reset="earliest",
-            session_timeout_ms=self._timeout_ms,
-            heartbeat_interval_ms=self._timeout_ms // _HEARTBEATS_PER_TIMEOUT,
-            rebalance_timeout_ms=self._timeout_ms + self._hand_over_ms,
-            fetch_max_wait_ms=_POLL_MS,
-            **self._settings.client_options(),
-        )
-        async with explained(self._settings):
-            await consumer.start()
-        consumer.subscribe([self._topic], listener=self)
-        self._heard_at, self._listening = time.monotonic(), asyncio.create_task(self._listen())
+        """Waits for the topic: its writer creates it, and so decides how many partitions it has."""
+        outage = Outage(log, f"Kafka at {self._settings.address} now serves topic {self._topic!r}")
+        has_answered = False
+        while True:
+            try:
+                await self._connect()
+            except MissingTopicError as error:
+                if not has_answered:
+                    log.info("%s; waiting for the ingest process to create it", error)
+                has_answered = True
+            except WarptapeError as error:
+                if not has_answered:  # more likely a wrong setting than an outage
+                    raise
+                outage.note(str(error), " (still trying)")
+                await self.leave()
+                self._consumer = None
+            else:
+                return outage.end()
+            await asyncio.sleep(1)
 
     async def fetch(self) -> dict[int, list[ConsumerRecord]]:
         """Whatever has arrived, by partition; nothing after a short wait."""
@@ -126,22 +130,20 @@ class Member(ConsumerRebalanceListener):
                 self._heard_at = time.monotonic()
             await asyncio.sleep(1)
 
-    async def _wait_for_topic(self) -> str:
-        """Its writer creates it, and so decides how many partitions it has."""
-        outage = Outage(log, f"Kafka at {self._settings.address} now serves topic {self._topic!r}")
-        has_answered = False
-        while True:
-            try:
-                route = await find_topic(self._settings, self._topic, create=False)
-            except MissingTopicError as error:
-                if not has_answered:
-                    log.info("%s; waiting for the ingest process to create it", error)
-                has_answered = True
-            except WarptapeError as error:
-                if not has_answered:  # more likely a wrong setting than an outage
-                    raise
-                outage.note(str(error), " (still trying)")
-            else:
-                outage.end()
-                return route.server
-            await asyncio.sleep(1)
+    async def _connect(self) -> None:
+        route = await find_topic(self._settings, self._topic, create=False)
+        self._consumer = consumer = AIOKafkaConsumer(
+            bootstrap_servers=list(dict.fromkeys([route.server, *self._settings.servers])),
+            group_id=self._topic,
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            session_timeout_ms=self._timeout_ms,
+            heartbeat_interval_ms=self._timeout_ms // _HEARTBEATS_PER_TIMEOUT,
+            rebalance_timeout_ms=self._timeout_ms + self._hand_over_ms,
+            fetch_max_wait_ms=_POLL_MS,
+            **self._settings.client_options(),
+        )
+        async with explained(self._settings):
+            await consumer.start()
+        consumer.subscribe([self._topic], listener=self)
+        self._heard_at, self._listening = time.monotonic(), asyncio.create_task(self._listen())

@@ -139,10 +139,16 @@ def test_a_follower_outlasts_outages_before_and_after_its_topic_exists(own_broke
     assert caplog.text.count("waiting for it") == 1
 
 
-def test_a_member_outlasts_an_outage_while_it_waits_for_its_topic(own_broker, topic, caplog):
+def test_a_member_outlasts_an_outage_while_it_waits_for_its_topic(own_broker, topic, caplog, monkeypatch):
     settings = KafkaSettings(own_broker.address, connect_timeout_s=30)
     member = Member(settings, topic, 60, lambda: asyncio.sleep(0), 1)
     caplog.set_level(logging.INFO, "warptape")
+
+    async def hang_up_once(consumer):
+        monkeypatch.undo()
+        raise ConnectionResetError
+
+    monkeypatch.setattr("aiokafka.AIOKafkaConsumer.start", hang_up_once)  # just after the topic is found
 
     async def run():
         joining = asyncio.create_task(member.join())
@@ -156,6 +162,7 @@ def test_a_member_outlasts_an_outage_while_it_waits_for_its_topic(own_broker, to
         await member.leave()
 
     asyncio.run(run())
+    assert "connection was closed" in caplog.text
     assert [caplog.text.count(words) for words in ("waiting for the ingest", "now serves")] == [1, 1]
 
 
