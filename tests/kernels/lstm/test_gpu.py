@@ -30,6 +30,14 @@ def steps(count, instruments=3, inputs=3):
     return random.integers(instruments, size=count, dtype=np.int32), random.normal(size=(count, inputs))
 
 
+def assert_follows(scores, exact, tolerance):
+    """FP8's tolerance is wider than the scores' spread, so by itself it would pass a constant."""
+    assert_allclose(scores, exact, atol=tolerance, rtol=0)
+    scored = np.isfinite(exact[:, 0])
+    for ours, theirs in zip(scores[scored].T, exact[scored].T, strict=True):
+        assert np.corrcoef(ours, theirs)[0, 1] > 0.9
+
+
 @pytest.mark.parametrize(
     ("precision", "card", "architecture"),
     [("fp32", T4, "sm_75"), ("bf16", H100, "sm_80"), ("fp8", H100, "sm_90")],
@@ -71,7 +79,7 @@ def test_each_precision_is_close_and_gives_the_same_bits_in_large_and_small_batc
     assert_array_equal(twin.score(instruments[few], inputs[few]), scores[few])
     some = instruments % 19 == 0
     exact = open_scorer(spec, "cpu").score(instruments[some], inputs[some])
-    assert_allclose(scores[some], exact, atol=tolerance, rtol=0)
+    assert_follows(scores[some], exact, tolerance)
 
 
 @pytest.mark.gpu
@@ -83,7 +91,7 @@ def test_each_kernel_scores_a_few_steps(precision, tolerance, spec, units):
     onnx, given = lstm_model(3, units, outputs=2), steps(12, instruments=2)
     scorer = open_scorer(replace(spec, onnx=onnx, window=3, precision=precision, tolerance=tolerance), "gpu")
     assert scorer.precision == precision
-    assert_allclose(scorer.score(*given), runtime_scores(onnx, *given, 3), atol=tolerance, rtol=0)
+    assert_follows(scorer.score(*given), runtime_scores(onnx, *given, 3), tolerance)
     scorer.close()
 
 
