@@ -8,7 +8,7 @@ from typing import Literal
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
 
 from warptape.connectors.kafka.cluster import MissingTopicError, check_cluster, explained, find_topic
-from warptape.connectors.kafka.outage import Outage
+from warptape.connectors.kafka.outage import STILL_TRYING, topic_outage
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
 
@@ -18,7 +18,6 @@ Start = Literal["beginning", "new"] | int
 
 _MESSAGES_MAX = 10_000
 _POLL_S = 0.5
-_STILL_TRYING = " (still trying)"
 
 
 class Fetcher:
@@ -31,7 +30,7 @@ class Fetcher:
         self._follow = follow
         self._consumer: AIOKafkaConsumer | None = None
         self._ends: dict[TopicPartition, int] = {}  # of the partitions that are not finished
-        self._outage = Outage(log, f"Kafka at {settings.address} now serves topic {topic!r}")
+        self._outage = topic_outage(log, settings, topic)
 
     async def open(self) -> None:
         """A follower may be opened before its topic exists, and then misses nothing."""
@@ -83,7 +82,7 @@ class Fetcher:
         try:
             await self.open()
         except WarptapeError as error:
-            self._outage.note(str(error), _STILL_TRYING)
+            self._outage.note(str(error), STILL_TRYING)
             await self.close()
             self._consumer = None
 
@@ -115,6 +114,6 @@ class Fetcher:
         except WarptapeError as error:
             if not self._follow:
                 raise
-            self._outage.note(str(error), _STILL_TRYING)
+            self._outage.note(str(error), STILL_TRYING)
         else:
             self._outage.end()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
 
 from warptape.connectors.kafka.cluster import MissingTopicError, explained, find_topic
-from warptape.connectors.kafka.outage import Outage
+from warptape.connectors.kafka.outage import STILL_TRYING, topic_outage
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
 
@@ -59,7 +59,7 @@ class Member(ConsumerRebalanceListener):
 
     async def join(self) -> None:
         """Waits for the topic: its writer creates it, and so decides how many partitions it has."""
-        outage = Outage(log, f"Kafka at {self._settings.address} now serves topic {self._topic!r}")
+        outage = topic_outage(log, self._settings, self._topic)
         has_answered = False
         while True:
             try:
@@ -71,7 +71,7 @@ class Member(ConsumerRebalanceListener):
             except WarptapeError as error:
                 if not has_answered:  # more likely a wrong setting than an outage
                     raise
-                outage.note(str(error), " (still trying)")
+                outage.note(str(error), STILL_TRYING)
                 await self.leave()
                 self._consumer = None
             else:

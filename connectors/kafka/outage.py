@@ -1,26 +1,12 @@
-"""What has gone wrong since Kafka last worked."""
+"""How a topic's readers word an outage."""
 
 import logging
 
+from warptape.connectors.kafka.settings import KafkaSettings
+from warptape.connectors.outage import Outage
 
-class Outage:
-    """Logs each fault once. A restarting broker goes back and forth between several."""
+STILL_TRYING = " (still trying)"
 
-    def __init__(self, log: logging.Logger, recovery: str) -> None:
-        self._log, self._recovery = log, recovery
-        self._logged: set[str] = set()
-        self.fault: str | None = None
-        """The latest."""
 
-    def note(self, fault: str, remark: str = "", kind: str = "") -> None:
-        """Faults of one `kind` count as the same, however they are worded."""
-        if (key := kind or fault) not in self._logged:
-            self._log.warning("%s%s", fault, remark)
-            self._logged.add(key)
-        self.fault = fault
-
-    def end(self) -> None:
-        if self.fault:
-            self._log.warning("%s", self._recovery)
-            self._logged.clear()
-            self.fault = None
+def topic_outage(log: logging.Logger, settings: KafkaSettings, topic: str) -> Outage:
+    return Outage(log, f"Kafka at {settings.address} now serves topic {topic!r}")

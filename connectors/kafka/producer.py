@@ -15,9 +15,9 @@ from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.transaction import InitProducerIdRequest
 
 from warptape.connectors.kafka.cluster import Servers, brokers_of, explained, find_topic
-from warptape.connectors.kafka.outage import Outage
 from warptape.connectors.kafka.record_batches import RecordBatch
 from warptape.connectors.kafka.settings import KafkaSettings
+from warptape.connectors.outage import Outage
 from warptape.kernels.errors import WarptapeError
 
 log = logging.getLogger(__name__)

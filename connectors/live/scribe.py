@@ -8,6 +8,7 @@ from collections.abc import Callable
 from warptape.connectors.live.entries import Backfill, Entry, Frames, Gap, Tick, WarmUp
 from warptape.connectors.live.feed import FeedStatus
 from warptape.connectors.live.journal import Journal
+from warptape.connectors.outage import Outage
 from warptape.stream.rejects import Rejects
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ class Scribe:
         self._on_recovery = on_recovery
         self._owed: deque[Entry] = deque()
         self._retry_at = 0.0
-        self._logged_faults: set[str] = set()
+        self._outage = Outage(log, "the journal is being written again", logging.ERROR)
 
     def write(self, entry: Entry) -> None:
         if (not self._owed or self._pay()) and self._append(entry):
@@ -44,9 +45,8 @@ class Scribe:
         while self._owed and self._append(self._owed[0]):
             self._owed.popleft()
         if not self._owed:
-            log.warning("the journal is being written again")
+            self._outage.end()
             self._status.journal_fault = None
-            self._logged_faults.clear()
             self._on_recovery()
         return not self._owed
 
@@ -55,9 +55,7 @@ class Scribe:
             self._journal.append(entry)
         except OSError as error:
             fault = f"cannot write the journal in {self._journal.folder}: {error.strerror}"
-            if fault not in self._logged_faults:
-                self._logged_faults.add(fault)
-                log.error("%s; frames are dropped until it can be", fault)
+            self._outage.note(fault, "; frames are dropped until it can be")
             self._status.journal_fault, self._retry_at = fault, time.monotonic() + RETRY_SECONDS
             return False
         return True
