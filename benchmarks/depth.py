@@ -66,7 +66,7 @@ def peer_snapshots(book_path: Path, trades_path: Path, *, is_tuned: bool = False
     flow = trades.amount.where(trades.side == "buy", -trades.amount)
     vpins = {f"vpin_{volume}": _vpin(flow, volume, buckets=20) for volume in (1, 1000)}
     traded = pd.DataFrame({"last_price": trades.price, **vpins})
-    events = pd.concat([books, traded]).sort_index(kind="stable").ffill()
+    events = pd.concat([traded, books]).sort_index(kind="stable").ffill()
     rows = events[~(events.index // SECOND_US).duplicated(keep="last")].copy()
 
     top_size, depth = rows.bid_size + rows.ask_size, rows.bid_depth_10 + rows.ask_depth_10
@@ -125,12 +125,12 @@ def _vpin(flow: pd.Series, bucket_volume: float, buckets: int) -> np.ndarray:
     return imbalances.rolling(buckets).mean().to_numpy()[(volume[1:] // bucket_volume).astype(int)]
 
 
-def _recent_sums(values: pd.Series, at_us: pd.Index, window_s: int) -> np.ndarray:
-    """A window is 60 epoch-aligned buckets and the current one. Before any value, the sum is null."""
-    sums, window_us = np.append(0, values.cumsum()), window_s * SECOND_US
-    starts = np.searchsorted(values.index * 60 // window_us, at_us * 60 // window_us - 60)
-    ends = np.searchsorted(values.index, at_us, "right")
-    return np.where(ends, sums[ends] - sums[starts], np.nan)
+def _recent_sums(values: pd.Series, times_us: pd.Index, seconds: int) -> np.ndarray:
+    sums = np.append(0, values.cumsum())
+    starts, ends = (
+        values.index.searchsorted(times_us - ago_us, "right") for ago_us in (seconds * SECOND_US, 0)
+    )
+    return np.where(ends > 0, sums[ends] - sums[starts], np.nan)
 
 
 def check_equal(ours: pd.DataFrame, theirs: pd.DataFrame) -> None:

@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from warptape.kernels.addresses import address_of
 from warptape.kernels.errors import NoRoom
 from warptape.kernels.features.program import Phase, Program
+from warptape.kernels.pools import Memory, Pool
 from warptape.kernels.primitives import book
 from warptape.kernels.records import STEP, Records
 
 RESERVED_STATE_BYTES = 1 << 30
 """Room for this much state is set aside at the start. Beyond it, state moves to a larger block."""
 SMALLER_STATE = "use fewer symbols, shorter windows, smaller grids or fewer book levels"
+SMALLER_WINDOWS = "give long windows a step, as in rolling_sum(size, '1d', step='1m'), or lower --max-batch"
 SMALLER_BATCH = "use a lower --max-batch or fewer features"
 
 RunExchanges = Callable[[Phase, NDArray[np.float64]], None]
@@ -43,6 +45,9 @@ def plain_memory(size_bytes: int, is_dense: bool = True) -> NDArray[np.uint8]:
 class Backend(ABC):
     """Runs a program on the steps that the sequencer has written to `steps` and `row_indexes`."""
 
+    POOL_SHARE = 1 / 8
+    """Of the spare memory, for windows at the start. The host's costs nothing until it is touched."""
+
     def __init__(self, program: Program, steps_max: int, instruments_max: int, book_levels_max: int) -> None:
         self.program = program
         self.steps: Records = self._stage(steps_max * STEP.itemsize).view(STEP)
@@ -52,6 +57,8 @@ class Backend(ABC):
         """For each output and step, the row to write, or -1."""
         self.book_faults = self._stage(steps_max)
         """Row flags, set for the steps that end a book message."""
+        self._overflows = self._stage(1 + self.row_indexes.size)
+        self._overflows[:] = 0
         self.instrument_count = 0
         self.books: dict[int, Any] = {}
         self._instruments_max = instruments_max
@@ -65,6 +72,11 @@ class Backend(ABC):
         self._store(self._initial_state, program.initial_state)
         reserved = max(min(RESERVED_STATE_BYTES, self._spare_bytes() // 4) // program.initial_state.nbytes, 1)
         self._reserve_state(min(reserved, instruments_max))
+        self.pool = Pool(
+            Memory(self._reserve_pool, self._store, self._fetch, self._address),
+            program.pool_words_per_step,
+            min(RESERVED_STATE_BYTES, int(self._spare_bytes() * self.POOL_SHARE)),
+        )
 
     def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
         """Host memory for a ring."""
@@ -94,6 +106,10 @@ class Backend(ABC):
         """Compile and load every kernel."""
 
     @abstractmethod
+    def _point_at_state(self) -> None:
+        """Tell the kernels where the state and the pool now are."""
+
+    @abstractmethod
     def _reserve(self, length: int, dtype: type = np.float64, is_dense: bool = False) -> Any:
         """An array in the device's memory, with no set contents. A dense one fills from its start."""
 
@@ -111,6 +127,14 @@ class Backend(ABC):
     @abstractmethod
     def _spare_bytes(self) -> int: ...
 
+    def take_overflows(self) -> NDArray[np.bool_] | None:
+        """By output and row of the last run: whether a window has passed its limit. None if none has."""
+        if not self._overflows[0]:
+            return None
+        found = self._overflows[1:].reshape(self.row_indexes.shape) != 0
+        self._overflows[:] = 0
+        return found
+
     def check_room_for(self, instrument_count: int) -> None:
         """Raise if the state could not grow to hold that many instruments."""
         if instrument_count > len(self.state):
@@ -126,6 +150,7 @@ class Backend(ABC):
             fitting = self._spare_bytes() // self.program.initial_state.nbytes
             self._reserve_state(max(instrument_count, min(wanted, fitting)))
             self._store(self.state[: len(kept)], kept)
+            self._point_at_state()
         self.reset(self.instrument_count, instrument_count)
         self.instrument_count = instrument_count
 
@@ -157,7 +182,7 @@ class Backend(ABC):
         return found
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
-        arrays = {"features": self._fetch(self.state[: self.instrument_count])}
+        arrays = {"features": self._fetch(self.state[: self.instrument_count]), "pool": self.pool.snapshot()}
         for instrument, memory in self.books.items():
             arrays[f"book/{instrument}"] = self._fetch(memory[: book.BOOK_HEADER_WORDS])
             arrays[f"bids/{instrument}"], arrays[f"asks/{instrument}"] = self.depth(
@@ -168,6 +193,8 @@ class Backend(ABC):
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         if saved := len(arrays["features"]):
             self._store(self.state[:saved], arrays["features"])
+        self.pool.restore(arrays["pool"])
+        self._point_at_state()
         for instrument in (int(name.removeprefix("book/")) for name in arrays if name.startswith("book/")):
             self.open_book(instrument)
             self._store(self.books[instrument][: book.BOOK_HEADER_WORDS], arrays[f"book/{instrument}"])
@@ -175,6 +202,14 @@ class Backend(ABC):
                 pairs = arrays[f"{name}/{instrument}"] * (key_sign, 1)
                 words = np.concatenate([[0, len(pairs)], pairs.ravel()])
                 self._store(side[: len(words)], words)
+
+    def _make_room(self, step_count: int) -> None:
+        if self.pool.make_room(step_count, self.instrument_count):
+            self._point_at_state()
+
+    def _reserve_pool(self, words: int) -> Any:
+        self._check_room(8 * words, "the windows of a duration", SMALLER_WINDOWS)
+        return self._reserve(words, is_dense=True)
 
     def _sides(self, instrument: int) -> Any:
         return self.books[instrument][book.BOOK_HEADER_WORDS :].reshape(2, self._side_words)

@@ -41,6 +41,10 @@ END = 6  # the input is over: close the open bars
 GAP = 7  # events before `ts` were lost: flag the next rows, and call books stale until a snapshot
 RESET = 8  # forget an instrument's features and model state, as after a split, and flag its next rows
 
+TIE_RANKS = np.array([{BAR: 0, TRADE: 1}.get(kind, 2) for kind in range(RESET + 1)])
+"""By kind, the order of different sources' events at one time: the bars that end then, trades, and the
+quotes and levels that those trades caused."""
+
 ALL_INSTRUMENTS = -1
 """The `instrument` of CLOCK and END, and of a GAP in the whole feed."""
 
@@ -55,6 +59,10 @@ ENDS_MESSAGE = 1 << 5  # the last level of a book message, which counts as one e
 ROUND_THE_CLOCK = 1 << 6  # crypto and forex: sessions are UTC days
 WARM_UP = 1 << 7  # history: it moves features but emits no row
 WILD_TIME = 1 << 8  # the source doubts `ts`, so it must not move the clock
+DATED = 1 << 9  # a bar of a day or longer, whose start was written as a date or as midnight in some zone
+
+EASTMOST_NS = 13 * 3600 * SECOND_NS
+"""Midnight in any market's zone, plus this, falls on its own date in UTC."""
 
 STEP = np.dtype(
     [
@@ -62,18 +70,32 @@ STEP = np.dtype(
         ("instrument", "i4"),
         ("moves", "u4"),  # the triggers that fire
         ("local_s", "u4"),  # `ts`, or a bar's start, as seconds on the exchange's wall clock
-        ("session", "i4"),  # the session's date, in days since 1970
-        ("values", "f8", (5,)),  # as in the event; trades and levels add their side at SIDE
+        ("session", "u2"),  # the session's date, in days since 1970
+        ("marks", "u1"),
+        ("place", "u1"),  # where a bar's end keeps the values of tick features, for its close
+        ("values", "f8", (5,)),  # as in the event; a bar's end has only the index of its length
     ]
 )
-SIDE = 2
+# Further values of a step.
+SIDE = 2  # of a trade or a level
+LATENESS_NS = 4  # of a tick: how far it is behind its instrument's greatest time
+
+# Marks of a step.
+OF_LEVEL = 1  # it changes a book. Features see only a message's last level
+OF_BAR = 2  # it stands just before `ts`, which is the bar's end
+OVERTAKEN = 4  # the instrument has had an event at or after that end, so tick features are read from `place`
+NO_PLACE = 255
 
 ROW = np.dtype(
     [
         ("ts", "i8"),
         ("received_ts", "i8"),
         ("bar_start", "i8"),  # NO_TIME unless a bar caused the row
-        ("known_ts", "i8"),  # the greatest event time seen when the row was made
+        ("known_ts", "i8"),  # the greatest event time of any instrument when the row was made
+        (
+            "seen_ts",
+            "i8",
+        ),  # the time of the latest event that its values may reflect; `ts`, unless it is late
         ("seq", "i8"),
         ("instrument", "i4"),
         ("flags", "u4"),
@@ -86,3 +108,4 @@ LATE = 2
 CROSSED = 4
 STALE_BOOK = 8
 BOOK_OVERFLOW = 16
+WINDOW_OVERFLOW = 32

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +11,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from warptape.connectors.files.zones import Zones
 from warptape.connectors.replacing import replacing
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.exchanges import CrossSection, OtherSymbol
-from warptape.kernels.features.expression import Expr
-from warptape.kernels.features.spec import Trigger
+from warptape.kernels.features.expression import Expr, walk
+from warptape.kernels.features.needs import warn_of_unmoved
+from warptape.kernels.features.spec import OutputSpec
 from warptape.kernels.records import BAR, CLOCK, LEVEL, QUOTE, SECOND_NS, TRADE, Records
-from warptape.research.history import BAR_CLOSE, History, walk
-from warptape.research.labels import Ints, Labeller, read_label
+from warptape.research.history import History
+from warptape.research.labels.formulas import read_label
+from warptape.research.labels.labeller import Labeller
+from warptape.research.labels.series import Ints
 from warptape.stream.device import Device
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
 from warptape.stream.engine import Engine
+from warptape.stream.rows import Rows
 
 log = logging.getLogger(__name__)
 
@@ -41,42 +46,23 @@ class Dataset:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The first is empty, and gives the schema."""
-        history, output = self.history, self.history.output
-        scope = history.scope(output.features)
+        history = self.history
+        scope = history.scope(history.output.features)
         labels = [read_label(scope, name, formula) for name, formula in self.labels.items()]
-        labeller = Labeller(labels)
-        watched: dict[Trigger, list[Expr]] = {}
-        for series in labeller.series:
-            watched.setdefault("bar" if series.moves == BAR_CLOSE else "event", []).append(series)
-        others = [history.output_of(series, on, f"labels on {on}") for on, series in watched.items()]
-
-        with closing(history.engine([output, *others], self.device)) as engine:
-            columns = [x for name in (*scope.features, *scope.others) for x in scope.columns(name).values()]
-            references = self._references([*columns, *labeller.series])
+        read = dict(scope.all_columns()) | {label.name: label.series for label in labels}
+        zones = Zones()
+        labeller = Labeller(labels, history.features, zones) if labels else None
+        with closing(history.engine(self._outputs(labeller), self.device)) as engine:
+            zones.depend_on(engine.program, read)
             yield pa.RecordBatch.from_pylist([], self._schema(engine))
-            unsorted_bytes = 0
-            for events in history.events(engine):
-                settled_ts = engine.greatest_ts - history.features.grace_ns - 1
-                for batch in engine.process(self._own_events(events, engine, references)):
-                    rows, *series_rows = batch.rows
-                    if (is_own := rows.header["instrument"] % self.shards == self.shard).any():
-                        table, header = to_arrow(rows), rows.header[is_own]
-                        labeller.add(
-                            table if is_own.all() else table.filter(is_own),
-                            header["instrument"],
-                            self._known_ts(header),
-                        )
-                    for (on, group), part in zip(watched.items(), series_rows, strict=True):
-                        for series, values in zip(group, part.values.T, strict=True):
-                            times = part.header["ts" if on == "bar" else "known_ts"]
-                            labeller.series[series].add(part.header["instrument"], times, values)
-                    unsorted_bytes += sum(part.header.nbytes + part.values.nbytes for part in batch.rows)
-                    # Each release sorts all that waits, so the more there is, the rarer they are.
-                    if unsorted_bytes > max(GROUP_BYTES, labeller.waiting_bytes // 4):
-                        unsorted_bytes = 0
-                        yield from labeller.release(settled_ts, is_end=False)
-            yield from labeller.release(engine.greatest_ts, is_end=True)
-        engine.warn_of_unscored()
+            blocks = history.events(engine, zones=zones)
+            references = self._references(list(read.values()))
+            if labeller:
+                yield from self._labelled(engine, blocks, references, labeller)
+            else:
+                yield from self._unlabelled(engine, blocks, references)
+        engine.warn_of_empty_columns()
+        warn_of_unmoved({label.name: label.series for label in labels}, engine.triggers_seen)
         if rejected := engine.rejects.counts():
             log.warning("rejected: %s", rejected)
 
@@ -92,6 +78,54 @@ class Dataset:
                 count += len(batch)
         return count
 
+    def _outputs(self, labeller: Labeller | None) -> list[OutputSpec]:
+        history, own = self.history, self.history.output
+        if not labeller:
+            return [own]
+        beside = replace(history.output_of(labeller.of_rows, own.on, "labels"), conflate_ns=own.conflate_ns)
+        watched = (
+            history.output_of([x for series in group for x in series.columns], on, f"labels on {on}")
+            for on, group in labeller.watched.items()
+        )
+        return [own, beside, *watched]
+
+    def _unlabelled(
+        self, engine: Engine, blocks: Iterator[Records], references: set[str]
+    ) -> Iterator[pa.RecordBatch]:
+        group: list[pa.RecordBatch] = []
+        for events in blocks:
+            batches = engine.process(self._own_events(events, engine, references))
+            group += (
+                to_arrow(rows).filter(self._is_own(rows)) for (rows,) in (batch.rows for batch in batches)
+            )
+            if sum(table.nbytes for table in group) > GROUP_BYTES:
+                yield pa.concat_batches(group)
+                group.clear()
+        if sum(map(len, group)):
+            yield pa.concat_batches(group)
+
+    def _labelled(
+        self, engine: Engine, blocks: Iterator[Records], references: set[str], labeller: Labeller
+    ) -> Iterator[pa.RecordBatch]:
+        unsorted_bytes = waiting_bytes = 0
+        for events in blocks:
+            labeller.hours.note(events)
+            for batch in engine.process(self._own_events(events, engine, references)):
+                rows, beside, *watched = batch.rows
+                if (is_own := self._is_own(rows)).any():
+                    table = to_arrow(rows).append_column("known_ts", pa.array(self._known_ts(rows.header)))
+                    labeller.add_rows(table if is_own.all() else table.filter(is_own), beside, is_own)
+                labeller.add_values(watched)
+                unsorted_bytes += sum(part.header.nbytes + part.values.nbytes for part in batch.rows)
+            # Each release sorts all that waits, so the more there is, the rarer they are.
+            if unsorted_bytes > max(GROUP_BYTES, waiting_bytes // 2):
+                yield from labeller.release(engine.settled_ts, is_end=False)
+                unsorted_bytes, waiting_bytes = 0, labeller.waiting_bytes
+        yield from labeller.release(engine.greatest_ts, is_end=True)
+
+    def _is_own(self, rows: Rows) -> NDArray[np.bool_]:
+        return rows.header["instrument"] % self.shards == self.shard
+
     def _schema(self, engine: Engine) -> pa.Schema:
         schema = arrow_schema(engine.schemas[0])
         if self.labels:
@@ -103,12 +137,6 @@ class Dataset:
 
     def _known_ts(self, header: Records) -> Ints:
         known_ts, received_ts = header["known_ts"], header["received_ts"]
-        if (
-            length_ns := self.history.output.conflate_ns
-        ):  # a row is its interval's last only once that is over
-            known_ts = np.maximum(
-                known_ts, (header["ts"] // length_ns + 1) * length_ns + self.history.features.grace_ns
-            )
         known_ts = np.maximum(known_ts, header["ts"] * (header["bar_start"] > 0))  # the end closes bars early
         return np.maximum(known_ts, np.where(received_ts - known_ts <= _DELAY_MAX_NS, received_ts, 0))
 

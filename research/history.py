@@ -47,7 +47,7 @@ class History:
         counts = {
             (self.output.name, spec.name): Model(spec, Instruments(), "cpu").scorer.outputs for spec in specs
         }
-        return output_scope(self.features, replace(self.output, features=formulas), 0, counts)
+        return output_scope(self.features, replace(self.output, features=formulas), counts)
 
     def output_of(self, expressions: Sequence[Expr], on: Trigger, name: str | None = None) -> ReadOutput:
         """Without a name, it takes the place of the user's output, and runs its models."""
@@ -79,13 +79,3 @@ def read_formula(scope: FeatureScope, formula: str, subject: str) -> Expr:
     if x.is_duration:
         raise WarptapeError(f"{subject}: a duration is not a value")
     return x
-
-
-def walk(roots: Sequence[Expr]) -> set[Expr]:
-    """These expressions, and all that they read."""
-    found, pending = set(roots), list(roots)
-    while pending:
-        new = set(pending.pop().inputs) - found
-        found |= new
-        pending += new
-    return found

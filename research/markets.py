@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +11,24 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from warptape.connectors.files.zones import Zones
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.builtins import Setting, raw_inputs
+from warptape.kernels.features.builtins import raw_inputs
 from warptape.kernels.features.exchanges import OtherSymbol
-from warptape.kernels.features.expression import Expr
-from warptape.kernels.records import SECOND_NS
-from warptape.research.history import BAR_CLOSE, History, walk
+from warptape.kernels.features.expression import Expr, ambient, walk
+from warptape.kernels.features.needs import warn_of_unmoved
+from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS, WEEK_NS, length_text
+from warptape.kernels.features.triggers import UTC_SESSION
+from warptape.kernels.primitives import readings
+from warptape.kernels.records import Records
+from warptape.research.history import BAR_CLOSE, History
 from warptape.research.strategy import Strategy
 
 log = logging.getLogger(__name__)
 
 BASIS_POINT = 1e-4
-_YEAR_NS = 365.25 * 86_400 * SECOND_NS
+_BAR = np.dtype([("slot", "i4"), ("start_ts", "i8"), ("ts", "i8"), ("seen_ts", "i8")])
 
 Floats = NDArray[np.float64]
 
@@ -39,6 +44,7 @@ class Market:
     """Legs by bars, for each field. Where a leg has no bar, its close is carried and the rest are null."""
     columns: Floats
     """Bars by the columns that were asked for."""
+    is_crypto: bool
 
     @property
     def name(self) -> str:
@@ -64,16 +70,22 @@ def unit_cost(strategy: Strategy, leg_units: float, gross: Any) -> Any:
     return (strategy.commission + strategy.slippage) * leg_units + share * gross
 
 
-def bars_per_year(strategy: Strategy, ts: NDArray[np.int64]) -> float:
-    return strategy.bars_per_year or (len(ts) - 1) * _YEAR_NS / max(int(ts[-1] - ts[0]), 1)
-
-
 def read_markets(
-    history: History, strategy: Strategy, columns: Sequence[Expr], fields: Sequence[str]
+    history: History,
+    strategy: Strategy,
+    features: Mapping[str, Expr],
+    columns: Sequence[Expr],
+    fields: Sequence[str],
 ) -> list[Market]:
-    """Run the engine once, for the fields of each bar and the value of each expression as it closes."""
-    inputs = raw_inputs(Setting(BAR_CLOSE, history.features.calendar))
-    names, slots, ts, values = _bar_rows(history, [*(inputs[field] for field in fields), *columns])
+    """Run the engine once, for the fields of each bar and the value of each column as it closes.
+
+    `features` are those that the columns come from, by the names that messages should give.
+    """
+    inputs, is_round_the_clock = raw_inputs(BAR_CLOSE), ambient(readings.fires, detail=UTC_SESSION)
+    names, heads, values = _bar_rows(
+        history, features, [*map(inputs.__getitem__, fields), *columns, is_round_the_clock]
+    )
+    slots = heads["slot"]
     order = np.argsort(slots, kind="stable")
     groups = np.split(order, np.cumsum(np.bincount(slots, minlength=len(names)))[:-1])
     rows_by_name = {name: rows for name, rows in zip(names, groups, strict=True) if len(rows)}
@@ -99,57 +111,86 @@ def read_markets(
         else [{name: 1.0} for name in dict.fromkeys(strategy.symbols or rows_by_name)]
     ):
         first, *others = map(rows_of, legs)
-        own, own_ts = values.take(first, axis=0), ts.take(first)
-        aligned = [own, *(_aligned(values[rows, : len(fields)], ts[rows], own_ts, fields) for rows in others)]
-        bars = {field: np.array([leg[:, index] for leg in aligned]) for index, field in enumerate(fields)}
-        markets.append(Market(dict(legs), own_ts, bars, np.ascontiguousarray(own[:, len(fields) :])))
+        own, own_heads = values.take(first, axis=0), heads.take(first)
+        aligned = [
+            _aligned(values[rows, : len(fields)], heads.take(rows), own_heads, fields) for rows in others
+        ]
+        own[_starts_too_soon(own_heads["start_ts"], own_heads), fields.index("open")] = np.nan
+        bars = {
+            field: np.array([leg[:, index] for leg in (own, *aligned)]) for index, field in enumerate(fields)
+        }
+        is_crypto = bool(own[0, -1]) and "/" not in names[slots[first[0]]]
+        own_columns = np.ascontiguousarray(own[:, len(fields) : -1])
+        markets.append(Market(dict(legs), own_heads["ts"].copy(), bars, own_columns, is_crypto))
     return markets
 
 
 def _bar_rows(
-    history: History, expressions: Sequence[Expr]
-) -> tuple[list[str], NDArray[Any], NDArray[Any], Floats]:
-    """The instruments' names, then each row's instrument, time and values."""
+    history: History, features: Mapping[str, Expr], expressions: Sequence[Expr]
+) -> tuple[list[str], Records, Floats]:
+    """The instruments' names, then each row's header and values."""
     with closing(history.engine([history.output_of(expressions, "bar")])) as engine:
         # Memory is taken only as it is written. The rows are copied again as they are grouped.
-        width, count, longest_ns = len(engine.schemas[0].columns), 0, 0
-        room = psutil.virtual_memory().available // 4 // (8 * width + 12)
-        slots, ts, values = np.empty(room, np.int32), np.empty(room, np.int64), np.empty((room, width))
-        for events in history.events(engine, needs_ordered_bars=True):
+        width, count = len(engine.schemas[0].columns), 0
+        room = psutil.virtual_memory().available // 4 // (8 * width + _BAR.itemsize)
+        heads, values = np.empty(room, _BAR), np.empty((room, width))
+        zones = Zones().depend_on(engine.program, features)
+        for events in history.events(engine, needs_ordered_bars=True, zones=zones):
             for (rows,) in (batch.rows for batch in engine.process(events)):
                 if (count := count + len(rows)) > room:
                     raise WarptapeError(
                         f"{room:,} bars of {width:,} values fill the memory: use fewer or longer bars"
                     )
-                longest_ns = (rows.header["ts"] - rows.header["bar_start"]).max(initial=longest_ns)
                 new = slice(count - len(rows), count)
-                slots[new], ts[new], values[new] = rows.header["instrument"], rows.header["ts"], rows.values
+                heads[new], values[new] = (
+                    rows.header[["instrument", "bar_start", "ts", "seen_ts"]],
+                    rows.values,
+                )
+    heads = heads[:count]
     rejected = engine.rejects.counts()
     if repeats := rejected.get("revised_bar"):
         raise WarptapeError(f"{repeats:,} bars are repeated or out of order: do two of the files overlap?")
     if rejected:
         log.warning("rejected: %s", rejected)
-    if longest_ns > history.output.bar_ns:
-        log.warning(
-            "the input's bars are longer than `bar`: set it to '%ds' before going live",
-            longest_ns // SECOND_NS,
-        )
     if not count:
         raise WarptapeError("the input makes no bars: a strategy needs bars or trades")
+    _warn_of_longer_bars(int((heads["ts"] - heads["start_ts"]).max()), history.output.bar_ns)
+    warn_of_unmoved(features, engine.triggers_seen)
     venues = Counter(symbol for symbol, _ in engine.instruments.names)
     names = [
         f"{symbol}@{venue}" if venues[symbol] > 1 and venue else symbol
         for symbol, venue in engine.instruments.names
     ]
-    return names, slots[:count], ts[:count], values[:count]
+    return names, heads, values[:count]
 
 
-def _aligned(
-    bars: Floats, ts: NDArray[np.int64], wanted_ts: NDArray[np.int64], fields: Sequence[str]
-) -> Floats:
-    latest = np.searchsorted(ts, wanted_ts, "right") - 1
+def _warn_of_longer_bars(longest_ns: int, bar_ns: int) -> None:
+    """Days and months vary in length."""
+    if longest_ns <= bar_ns:
+        return
+    for unit_ns, error_ns in ((MONTH_NS, WEEK_NS // 2), (DAY_NS, HOUR_NS)):
+        if (units := round(longest_ns / unit_ns)) and abs(longest_ns - units * unit_ns) <= error_ns:
+            longest_ns = units * unit_ns
+            break
+    if longest_ns > bar_ns:
+        log.warning(
+            "the input's bars are longer than `bar`: set it to '%s' before going live",
+            length_text(longest_ns),
+        )
+
+
+def _starts_too_soon(starts_ts: NDArray[np.int64], signals: Records) -> NDArray[np.bool_]:
+    """Which opens came before something that the last signal saw. Days may overlap when the clocks change."""
+    overlap_ns = HOUR_NS * (signals["ts"] - signals["start_ts"] >= DAY_NS)
+    return np.append(False, starts_ts[1:] < (signals["seen_ts"] - overlap_ns)[:-1])
+
+
+def _aligned(bars: Floats, heads: Records, wanted: Records, fields: Sequence[str]) -> Floats:
+    latest = np.searchsorted(heads["ts"], wanted["ts"], "right") - 1
     found = bars.take(latest, axis=0)
     closes = np.where(latest < 0, 0.0, found[:, fields.index("close")])  # nothing is held before a first bar
-    found[ts[latest] != wanted_ts] = np.nan
+    found[(heads["ts"][latest] != wanted["ts"]) | _starts_too_soon(heads["start_ts"][latest], wanted)] = (
+        np.nan
+    )
     found[:, fields.index("close")] = closes
     return found

@@ -6,13 +6,14 @@ from functools import partial
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.expression import Axis, Expr, lanes_allowed
+from warptape.kernels.features.scope import FeatureScope
 from warptape.research.grid import SETS_MAX, Grid, Value
 from warptape.research.history import History, read_formula
 from warptape.research.strategy import POSITION, STOPS, Strategy
 
 
-def swept_position(history: History, strategy: Strategy, grid: Grid) -> tuple[Expr, list[Axis]]:
-    """The position, and the axis of each parameter."""
+def swept_position(history: History, strategy: Strategy, grid: Grid) -> tuple[dict[str, Expr], list[Axis]]:
+    """The position and the features that it reads, by name, and the axis of each parameter."""
     scope, parameters = history.scope(strategy.features(history.output.features)), grid.constants()
     for name in parameters:
         if name in scope.features or name in scope.others:
@@ -42,7 +43,14 @@ def swept_position(history: History, strategy: Strategy, grid: Grid) -> tuple[Ex
         raise WarptapeError(
             "strategy: the position reads a list or range; make it a parameter in strategy.grid"
         )
-    return position, axes
+    return position_and_its_features(scope), axes
+
+
+def position_and_its_features(scope: FeatureScope) -> dict[str, Expr]:
+    position = read_formula(scope, POSITION, "strategy")
+    return {name: x for owner in scope.names_read() for name, x in scope.columns(owner).items()} | {
+        POSITION: position
+    }
 
 
 def live_formulas(

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
 
-VERSION = 1
+VERSION = 2
 _DESCRIPTION = "checkpoint.json"
 
 Arrays = Mapping[str, NDArray[Any]]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,13 +12,18 @@ from numpy.typing import NDArray
 from warptape.kernels.addresses import address_of
 from warptape.kernels.backend import Backend
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features import calendar
 from warptape.kernels.features.compiler import compile_features
+from warptape.kernels.features.needs import warn_of_unmoved
+from warptape.kernels.features.program import nodes_of
 from warptape.kernels.features.spec import FeatureSet
-from warptape.kernels.records import END, EVENT, GAP, RESET, ROW, Records
+from warptape.kernels.pools import steps_allowed
+from warptape.kernels.records import END, EVENT, GAP, RESET, ROW, WINDOW_OVERFLOW, Records
 from warptape.stream.conflation import Conflater
 from warptape.stream.device import Device, nvtx_range, open_backend
 from warptape.stream.exchanges import Exchanges
 from warptape.stream.instruments import Instruments
+from warptape.stream.migration.arrays import Migration
 from warptape.stream.models import Model
 from warptape.stream.rejects import Rejects
 from warptape.stream.rows import Rows
@@ -26,6 +32,7 @@ from warptape.stream.sequencer.sequencer import Plan, Sequencer, steps_needed
 log = logging.getLogger(__name__)
 
 BATCH_MAX = 1 << 20
+SNAPSHOT_VERSION = 2
 ALIGNMENT_BYTES, ROW_BYTES = 64, ROW.itemsize
 
 Claim = Callable[[int], NDArray[np.uint8]]
@@ -72,12 +79,17 @@ class Engine:
             for output in features.outputs
             for spec in output.models
         }
-        program = compile_features(
-            features, {key: model.scorer.outputs for key, model in self._models.items()}
-        )
+        self._score_counts = {key: model.scorer.outputs for key, model in self._models.items()}
+        program = compile_features(features, self._score_counts)
         self.schemas = tuple(output.schema for output in program.outputs)
-        self.fingerprint = program.fingerprint
+        self.features, self.program, self.fingerprint = features, program, program.fingerprint
+        tables = (
+            node.detail for node in nodes_of(program.phases) if isinstance(node.detail, calendar.DayTable)
+        )
+        self._watches_calendar = any(table is not calendar.months() for table in tables)
+        self._sessions_checked = (0, 0)
 
+        batch_max = min(batch_max, steps_allowed(program.pool_words_per_step))
         steps_max = steps_needed(program, batch_max, instruments.limit)
         self._backend: Backend = backend_type(program, steps_max, instruments.limit, features.book_levels_max)
         steps, row_indexes = self._backend.steps, self._backend.row_indexes
@@ -104,6 +116,16 @@ class Engine:
         """The greatest event time believed so far."""
         return self._sequencer["greatest_ts"]
 
+    @property
+    def settled_ts(self) -> int:
+        """All events up to this are in, unless they are late, and all bars that end by then have closed."""
+        return self._sequencer.settled_ts()
+
+    @property
+    def triggers_seen(self) -> int:
+        """The classes of all steps so far."""
+        return self._sequencer["triggers_seen"]
+
     def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
         """Memory for a ring: pinned, unified or plain."""
         return self._backend.allocate(size_bytes)
@@ -126,6 +148,8 @@ class Engine:
             rows = self._run(plan, claim or self._claim_own, rest)
             if plan.last_kind in (GAP, RESET):
                 self._interrupt(events[plan.records - 1])
+            if self._watches_calendar:
+                self._check_calendar()
             events = rest
             yield Batch(plan.records, plan.events, rows)
 
@@ -141,11 +165,21 @@ class Engine:
         for model in models:
             model.scorer.swap(onnx)
 
-    def warn_of_unscored(self) -> None:
-        """Call at the end of the input. A misspelt symbol would otherwise show only as a column of nulls."""
+    def warn_of_empty_columns(self) -> None:
+        """Call at the end of the input. A misspelt symbol or a missing file would show only as nulls."""
+        for output in self.program.outputs:
+            warn_of_unmoved(output.features, self.triggers_seen)
         for (_, name), model in self._models.items():
             if absent := model.absent_symbols():
                 log.warning("the model %r names symbols that had no events: %s", name, ", ".join(absent))
+
+    @cached_property
+    def migration(self) -> Migration:
+        return Migration(self.features, self.program, self._score_counts)
+
+    def opens(self, fingerprint: str) -> bool:
+        """Whether the engine that had it computed these features, in this release or an earlier one."""
+        return fingerprint == self.fingerprint or fingerprint == self.migration.fingerprint
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
         """A copy of all state, the same on both devices. Take it between calls of `process`."""
@@ -155,16 +189,18 @@ class Engine:
             for prefix, part in self._parts()
             for key, array in part.snapshot().items()
         }
-        return arrays | {"names": np.frombuffer(names, np.uint8)}
+        return arrays | {"names": np.frombuffer(names, np.uint8), "version": np.array(SNAPSHOT_VERSION)}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Continue from a snapshot of an engine with the same fingerprint, before any event."""
+        """Continue from a snapshot whose engine's fingerprint this one `opens`, before any event."""
         for slot, (symbol, venue) in enumerate(orjson.loads(arrays["names"].tobytes())):
             if self.instruments.slot(symbol, venue) != slot:
                 raise WarptapeError(
                     f"the saved state has more instruments than the limit of {self.instruments.limit:,}"
                 )
         self._admit()
+        if "version" not in arrays:
+            arrays = self.migration.migrate(arrays, self.snapshot())
         for prefix, part in self._parts():
             start = f"{prefix}/"
             part.restore({key.removeprefix(start): arrays[key] for key in arrays if key.startswith(start)})
@@ -216,6 +252,8 @@ class Engine:
             if has_books:
                 self._sequencer.flag_book_faults(self._backend.book_faults)
         rows = rows or self._rows_in(memory, places)
+        if (overflows := self._backend.take_overflows()) is not None:
+            self._flag_overflows(rows, overflows)
         for index, conflater in self._conflaters.items():
             kept = conflater.pass_on(
                 rows[index].header, rows[index].values, plan.clock_ts, plan.last_kind == END
@@ -233,11 +271,29 @@ class Engine:
             rows.append(Rows(schema, self.instruments, np.ndarray(count, ROW, memory, header_start), values))
         return rows
 
+    def _flag_overflows(self, rows: list[Rows], overflows: NDArray[np.bool_]) -> None:
+        for own, is_flagged in zip(rows, overflows, strict=True):
+            if len(flagged := np.flatnonzero(is_flagged[: len(own)])):
+                own.header["flags"][flagged] |= WINDOW_OVERFLOW
+                symbol, _ = self.instruments.names[own.header["instrument"][flagged[0]]]
+                cause = (
+                    f"a window of {symbol} needs more than limits.window_memory, so it is null; "
+                    "give it a step, as in rolling_sum(size, '1d', step='1m')"
+                )
+                self.rejects.add("window_overflow", len(flagged), cause)
+
+    def _check_calendar(self) -> None:
+        sessions = self._sequencer["first_session"], self._sequencer["last_session"]
+        if sessions != self._sessions_checked and sessions[0] <= sessions[1]:
+            self._sessions_checked = sessions
+            self._watches_calendar = not calendar.warn_if_unknown(self.features.calendar, *sessions)
+
     def _interrupt(self, event: Any) -> None:
         slot = int(event["instrument"])
         self._sequencer.mark_gap(slot, int(event["ts"]), is_book_stale=event["kind"] == GAP)
         if event["kind"] == RESET:
             self._backend.reset(slot, slot + 1)
+            self._sequencer.forget_ends(slot)
             for model in self._models.values():
                 model.forget(slot)
 

@@ -108,9 +108,10 @@ class _CrossSection:
         if self._statistic == "count":
             return counts[boundaries].astype(np.float64)
         starts = np.cumsum(counts) - counts
-        if self._statistic == "rank":
+        if self._statistic.endswith("rank"):
+            tolerance = TIE_TOLERANCE if self._statistic == "rank" else 0.0
             is_new = np.ones(len(values), bool)
-            is_new[1:] = (np.diff(groups) != 0) | (np.diff(values) > TIE_TOLERANCE * np.abs(values[1:]))
+            is_new[1:] = (np.diff(groups) != 0) | (np.diff(values) > tolerance * np.abs(values[1:]))
             runs = np.cumsum(is_new) - 1
             ranks = np.full(len(lane), np.nan)
             ranks[order] = (np.flatnonzero(is_new) + (np.bincount(runs) + 1) / 2)[runs] - starts[groups]

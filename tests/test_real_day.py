@@ -6,6 +6,8 @@ import json
 from decimal import Decimal
 
 import numpy as np
+import orjson
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import talib
@@ -109,9 +111,17 @@ def test_scores_match_onnx_runtime(minutes):
     np.testing.assert_allclose(minutes["score"].to_numpy(), expected, rtol=0, atol=1e-5)
 
 
-def test_flat_files_give_the_same_rows_as_frames(real_inputs):
+def trades_first(event):
+    """Frames keep their own order, so they are put in the one that tables are merged in."""
+    return event["t"], event["ev"] != "T"
+
+
+def test_flat_files_give_the_same_rows_as_frames(real_inputs, tmp_path):
     features = {"trend": "ema(last, 20)", "flow": "rolling_sum(side * size, '30s')", "gap": "close - mid"}
-    frames = warptape.replay(real_inputs / "stocks.jsonl", features, on="event")
+    lines = (real_inputs / "stocks.jsonl").read_bytes().splitlines()
+    events = sorted((event for line in lines for event in orjson.loads(line)), key=trades_first)
+    (tmp_path / "frames").write_bytes(b"\n".join(map(orjson.dumps, events)))
+    frames = warptape.replay(tmp_path / "frames", features, on="event")
     flat_files = [real_inputs / "stocks_trades.csv", real_inputs / "stocks_quotes.csv"]
     assert len(frames) > 2_000_000
     assert warptape.replay(flat_files, features, on="event").equals(frames)
@@ -165,3 +175,18 @@ def test_coinbase_books_agree_with_their_tickers(real_data, pattern, tickers_of,
             if len(before := np.flatnonzero((symbols == ticker["product_id"]) & (arrivals <= arrival))):
                 agreements.append(tops[before[-1]] == (float(ticker["best_bid"]), float(ticker["best_ask"])))
     assert (len(agreements), sum(agreements)) == (tickers, equal_on_arrival)
+
+
+def test_side_is_the_true_aggressor_of_every_visible_execution(real_data):
+    messages, book = (
+        pd.read_csv(next(real_data.glob(f"lobster/*{part}*"))) for part in ("message", "orderbook")
+    )
+    ts = pd.Timestamp("2012-06-21", tz="America/New_York") + pd.to_timedelta(messages["Time"], "s").dt.round(
+        "us"
+    )
+    quotes = pd.DataFrame({"time": ts, "bid": book["BestBid"] / 1e4, "ask": book["BestAsk"] / 1e4})
+    trades = pd.DataFrame({"time": ts, "price": messages["Price"] / 1e4, "size": messages["Size"]})
+    is_execution = messages["Type"] == 4
+    rows = warptape.replay([quotes, trades[is_execution]], {"found": "side"}, on="trade", symbol="AMZN")
+    is_right = rows["found"].to_numpy() == -messages["Direction"][is_execution]
+    assert len(rows) > 8000 and is_right.mean() > 0.999

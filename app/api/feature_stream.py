@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.api.arguments import Data, FilePath, is_table, pick_output, read_arguments
+from warptape.connectors.files.zones import Zones
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import END, EVENT, Records
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
@@ -39,6 +40,7 @@ class FeatureStream:
         everything = self._settings.feature_set()
         one_output = replace(everything, outputs=(pick_output(everything.outputs, output),))
         self._engine = open_engine(self._settings, one_output)
+        self._zones = Zones().depend_on(self._engine.program)
         self._space = np.zeros(max(self._engine.batch_max, _READ_RECORDS_MIN), EVENT)
         self._end = np.zeros(0, EVENT)
         self._is_open = True
@@ -57,7 +59,7 @@ class FeatureStream:
             raise WarptapeError("this stream has finished: make a new FeatureStream")
         batches: list[pa.RecordBatch] = []
         if not _is_empty_table(data):
-            with closing(open_inputs(data, self._settings, self._engine)) as source:
+            with closing(open_inputs(data, self._settings, self._engine, self._zones)) as source:
                 while count := source.read_into(self._space):
                     events = self._space[:count]
                     if events["kind"][-1] == END:
@@ -70,7 +72,7 @@ class FeatureStream:
         batches = []
         if self._is_open:
             batches = list(self._compute(self._end))
-            self._engine.warn_of_unscored()
+            self._engine.warn_of_empty_columns()
         self.close()
         return pa.Table.from_batches(batches, self.schema)
 

@@ -49,7 +49,7 @@ async def _collect(folder: Path, settings: Settings, output: str | None) -> tupl
             finally:
                 await pipeline.close(_CLOSE_TIMEOUT_S)
             tables.append(pa.Table.from_batches(sink.batches, arrow_schema(schema)))
-            leg.engine.warn_of_unscored()
+            leg.engine.warn_of_empty_columns()
             events += pipeline.status().events
     counts = {"events": events, "rejected": leg.engine.rejects.counts(), "device": leg.engine.device}
     return pa.concat_tables(tables, promote_options="permissive"), counts

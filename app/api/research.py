@@ -11,6 +11,7 @@ from warptape.jobs import researching
 from warptape.research.backtest.portfolio import Backtest, run_backtest
 from warptape.research.choosing import Measure
 from warptape.research.grid import Value
+from warptape.settings.ignored import warn_of_ignored
 
 
 def dataset(
@@ -23,6 +24,7 @@ def dataset(
 ) -> pa.RecordBatchReader:
     """A replay's rows with their labels, computed as they are read. `.read_all()` gives one table."""
     given = read_arguments(config, features=features, labels=labels, **settings)
+    warn_of_ignored(given, "dataset")
     batches = researching.open_dataset(as_list(paths), given).batches()
     return pa.RecordBatchReader.from_batches(next(batches).schema, batches)
 
@@ -51,6 +53,7 @@ def backtest(
 ) -> Backtest:
     """The detailed backtest of the best set in a sweep's `results`, or of these `parameters`."""
     given = read_arguments(config, strategy=strategy, **settings)
+    warn_of_ignored(given, "backtest")
     (chosen,) = researching.choose_sets(given, researching.read_results(results), parameters or {}, by, 1)
     return run_backtest(researching.open_history(as_list(paths), given), given.strategy, chosen)
 

@@ -28,7 +28,9 @@ def dataset(
 ) -> None:
     """Write a training set: a replay's rows, with the forward-looking [labels] of the configuration."""
     from warptape.jobs.researching import open_dataset
+    from warptape.settings.ignored import warn_of_ignored
 
+    warn_of_ignored(settings, "dataset")
     check_parquet(out, paths)
     log.info("wrote %s rows to %s", f"{open_dataset(paths, settings).write(out):,}", out)
 

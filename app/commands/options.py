@@ -34,7 +34,8 @@ FEATURE_OPTIONS = (
         "--feature",
     ),
     option("on", Literal["event", "trade", "quote", "book", "bar"], None, "When a row is emitted."),
-    option("bar", str, "LENGTH", "The length of a bar, such as 1s or 5m. [default: 1m]"),
+    option("bar", str, "LENGTH", "The length of a bar, such as 1s, 5m, 1d, 1w or 1mo. [default: 1m]"),
+    option("bar_origin", Literal["epoch", "open"], None, "Where hours are counted from. [default: epoch]"),
     option("conflate", str, "LENGTH", "Keep only each symbol's last row in each such interval."),
     option("model", str, "FILE.onnx", "An LSTM, whose output is the column `score`.", "--model"),
     option("model_inputs", str, "A,B", "The features that the model reads, in order."),
@@ -60,7 +61,7 @@ FEED_OPTIONS = (
 )
 FILE_OPTIONS = (
     option("symbol", str, "NAME", "The symbol of files that name none. [default: the file's name]"),
-    option("timezone", str, "ZONE", "The zone of times that state none. [default: UTC]"),
+    option("timezone", str, "ZONE", "The zone of times that state none, such as America/New_York."),
 )
 
 

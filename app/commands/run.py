@@ -18,7 +18,9 @@ def run(settings: "Settings") -> None:
     from warptape.monitor import conclude
     from warptape.scale.roles import open_role
     from warptape.service.process import serve
+    from warptape.settings.ignored import warn_of_ignored
 
+    warn_of_ignored(settings, "run")
     monitor, role = open_role(settings)
     uvloop.run(serve(monitor, run=role))
     conclude(monitor)

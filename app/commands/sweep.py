@@ -26,7 +26,7 @@ By = Annotated[Literal["sharpe", "pnl"], Option(help="What makes a set the best.
 _OPTION = {option.name: option for option in FEATURE_OPTIONS}
 
 
-@with_settings(_OPTION["bar"], _OPTION["device"], *FILE_OPTIONS)
+@with_settings(_OPTION["bar"], _OPTION["bar_origin"], _OPTION["device"], *FILE_OPTIONS)
 def sweep(
     settings: "Settings",
     paths: Paths,
@@ -51,7 +51,7 @@ def sweep(
         log.info("best by %s: %s", subject, _described(row))
 
 
-@with_settings(_OPTION["bar"], *FILE_OPTIONS)
+@with_settings(_OPTION["bar"], _OPTION["bar_origin"], *FILE_OPTIONS)
 def backtest(
     settings: "Settings",
     paths: Paths,
@@ -68,7 +68,9 @@ def backtest(
     from warptape.jobs.researching import choose_sets, open_history, read_results
     from warptape.research.backtest.portfolio import run_backtest
     from warptape.research.backtest.report import report_page
+    from warptape.settings.ignored import warn_of_ignored
 
+    warn_of_ignored(settings, "backtest")
     check_parquet(out / "trades.parquet", paths)
     table, history, backtests = read_results(results), open_history(paths, settings), []
     sets = choose_sets(settings, table, _values(fixed), by, top)

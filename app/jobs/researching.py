@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from warptape.connectors.live.reader import is_state_folder
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import FeatureSet
+from warptape.kernels.features.spec import length_text
 from warptape.research.choosing import Measure, ranked
 from warptape.research.cluster import open_cluster
 from warptape.research.datasets import Dataset
@@ -23,6 +23,7 @@ from warptape.research.history import History
 from warptape.research.signals import live_formulas
 from warptape.research.sweep.sweeping import Sweep
 from warptape.settings import Settings
+from warptape.settings.ignored import warn_of_ignored
 from warptape.settings.outputs import MAIN_OUTPUT
 from warptape.stream.device import Device, gpu_obstacle
 from warptape.wiring.devices import choose_device
@@ -44,16 +45,14 @@ def open_history(inputs: Sequence[Any], settings: Settings) -> History:
     spec = output.spec(name)
     if settings.strategy.model_fields_set and "on" not in settings.model_fields_set:
         spec = replace(spec, on="bar")  # or a model swept on bars would step at every tick once live
-    features = FeatureSet(
-        (spec,), settings.functions, settings.grace, settings.calendar, settings.limits.book_levels
-    )
     reading = settings.model_dump(include={"symbol", "timezone", "columns"})
-    return History(inputs, features, reading, settings.limits.instruments)
+    return History(inputs, settings.feature_set_of(spec), reading, settings.limits.instruments)
 
 
 def run_sweep(inputs: Sequence[Any], settings: Settings, ray: str | None) -> pa.Table:
     if not settings.strategy.model_fields_set:
         raise WarptapeError("there is no strategy: give a configuration that has a [strategy] table")
+    warn_of_ignored(settings, "sweep")
     history = open_history(inputs, settings)
     with open_cluster(ray, settings.device) as cluster:
         device = cluster.device if cluster else _sweep_device(settings)
@@ -62,10 +61,10 @@ def run_sweep(inputs: Sequence[Any], settings: Settings, ray: str | None) -> pa.
         log.info(
             "sweeping %s sets over %s bars on the %s", f"{sweep.grid.size:,}", f"{bars:,}", device.upper()
         )
-        facts = {"version": _RESULTS_VERSION, "bar_ns": settings.bar}
+        facts = {"version": _RESULTS_VERSION, "bar_ns": settings.bar, "bar_origin": settings.bar_origin}
         results = sweep.run(cluster).replace_schema_metadata({"warptape": json.dumps(facts)})
     if not results["trades"].to_numpy().any():
-        log.warning("no set ever traded: does the position need trades or quotes, as vwap() does?")
+        log.warning("no set ever traded")
     return results
 
 
@@ -87,6 +86,7 @@ def run_batch(paths: Sequence[Path], settings: Settings, folder: Path, shards: i
             raise WarptapeError(f"{path}: no such file or folder")
         if folder.resolve().is_relative_to(path.resolve()):
             raise WarptapeError(f"{folder} is inside the input {path}: give another folder")
+    warn_of_ignored(settings, "batch")
     with open_cluster(ray, settings.device) as cluster:
         datasets = [
             open_dataset([path.resolve()], settings, cluster.device if cluster else None) for path in paths
@@ -123,7 +123,9 @@ def choose_sets(
     if facts.get("version", _RESULTS_VERSION) != _RESULTS_VERSION:
         raise WarptapeError("the results are from a newer version of warptape")
     if facts.get("bar_ns", settings.bar) != settings.bar:
-        raise WarptapeError(f"the results are of other bars: give --bar {_length(facts['bar_ns'])}")
+        raise WarptapeError(f"the results are of other bars: give --bar {length_text(facts['bar_ns'])}")
+    if facts.get("bar_origin", settings.bar_origin) != settings.bar_origin:
+        raise WarptapeError(f"the results are of other bars: set bar_origin to {facts['bar_origin']!r}")
     grid = Grid(settings.strategy.grid)
     best: list[dict[str, Any]] = [{}]
     if results is not None:
@@ -145,17 +147,13 @@ def live_configuration(config: Path, settings: Settings, chosen: Mapping[str, Va
     tree = {
         key: value for key, value in tree.items() if key not in ("strategy", "labels", "conflate", "model")
     }
-    tree |= {"on": "bar", "bar": _length(settings.bar), "features": features} | (
+    tree |= {"on": "bar", "bar": length_text(settings.bar), "features": features} | (
         {"functions": functions} if functions else {}
     )
     for name, model in settings.models.items():  # the new file has another trigger, and maybe folder
         pinned = {"file": str(model.file.resolve()), "on": model.on or history.output.on}
         tree.setdefault("models", {})[name] = model.model_dump(mode="json", exclude_unset=True) | pinned
     return tomli_w.dumps(tree)
-
-
-def _length(length_ns: int) -> str:
-    return f"{length_ns / 1e6:f}ms" if length_ns % 10**9 else f"{length_ns // 10**9}s"
 
 
 def _sweep_device(settings: Settings) -> Device:

@@ -49,7 +49,7 @@ def conclude(monitor: Monitor) -> Snapshot:
             "rejected: %s", ", ".join(f"{count:,} {reason}" for reason, count in snapshot.rejected.items())
         )
     if monitor.pipeline and settings.role == "all":
-        monitor.pipeline.engine.warn_of_unscored()
+        monitor.pipeline.engine.warn_of_empty_columns()
     is_timed = any(histogram.count for histogram in snapshot.latency.values())
     if is_timed and settings.log_format == "text" and log.isEnabledFor(logging.INFO):
         show(latency_table(snapshot))

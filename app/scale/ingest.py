@@ -41,6 +41,11 @@ class _RouterRecovery(Recovery):
     def _open_engine(self, features: FeatureSet, instruments: Instruments, rejects: Rejects) -> Engine:
         return cast(Engine, Router(features, instruments, rejects, self._partitions))
 
+    def _upgrade(self, engine: Engine, last: Epoch, vendor: str) -> tuple[Playback, Epoch] | None:
+        """The state is the workers', and they keep it only within an epoch. They rename its rows."""
+        playback = self._resume(engine, last, vendor) if last.version < Epoch.VERSION else None
+        return (playback, last) if playback else None
+
     def _resume(self, engine: Engine, last: Epoch, vendor: str) -> Playback | None:
         """Workers begin each name from nothing, so an epoch that had to be renamed is rebuilt instead."""
         saved = self._checkpoint.epoch if self._checkpoint else last

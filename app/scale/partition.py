@@ -28,6 +28,9 @@ from warptape.wiring.outputs import open_sinks
 
 log = logging.getLogger(__name__)
 
+_UPGRADED = f"-v{Epoch.VERSION}"
+"""Ends the name of an epoch that an earlier release began, whose rows had other values."""
+
 
 class Partition:
     """Its state depends on the topic's messages alone, so any worker can go on from any checkpoint."""
@@ -50,13 +53,14 @@ class Partition:
     async def restore(self, description: Mapping[str, Any], arrays: Arrays) -> None:
         self._epoch = Epoch.parse(description["epoch"])
         engine = await self._open_engine()
-        if engine.fingerprint != description["fingerprint"]:
+        if not engine.opens(description["fingerprint"]):
             log.warning("partition %d: the checkpoint is of another release, and is passed over", self.number)
             engine.close()
             return
         await asyncio.to_thread(engine.restore, arrays)
         self.offset, self._position, self._partitions, self._has_gap = description["place"]
-        await self._publish(engine, description["rows_epoch"])
+        is_upgrade = engine.fingerprint != description["fingerprint"]
+        await self._publish(engine, description["rows_epoch"] + _UPGRADED * is_upgrade)
 
     async def take(self, messages: Sequence[ConsumerRecord]) -> None:
         for message in messages:
@@ -96,6 +100,10 @@ class Partition:
             finally:
                 pipeline.engine.close()
 
+    @property
+    def _rows_name(self) -> str:
+        return self._epoch.name + _UPGRADED * (self._epoch.version < Epoch.VERSION)
+
     async def _play(self, batch: EventBatch) -> None:
         head = batch.head
         if not (self._pipeline and head.epoch == self._epoch.name):
@@ -131,7 +139,7 @@ class Partition:
         await self.close()
         self._epoch = Epoch.parse(batch.body).model_copy(update={"swapped": {}})
         self._partitions, self._position, self._has_gap, self.fault = batch.head.partitions, 0, False, None
-        await self._publish(await self._open_engine(), self._epoch.name)
+        await self._publish(await self._open_engine(), self._rows_name)
         if batch.head.position:
             await self._skip_to(batch.head.position)
 
@@ -139,7 +147,7 @@ class Partition:
         """Rows from here on are not those that these `seq` may once have had, so they need a new epoch."""
         pipeline = self._pipeline
         assert pipeline
-        rows_epoch = f"{self._epoch.name}-{self._position}-{position}"
+        rows_epoch = f"{self._rows_name}-{self._position}-{position}"
         lost, self._position = position - self._position, position
         log.error(
             "partition %d: Kafka no longer has %s events that it needs; its rows go on in epoch %s",

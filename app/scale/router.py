@@ -4,6 +4,7 @@ Other symbols' events reach a row only through the clock and through features th
 partition gets its own symbols, the named ones, and a CLOCK record wherever others have moved the time.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,15 +17,19 @@ from warptape.kernels.addresses import address_of
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.compiler import compile_features
 from warptape.kernels.features.exchanges import CrossSection, OtherSymbol
+from warptape.kernels.features.intervals import FROM_1970
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.jit import kernel, subroutine
-from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, NO_TIME, Records
+from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, NO_TIME, SECOND_NS, Records
 from warptape.service.changes import count_scores
 from warptape.stream.instruments import Instruments
+from warptape.stream.migration.arrays import Migration
 from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer.layout import DESK, NEVER, desk_at
 from warptape.stream.sequencer.planning import advance_clock
 
+_CALENDAR_STEP_NS = 60 * SECOND_NS
+"""Sessions start and open on whole minutes."""
 EVERY = -1
 """The target of a record for all partitions. Arrays by target keep its entry last."""
 
@@ -52,8 +57,14 @@ class Router:
                 "drop the features that use them, or run as one process"
             )
         self.fingerprint = f"{program.fingerprint}/{partitions}"
+        self._earlier_fingerprint = lambda: f"{Migration(features, program, scores).fingerprint}/{partitions}"
         self._named = {operation.name for operation in operations if isinstance(operation, OtherSymbol)}
-        periods_ns = {*program.bar_lengths_ns, *(output.conflate_ns for output in program.outputs)}
+        periods_ns = {output.conflate_ns for output in program.outputs} | {
+            length.length_ns
+            if length.counting == FROM_1970
+            else math.gcd(length.length_ns, _CALENDAR_STEP_NS)
+            for length in program.bar_lengths
+        }
         self._periods_ns = np.array(sorted(periods_ns - {0}), np.int64)
         self._desk = np.zeros(1, DESK)
         self._desk["grace_ns"] = features.grace_ns
@@ -62,6 +73,9 @@ class Router:
         """By target: the time as its last record left it."""
         self._homes, self._home_count = np.zeros(instruments.limit, np.int32), 0
         self.route(np.zeros(0, EVENT))
+
+    def opens(self, fingerprint: str) -> bool:
+        return fingerprint == self.fingerprint or fingerprint == self._earlier_fingerprint()
 
     def positions(self) -> NDArray[np.int64]:
         """How many records each partition has had."""

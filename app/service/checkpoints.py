@@ -69,6 +69,9 @@ class Checkpoints:
                     self.delete([place])
         return None
 
+    def saved_ts(self, checkpoint: Checkpoint) -> int:
+        return self._path(Place(checkpoint.epoch.begun_at, checkpoint.position)).stat().st_mtime_ns
+
     def delete(self, places: Iterable[Place]) -> None:
         for place in places:
             self._path(place).unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import secrets
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -21,12 +21,13 @@ def _new_name() -> str:
 class Epoch(BaseModel):
     """One feature set over one stretch of the journal. It is the payload of a `Configuration` entry.
 
-    The engine starts empty at `state_from`, and runs in silence up to `rows_from`.
+    The engine starts at `state_from`, and runs in silence up to `rows_from`.
     """
 
     model_config = ConfigDict(frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64")
 
-    version: Literal[1] = 1
+    VERSION: ClassVar[int] = 2
+    version: Literal[1, 2] = 2
     name: str = Field(default_factory=_new_name)
     """Part of every row's identity."""
     features: FeatureSet
@@ -36,6 +37,8 @@ class Epoch(BaseModel):
     """The position of the first entry to give these features. Epochs that share it share their state."""
     state_from: int
     rows_from: int
+    inherits: bool = False
+    """Its state at `state_from` is an earlier release's, so a replay begins at its own first checkpoint."""
     swapped: Weights = Field(default_factory=dict)
     """Weights that have replaced those in `features`."""
     files: tuple[str, ...] = ()

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, closing, nullcontext, suppress
@@ -77,8 +76,9 @@ class LiveRun:
             self._keeper = Keeper(settings.state, journal, self._files)
             await self._keeper.apply_limits()
         recovery = await asyncio.to_thread(self._open_recovery, journal)
-        bar_ns = math.gcd(*(output.bar for output in settings.all_outputs().values()))
-        self._recorder = Recorder(settings.feed.connection(bar_ns), journal, instruments, rejects)
+        self._recorder = Recorder(
+            settings.feed.connection(*settings.warm_up_bars()), journal, instruments, rejects
+        )
         has_two_to_compile = self._recorder.vendor == "polygon" and settings.role == "all"
         with compiling_decoder() if has_two_to_compile else nullcontext():
             # In a thread, so that health checks are answered meanwhile.
@@ -108,6 +108,8 @@ class LiveRun:
 
     async def _play(self) -> None:
         playback, follower = self._playback, self._follower
+        if self._keeper and playback.epoch.inherits and playback.position == playback.epoch.rows_from:
+            await self._keeper.save(await self._capture())
         while True:
             await follower.wait()
             async with self._between_entries:

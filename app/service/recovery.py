@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from warptape.connectors.live.entries import Configuration
@@ -67,23 +68,66 @@ class Recovery:
             engine = self._open_engine(as_begun, instruments, rejects)
             if engine.fingerprint == last.fingerprint and (playback := self._resume(engine, last, vendor)):
                 return playback, last
+            if engine.opens(last.fingerprint) and (upgraded := self._upgrade(engine, last, vendor)):
+                return upgraded
             if last.swapped:
                 engine.close()
                 engine = None
         engine = engine or self._open_engine(features, instruments, rejects)
-        epoch = Epoch(
+        if last:
+            cause = "the features have" if last.version == Epoch.VERSION else "warptape's rules have"
+            log.warning("%s changed, so a new epoch begins", cause)
+        epoch = self._new_epoch(engine, features, self._rebuild_start())
+        return Playback(engine, epoch, epoch.state_from, vendor), epoch
+
+    def _new_epoch(self, engine: Engine, features: FeatureSet, state_from: int) -> Epoch:
+        if state_from < (rows_from := self._first_unacknowledged()):
+            log.info("rebuilding state from the journal, which reaches back to %s", self._time_at(state_from))
+        return Epoch(
             features=features,
             fingerprint=engine.fingerprint,
-            instruments_max=instruments.limit,
+            instruments_max=engine.instruments.limit,
             begun_at=self._journal.end,
-            state_from=(state_from := self._rebuild_start()),
-            rows_from=self._first_unacknowledged(),
+            state_from=state_from,
+            rows_from=rows_from,
         )
-        if last:
-            log.warning("the features have changed, so a new epoch begins")
-        if state_from < epoch.rows_from:
-            log.info("rebuilding state from the journal, which reaches back to %s", self._time_at(state_from))
-        return Playback(engine, epoch, state_from, vendor), epoch
+
+    def _upgrade(self, engine: Engine, last: Epoch, vendor: str) -> tuple[Playback, Epoch] | None:
+        """Go on from an earlier release's state, as it was far enough back to rebuild what has changed."""
+        newest = self._checkpoint
+        if not newest or newest.epoch.version == Epoch.VERSION or not engine.opens(newest.epoch.fingerprint):
+            return None
+        if newest.epoch.begun_at != last.begun_at and not last.inherits:
+            return None
+        log.warning("the state is from an earlier release, so a new epoch begins")
+        checkpoint = self._upgrade_start(engine, newest)
+        epoch = self._new_epoch(
+            engine, engine.features, checkpoint.position if checkpoint else newest.epoch.state_from
+        )
+        epoch = epoch.model_copy(update={"inherits": True, "swapped": last.swapped})
+        playback = Playback(engine, epoch, epoch.state_from, vendor)
+        if checkpoint:
+            playback.restore(replace(checkpoint, epoch=epoch))
+        for name, onnx in last.swapped.items() - (checkpoint.epoch.swapped.items() if checkpoint else ()):
+            engine.swap_model(name, onnx)
+        return playback, epoch
+
+    def _upgrade_start(self, engine: Engine, newest: Checkpoint) -> Checkpoint | None:
+        """None stands for the empty state with which those features began."""
+        if not (filling := engine.migration.filling()):
+            return newest
+        journal, checkpoints = self._journal, Checkpoints(self._journal.folder.parent)
+        stopped_ns = max(time.time_ns() - checkpoints.saved_ts(newest), 0)
+        reach_ns = stopped_ns + max(self._settings.state.rebuild_max, filling.duration_ns)
+        wanted = journal.retention_start(sys.maxsize, reach_ns / SECOND_NS)
+        places = [
+            at
+            for at in checkpoints.places()
+            if at.begun_at == newest.epoch.begun_at and at.position >= journal.start
+        ]
+        if checkpoint := checkpoints.first_readable(at for at in reversed(places) if at.position <= wanted):
+            return checkpoint
+        return None if newest.epoch.state_from >= journal.start else checkpoints.first_readable(places)
 
     def _open_engine(self, features: FeatureSet, instruments: Instruments, rejects: Rejects) -> Engine:
         engine = open_engine(self._settings, features, instruments, rejects)
@@ -93,7 +137,7 @@ class Recovery:
     def _resume(self, engine: Engine, last: Epoch, vendor: str) -> Playback | None:
         checkpoint = self._checkpoint
         has_checkpoint = checkpoint is not None and checkpoint.epoch.begun_at == last.begun_at
-        if not has_checkpoint and last.state_from < self._journal.start:
+        if not has_checkpoint and (last.state_from < self._journal.start or last.inherits):
             return None
         playback = Playback(engine, last.model_copy(update={"swapped": {}}), last.state_from, vendor)
         if checkpoint and has_checkpoint:

@@ -16,6 +16,7 @@ from warptape.service.checkpoints import Checkpoint, Checkpoints
 from warptape.service.epochs import Epoch, have_equal_weights
 from warptape.service.playback import Playback, time_at
 from warptape.settings import Settings, load_settings
+from warptape.settings.ignored import warn_of_ignored
 from warptape.settings.outputs import MAIN_OUTPUT, OutputSection
 from warptape.stream.instruments import Instruments
 from warptape.stream.pace import Pace
@@ -50,7 +51,7 @@ class Leg:
                 continue
             recorded, playback.position = Epoch.parse(entry.payload), reader.position
             if self._is_to_the_end:
-                playback.epoch = _shadow(playback.epoch, recorded)
+                playback.epoch = _shadow(playback, recorded)
             elif recorded.begun_at > playback.epoch.begun_at:
                 self.following = recorded
                 return
@@ -75,6 +76,7 @@ def open_legs(folder: Path, settings: Settings) -> Generator[Leg, None, None]:
     Settings that name features give one leg, over the whole journal. Otherwise there is one for each
     feature set that the live runs had, with the rows that they gave.
     """
+    warn_of_ignored(settings, "replay of a state folder")
     with closing(JournalReader(folder)) as reader:
         start = reader.start
     checkpoint = _oldest_checkpoint(folder, start) if start else None
@@ -106,9 +108,8 @@ def _as_recorded(
 ) -> Leg:
     engine = open_engine(settings, epoch.features, Instruments(epoch.instruments_max), rejects)
     playback = Playback(engine, epoch, max(epoch.state_from, start))
-    if epoch.state_from < start:
-        checkpoint = checkpoint or _oldest_checkpoint(folder, start, epoch.begun_at)
-        _start_late(folder, playback, checkpoint)
+    if epoch.state_from < start or epoch.inherits:
+        _start_late(folder, playback, checkpoint or _oldest_checkpoint(folder, start, epoch.begun_at))
     return Leg(folder, playback, with_outputs(settings, epoch.features), is_to_the_end=False)
 
 
@@ -124,16 +125,16 @@ def _other_features(folder: Path, settings: Settings, start: int, checkpoint: Ch
     )
     playback = Playback(engine, epoch, start)
     if start:
-        _start_late(folder, playback, checkpoint if checkpoint and _agree(epoch, checkpoint.epoch) else None)
+        _start_late(
+            folder, playback, checkpoint if checkpoint and _agree(playback, checkpoint.epoch) else None
+        )
     return Leg(folder, playback, settings, is_to_the_end=True)
 
 
 def _start_late(folder: Path, playback: Playback, checkpoint: Checkpoint | None) -> None:
-    if checkpoint and checkpoint.epoch.fingerprint == playback.engine.fingerprint:
+    if checkpoint and playback.engine.opens(checkpoint.epoch.fingerprint):
         playback.restore(checkpoint)
-        log.info(
-            "older entries are gone: starting at the checkpoint of %s", time_at(folder, playback.position)
-        )
+        log.info("starting at the checkpoint of %s", time_at(folder, playback.position))
     else:
         log.warning(
             "older entries are gone, and no checkpoint has these features: starting with empty state at %s",
@@ -141,13 +142,15 @@ def _start_late(folder: Path, playback: Playback, checkpoint: Checkpoint | None)
         )
 
 
-def _shadow(own: Epoch, recorded: Epoch) -> Epoch:
+def _shadow(own: Playback, recorded: Epoch) -> Epoch:
     """The user's own features take a recorded epoch's model swaps only if they are that epoch's too."""
-    return own.model_copy(update={"begun_at": recorded.begun_at if _agree(own, recorded) else sys.maxsize})
+    return own.epoch.model_copy(
+        update={"begun_at": recorded.begun_at if _agree(own, recorded) else sys.maxsize}
+    )
 
 
-def _agree(one: Epoch, other: Epoch) -> bool:
-    return one.fingerprint == other.fingerprint and have_equal_weights(one.features, other.features)
+def _agree(own: Playback, other: Epoch) -> bool:
+    return own.engine.opens(other.fingerprint) and have_equal_weights(own.epoch.features, other.features)
 
 
 def _oldest_checkpoint(folder: Path, start: int, begun_at: int | None = None) -> Checkpoint | None:

@@ -24,6 +24,9 @@ def _check_url(url: str) -> str:
     return url
 
 
+WARM_UP_BARS_MAX = 50_000
+
+
 class FeedSection(Section):
     url: Annotated[str, AfterValidator(_check_url)] = "wss://socket.polygon.io/stocks"
     subscribe: Names = ()
@@ -35,15 +38,19 @@ class FeedSection(Section):
     handshake: PositiveDurationNs | None = None
     backfill: DurationNs | None = None
     warm_up: PositiveDurationNs | None = None
-    warm_up_bars: int = Field(default=FeedSettings.warm_up_bars, ge=0, le=50_000)
+    warm_up_bars: int = Field(default=FeedSettings.warm_up_bars, ge=0, le=WARM_UP_BARS_MAX)
     warm_up_symbols: Names = ()
 
-    def connection(self, bar_ns: int) -> FeedSettings:
-        """`FeedSettings` holds the defaults, and what each key means. Warm-up bars have the given length."""
+    def connection(self, bar_ns: int, parts: int = 1) -> FeedSettings:
+        """`FeedSettings` holds the defaults, and what each key means.
+
+        Warm-up bars have the given length, and `parts` of them make one of the run's own.
+        """
         durations = self.model_dump(include=_DURATIONS, exclude_none=True)
         return FeedSettings(
-            **self.model_dump(exclude={"api_key", *_DURATIONS}),
+            **self.model_dump(exclude={"api_key", "warm_up_bars", *_DURATIONS}),
             **{f"{name}_s": length_ns / SECOND_NS for name, length_ns in durations.items()},
             api_key=self.api_key.get_secret_value() if self.api_key else None,
             warm_up_bar_ns=bar_ns,
+            warm_up_bars=min(self.warm_up_bars * parts, WARM_UP_BARS_MAX),
         )

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, StringConstraints, ValidationInfo, 
 
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.features.spec import ModelSpec, OutputSpec, Trigger
-from warptape.settings.values import DurationNs, FilePath, Names, PositiveDurationNs, Section, locate
+from warptape.settings.values import BarLengthNs, DurationNs, FilePath, Names, Section, locate
 
 MAIN_OUTPUT = "features"
 """The name of the output that the top of a file describes."""
@@ -50,7 +50,7 @@ class OutputSection(Section):
     features: dict[str, str] = Field(default_factory=dict)
     models: dict[str, ModelSection] = Field(default_factory=dict)
     on: Trigger = OutputSpec.on
-    bar: PositiveDurationNs = OutputSpec.bar_ns
+    bar: BarLengthNs = OutputSpec.bar_ns
     conflate: DurationNs = OutputSpec.conflate_ns
     dtype: Literal["float64", "float32"] = OutputSpec.dtype
     out: Annotated[str, BeforeValidator(_locate_file)] = NO_FILE

@@ -1,13 +1,16 @@
 """The whole configuration."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, PrivateAttr
+from pydantic import AfterValidator, ByteSize, Field, PrivateAttr
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import FeatureSet
+from warptape.kernels.features.calendar import usual_hours_s
+from warptape.kernels.features.intervals import FROM_1970, FROM_OPEN, IN_DAYS, IN_MONTHS, counting_of
+from warptape.kernels.features.spec import DAY_NS, HOUR_NS, FeatureSet, OutputSpec
 from warptape.kernels.records import SECOND_NS
 from warptape.logs import LogFormat, LogLevel
 from warptape.research.strategy import Strategy
@@ -38,6 +41,7 @@ def _check_http(address: str) -> str:
 class LimitsSection(Section):
     instruments: int = Field(default=INSTRUMENTS_MAX, ge=1, le=10_000_000)
     book_levels: int = Field(default=FeatureSet.book_levels_max, ge=1, le=1 << 24)
+    window_memory: ByteSize = Field(default=ByteSize(FeatureSet.window_bytes_max), ge=1 << 10, le=1 << 33)
     gpu_memory_share: float = Field(default=0.8, gt=0, le=1)
 
 
@@ -62,6 +66,7 @@ class Settings(OutputSection):
     strategy: Strategy = Field(default_factory=Strategy)
     grace: DurationNs = FeatureSet.grace_ns
     calendar: str = FeatureSet.calendar
+    bar_origin: Literal["epoch", "open"] = FeatureSet.bar_origin
 
     device: Literal["auto", "cpu", "gpu"] = "auto"
     max_batch: int = Field(default=16384, ge=1, le=1 << 20)
@@ -118,6 +123,20 @@ class Settings(OutputSection):
             outputs[name] = output.model_copy(update={key: defaults[key] for key in missing})
         return outputs
 
+    def warm_up_bars(self) -> tuple[int, int]:
+        """The length of the vendor's bars that ours are joined from, and how many one of ours takes."""
+        features = self.feature_set_of()
+        units_ns = {FROM_1970: 0, IN_DAYS: DAY_NS}
+        if self.bar_origin == "open":
+            units_ns[FROM_OPEN] = math.gcd(HOUR_NS, usual_hours_s(self.calendar)[0] * SECOND_NS)
+        parts_ns = {}
+        for length_ns in (output.bar for output in self.all_outputs().values()):
+            counting = counting_of(length_ns, features)
+            parts_ns[length_ns] = DAY_NS if counting == IN_MONTHS else math.gcd(length_ns, units_ns[counting])
+        return math.gcd(*parts_ns.values()), max(
+            -(-length_ns // part_ns) for length_ns, part_ns in parts_ns.items()
+        )
+
     def feature_set(self) -> FeatureSet:
         """What the engine compiles. This reads the models' files."""
         if self.labels:
@@ -128,5 +147,15 @@ class Settings(OutputSection):
             raise WarptapeError(
                 "[strategy] is for research: `warptape promote` makes a live configuration of it"
             )
-        outputs = tuple(output.spec(name) for name, output in self.all_outputs().items())
-        return FeatureSet(outputs, self.functions, self.grace, self.calendar, self.limits.book_levels)
+        return self.feature_set_of(*(output.spec(name) for name, output in self.all_outputs().items()))
+
+    def feature_set_of(self, *outputs: OutputSpec) -> FeatureSet:
+        return FeatureSet(
+            outputs,
+            self.functions,
+            self.grace,
+            self.calendar,
+            self.limits.book_levels,
+            self.bar_origin,
+            int(self.limits.window_memory),
+        )

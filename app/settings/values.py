@@ -1,5 +1,7 @@
 """The kinds of value that sections are made of."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -8,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 from pydantic_settings import NoDecode
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import duration_ns
+from warptape.kernels.features.spec import bar_length_ns, duration_ns
 
 
 class Section(BaseModel):
@@ -41,9 +43,9 @@ def host_and_port(address: str) -> tuple[str, int]:
     raise ValueError("write HOST:PORT, with a port up to 65535")
 
 
-def _read_duration(text: Any) -> int:
+def _read_length(read: Callable[[str], int], text: Any) -> int:
     try:
-        return duration_ns(str(text))
+        return read(str(text))
     except WarptapeError as error:
         raise ValueError(str(error)) from None
 
@@ -59,8 +61,11 @@ def _above_zero(length_ns: int) -> int:
 
 
 FilePath = Annotated[Path, BeforeValidator(locate)]
-DurationNs = Annotated[int, BeforeValidator(_read_duration)]
+DurationNs = Annotated[int, BeforeValidator(partial(_read_length, duration_ns))]
 """Written as '30s', and held in nanoseconds."""
 PositiveDurationNs = Annotated[DurationNs, AfterValidator(_above_zero)]
+BarLengthNs = Annotated[
+    int, BeforeValidator(partial(_read_length, bar_length_ns)), AfterValidator(_above_zero)
+]
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_at_commas)]
 """A list, or one string with commas."""

@@ -33,6 +33,7 @@ def open_reader(path: Path, reading: Reading) -> Reader:
             raise UnusableFile(f"{path}: this is {advice}")
     is_parquet = head.startswith(b"PAR1")
     if not is_parquet and holds_frames(head):
+        reading.zones.add_zoned(str(path))
         return WildTimes(FrameReader(file, head, reading))
 
     from warptape.connectors.files import tables  # Arrow's compute functions are slow to import

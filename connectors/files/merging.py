@@ -8,16 +8,16 @@ from warptape.connectors.files.reading import BlockSource, ClosingSource, blocks
 from warptape.connectors.files.sorting import spilled
 from warptape.connectors.files.wild_times import FAR_AHEAD_NS
 from warptape.kernels.jit import kernel, subroutine
-from warptape.kernels.records import ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, TRADE, WILD_TIME, Records
+from warptape.kernels.records import ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, TIE_RANKS, WILD_TIME, Records
 
 OPEN_SOURCES_MAX = 32
 _BUFFER_EVENTS = 1 << 14
-_SPENT = np.iinfo(np.int64).max
+_SPENT = np.uint64(np.iinfo(np.uint64).max)
 _NONE = -1
 
 
 def merge(sources: Sequence[ClosingSource]) -> ClosingSource:
-    """Each source keeps its own order. At equal times trades come last, and then earlier sources first."""
+    """Each source keeps its own order. Equal times go by TIE_RANKS, and then by source."""
     if len(sources) == 1:
         return sources[0]
     if len(sources) <= OPEN_SOURCES_MAX:
@@ -31,7 +31,8 @@ class _Merged:
         self._sources = sources
         self._live = dict(enumerate(sources))
         self._buffers = np.empty((len(sources), _BUFFER_EVENTS), EVENT)
-        self._heads, self._counts, self._keys = np.zeros((3, len(sources)), np.int64)
+        self._heads, self._counts = np.zeros((2, len(sources)), np.int64)
+        self._keys = np.zeros(len(sources), np.uint64)
         self._mid_message = _NONE
 
     def read_into(self, events: Records) -> int:
@@ -78,11 +79,11 @@ def _take_earliest(
 
 
 @subroutine
-def _key(event: Records) -> int:
+def _key(event: Records) -> np.uint64:
     """A time that is not believed must not hold back the events behind it."""
     ts = event["ts"]
     if event["flags"] & WILD_TIME:
-        return 0
+        return np.uint64(0)
     if event["received_ts"] != NO_TIME and ts > event["received_ts"] + FAR_AHEAD_NS:
         ts = event["received_ts"]
-    return int(2 * ts + (event["kind"] == TRADE))
+    return np.uint64(ts) << np.uint64(2) | np.uint64(TIE_RANKS[event["kind"]])

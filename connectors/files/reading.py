@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from warptape.connectors.files.zones import Zones
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import EVENT, Records
 from warptape.stream.edges import Source
@@ -37,6 +38,7 @@ class Reading:
     columns: Mapping[str, str]
     bar_ns: int | None
     needs_ordered_bars: bool = False
+    zones: Zones = field(default_factory=Zones)
     closed: threading.Event = field(default_factory=threading.Event)
 
     def stop_if_closed(self) -> None:

@@ -15,6 +15,7 @@ from warptape.connectors.files.formats import open_reader
 from warptape.connectors.files.merging import merge
 from warptape.connectors.files.reading import Closed, Reader, Reading, UnusableFile
 from warptape.connectors.files.wild_times import count_strays
+from warptape.connectors.files.zones import Zones
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.jit import kernel
@@ -39,12 +40,14 @@ def open_files(
     columns: Mapping[str, str] | None = None,
     bar_ns: int | None = None,
     needs_ordered_bars: bool = False,
+    zones: Zones | None = None,
 ) -> "FileReplay":
     """Open files, folders and Arrow tables as one source, in time order.
 
     `symbol` names data that has no symbol column, and otherwise is a comma list of the symbols to keep.
     `columns` maps our names to the tables' own, as in `{"price": "px"}`. `bar_ns` is the length of bars
     whose table does not show it. `needs_ordered_bars` refuses a table whose bars are unsorted or repeated.
+    `zones` says what depends on the zone of times that state none.
     This call and the source's `read_into` raise WarptapeError for a bad file.
     """
     if timezone:
@@ -55,9 +58,8 @@ def open_files(
     # Once glibc has freed a block this large, it reuses the readers' smaller ones without page faults.
     np.empty(31 << 20, np.uint8)
     symbols = tuple(name.strip() for name in (symbol or "").split(",") if name.strip())
-    reading = Reading(
-        Instruments(instruments.limit), rejects, symbols, timezone, columns or {}, bar_ns, needs_ordered_bars
-    )
+    choices = symbols, timezone, columns or {}, bar_ns, needs_ordered_bars, zones or Zones()
+    reading = Reading(Instruments(instruments.limit), rejects, *choices)
     is_many = isinstance(paths, Iterable) and not isinstance(paths, str) and not _is_table(paths)
     inputs: Any = paths if is_many else [paths]
     files = [file for given in inputs for file in _open(given, reading)]

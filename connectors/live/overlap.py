@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.records import BAR, EVENT, QUOTE, SECOND_NS, TRADE, Records
+from warptape.kernels.records import BAR, EVENT, QUOTE, SECOND_NS, TIE_RANKS, TRADE, Records
 
 RECENT_EVENTS = 65_536
 """How many events are remembered from before a gap. A back-fill's older ones count as seen."""
@@ -45,7 +45,7 @@ class Overlap:
         known = known[(known["ts"] >= backfill["ts"].min() - SECOND_NS)]
         known = known[(known["ts"] <= backfill["ts"].max() + SECOND_NS)]
         fresh = backfill[_unseen(backfill, Counter(_keys(known)))]
-        fresh = fresh[np.argsort(fresh["ts"], kind="stable")]
+        fresh = fresh[np.lexsort((TIE_RANKS[fresh["kind"]], fresh["ts"]))]
         self._expect(fresh, now + LINGER_NS)
         # The least time from each place onwards, which no wild time can raise.
         floor = np.minimum.accumulate(held["ts"][::-1])[::-1]

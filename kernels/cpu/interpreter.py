@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from warptape.kernels.addresses import call, prefetch, step_at
 from warptape.kernels.cpu.machine import INSTRUCTION, domain_at, instruction_at, member_at
 from warptape.kernels.features.program import HISTORY_SLACK
-from warptape.kernels.features.triggers import BOOK_LEVEL
+from warptape.kernels.features.triggers import EVERY_STEP
 from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.records import STEP
 
@@ -34,7 +34,7 @@ def run_table(
         members, count, present = everything.room, 0, 0
         while index < step_count and count < chunk_steps:
             step = step_at(steps, index)
-            if not step.moves & BOOK_LEVEL:
+            if step.moves & EVERY_STEP:
                 # A history is written for the whole chunk before it is read, so its slack bounds the chunk.
                 if steps_in_chunk[np.uint32(step.instrument)] == HISTORY_SLACK:
                     break

@@ -25,7 +25,11 @@ def loop_of_{name}(address, members, count):
         for lane in range({lanes}):
             index = member * lanes + lane
             {results} = primitive({arguments})
+            {afterwards}
 """
+_REPORT_OVERFLOW = (
+    "if has_overflowed({state}): overflows[0] = overflows[1 + member_at(members, member).index] = 1"
+)
 
 
 @cache
@@ -45,6 +49,8 @@ def _loop_of(primitive: Primitive) -> Any:
         "buffer": "at(state, buffer_offset + lane * size)",
     }
     registers = [f"result_{index} = floats_at(own.results[{index}])" for index in range(primitive.results)]
+    if is_pooled := "pool" in primitive.parameters:
+        registers += ["pool = floats_at(longs_at(own.address)[0])", "overflows = ints_at(own.overflows)"]
     for index, name in enumerate(primitive.operands):
         registers.append(f"operand_{index} = floats_at(own.operands[{index}])")
         arguments[name] = f"operand_{index}[index]"
@@ -65,10 +71,13 @@ def _loop_of(primitive: Primitive) -> Any:
         lanes="count * lanes" if is_flat else "lanes",
         results=", ".join(f"result_{index}[index]" for index in range(primitive.results)),
         arguments=", ".join(arguments.get(name, name) for name in primitive.parameters),
+        afterwards=_REPORT_OVERFLOW.format(state=arguments["state"]) if is_pooled else "",
     )
-    helpers = (History, at, floats_at, instruction_at, member_at, step_at)
-    names = ("History", "at", "floats_at", "instruction_at", "member_at", "step_at")
-    namespace = dict(zip(names, helpers, strict=True), primitive=primitive.function, __name__=__name__)
+    namespace = globals() | {
+        "primitive": primitive.function,
+        "step_at": step_at,
+        "has_overflowed": timed.has_overflowed,
+    }
     exec(compile(source, __file__, "exec"), namespace)
     return namespace[f"loop_of_{primitive.name}"]
 

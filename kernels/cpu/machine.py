@@ -16,7 +16,8 @@ INSTRUCTION = np.dtype(
         ("state", "i8"),  # offsets in an instrument's state, in words
         ("buffer", "i8"),
         ("size", "i8"),
-        ("address", "i8"),  # of a table, the ports or some columns
+        ("address", "i8"),  # of a table, the ports, some columns, or the word that holds the pool's address
+        ("overflows", "i8"),  # of ints: whether a window overflowed at any step, then at each
         ("source_mask", "i8"),
         ("target_mask", "i8"),
         ("rows", "i8"),  # the address of the word that holds the address of an output's rows

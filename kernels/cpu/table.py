@@ -27,6 +27,8 @@ class Buffers:
     ports: NDArray[np.float64]
     row_indexes: NDArray[np.int32]
     result_addresses: NDArray[np.int64]
+    pool_address: NDArray[np.int64]
+    overflowed_steps: NDArray[np.int32]
 
 
 @dataclass(eq=False)
@@ -92,6 +94,12 @@ class Table:
             case Primitive(parameters=parameters) if "table" in parameters:
                 table = node.detail.values
                 self._emit(node, node.op, node.lanes, address=table.ctypes.data, size=len(table))
+            case Primitive(parameters=parameters) if "pool" in parameters:
+                pool, overflows = (
+                    address_of(self._buffers.pool_address),
+                    address_of(self._buffers.overflowed_steps),
+                )
+                self._emit(node, node.op, node.lanes, size=node.detail, address=pool, overflows=overflows)
             case _:
                 histories = [source for source in node.inputs if source.op is Op.HISTORY]
                 self._emit(node, node.op, node.lanes, size=node.detail, **_rings(histories))

@@ -13,24 +13,29 @@ from warptape.kernels.features.expression import (
     ArgumentError,
     Expr,
     Form,
+    Timelike,
     ambient,
     apply,
     constant,
     derive,
     gated,
+    moving,
     number,
     pick,
     pulse,
+    rebuilt,
     source,
     stateful,
 )
-from warptape.kernels.primitives import arithmetic, book, readings, recurrences, timed, windows
+from warptape.kernels.primitives import arithmetic, book, queues, readings, recurrences, timed, windows
 from warptape.kernels.primitives.portable import Primitive
 from warptape.kernels.records import SECOND_NS, SIDE
 
 WINDOW_MAX = 1_000_000
 DURATION_MIN_NS, DURATION_MAX_NS = SECOND_NS // 1000, 366 * calendar.DAY_S * SECOND_NS
 SEASON_SLOTS_MAX = 10_080  # the minutes of a week
+AMOUNTS = ("price", "size", "venue_side", "volume")
+"""Inputs that belong to one trade or bar. The others stand until they move again."""
 NO_LOOKING_AHEAD = "a feature cannot look ahead; only the labels of a training set can"
 
 
@@ -40,25 +45,31 @@ class Setting:
 
     bar_triggers: int
     calendar: str
+    window_bytes_max: int
 
 
-def raw_inputs(setting: Setting) -> dict[str, Expr]:
-    def fields(mask: int, *names: str, is_never_null: bool = True) -> dict[str, Expr]:
-        read = partial(source, readings.field, mask, is_never_null=is_never_null)
-        return {name: read(detail=index) for index, name in enumerate(names)}
+def raw_inputs(bar_triggers: int) -> dict[str, Expr]:
+    def field(mask: int, index: int, name: str) -> Expr:
+        own = mask if name in AMOUNTS else 0
+        is_never_null = mask != triggers.TOP_OF_BOOK
+        return source(readings.field, mask, detail=index, is_never_null=is_never_null, counts_once=own)
+
+    def fields(mask: int, *names: str) -> dict[str, Expr]:
+        return {name: field(mask, index, name) for index, name in enumerate(names)}
 
     return {
         **fields(triggers.VOLUME_TRADE, "price", "size"),
+        "venue_side": field(triggers.VOLUME_TRADE, SIDE, "venue_side"),
         **fields(triggers.LAST_TRADE, "last"),
-        **fields(triggers.TOP_OF_BOOK, "bid", "bid_size", "ask", "ask_size", is_never_null=False),
-        **fields(setting.bar_triggers, "open", "high", "low", "close", "volume"),
-        "venue_side": source(readings.field, triggers.VOLUME_TRADE, detail=SIDE, is_never_null=True),
+        **fields(triggers.TOP_OF_BOOK, "bid", "bid_size", "ask", "ask_size"),
+        **fields(bar_triggers, "open", "high", "low", "close", "volume"),
         "null": constant(np.nan),
     }
 
 
 def builtins(setting: Setting) -> dict[str, Callable[..., Expr]]:
     """Each takes its arguments in the order of its entry in the library."""
+    time = partial(ambient, timelike=Timelike.TIME)
     return {
         "abs": partial(apply, arithmetic.magnitude),
         "floor": partial(apply, arithmetic.round_down),
@@ -74,19 +85,21 @@ def builtins(setting: Setting) -> dict[str, Callable[..., Expr]]:
         "when": partial(apply, arithmetic.when),
         "sample": sample,
         "latest": partial(recent, index=0),
-        "counted": lambda x: apply(arithmetic.when, recent(x, 0), recent(x, 2)),
-        "lag": lag,
+        "counted": counted,
+        "lag": lambda x, n: as_lag_of(
+            x, over_duration(setting, timed.timed_lag, n, x) if n.is_duration else lag(x, n)
+        ),
         "smooth": lambda x, n, weight: recurrence(recurrences.smooth, x, count(n), share(weight)),
-        "accumulate": partial(recurrence, recurrences.accumulate),
-        "running_max": partial(recurrence, recurrences.running_max),
+        "accumulate": partial(over_period, recurrences.accumulate),
+        "running_max": partial(over_period, recurrences.running_max),
         "past_mean": past_mean,
         "hold": hold,
         "bucket_imbalance": bucket_imbalance,
-        "rolling_sum": rolling_sum,
-        "sma": lambda x, n: moments(gated(x), n)[0],
-        "variance": lambda x, n: moments(gated(x), n)[1],
-        "cov": covariance,
-        "rolling_max": rolling_max,
+        "rolling_sum": partial(rolling_sum, setting),
+        "sma": lambda x, n: moments(setting, x, n)[0],
+        "variance": lambda x, n: moments(setting, x, n)[1],
+        "cov": partial(covariance, setting),
+        "rolling_max": partial(rolling_max, setting),
         "mean_deviation": mean_deviation,
         "seconds": lambda duration: constant(duration_of(duration) / SECOND_NS, duration.axes),
         "book_price": partial(ask_book, book.PRICE_AT, count),
@@ -95,16 +108,16 @@ def builtins(setting: Setting) -> dict[str, Callable[..., Expr]]:
         "depth_within": partial(ask_book, book.DEPTH_WITHIN, positive),
         "fill_price": partial(ask_book, book.FILL_PRICE, positive),
         "book_levels": lambda side: ask_book(book.LEVEL_COUNT, positive, side, constant(1)),
-        "rank": partial(across_symbols, setting, CrossSection("rank")),
+        "rank": lambda x: across_symbols(setting, CrossSection("exact_rank" if x.timelike else "rank"), x),
         "cross_count": partial(across_symbols, setting, CrossSection("count")),
         "cross_mean": partial(across_symbols, setting, CrossSection("mean")),
         "cross_std": partial(across_symbols, setting, CrossSection("std")),
-        "microseconds": partial(ambient, readings.microseconds),
-        "local_time": partial(ambient, readings.local_seconds),
+        "microseconds": partial(time, readings.microseconds),
+        "local_time": partial(time, readings.local_seconds),
         "session": partial(ambient, readings.session),
         "month": lambda: look_up(calendar.months(), local_day()),
-        "session_open": partial(session_edge, setting, 0),
-        "session_close": partial(session_edge, setting, 1),
+        "session_open": lambda: as_time(session_edge(setting, 0)),
+        "session_close": lambda: as_time(session_edge(setting, 1)),
     }
 
 
@@ -143,13 +156,22 @@ def duration_of(window: Expr) -> Any:
     return window.value
 
 
+def with_step(window: Expr, step: Expr) -> Expr:
+    """The duration, as a window whose start moves in hops of `step`."""
+    if step.axes or (duration_of(window) % duration_of(step)).any():
+        raise ArgumentError("the window must be a whole number of steps, as in '1d' with step='1m'")
+    return constant(duration_of(window), window.axes, True, int(duration_of(step)))
+
+
 def longest(n: Expr) -> int:
     assert n.value is not None
     return int(n.value.max())
 
 
 def sample(x: Expr, on: Expr) -> Expr:
-    return derive(Form.SAMPLE, number(x), moves=gated(on).moves, changes=on.moves, guards=on.guards)
+    own = x.counts_once & on.moves if x.counts_once & on.moves == on.moves else 0
+    traits = {"moves": moving(on).moves, "changes": on.moves, "guards": on.guards, "counts_once": own}
+    return derive(Form.SAMPLE, number(x), **traits)
 
 
 def recurrence(op: Primitive, x: Expr, *operands: Expr, buffer_words: int = 0) -> Expr:
@@ -159,64 +181,93 @@ def recurrence(op: Primitive, x: Expr, *operands: Expr, buffer_words: int = 0) -
     return stateful(op, x, x, *operands, detail=buffer_words)
 
 
+def over_period(op: Primitive, x: Expr, period: Expr) -> Expr:
+    """A period of the clock, such as the session, also ends while x stands still."""
+    if period.moves or not period.changes:
+        return recurrence(op, x, period)
+    x = gated(x)
+    return stateful(op, x, pulse(x, x.moves), period, expires=True)
+
+
 def recent(x: Expr, index: int) -> Expr:
     return x if index == 0 and x.is_never_null else pick(recurrence(recurrences.recent, x), index)
+
+
+def counted(x: Expr) -> Expr:
+    return apply(arithmetic.when, recent(x, 0), recent(x, 2))
 
 
 def over_count(op: Primitive, x: Expr, n: Expr, *operands: Expr) -> Expr:
     return stateful(op, x, derive(Form.HISTORY, x), n, *operands)
 
 
-def over_duration(op: Primitive, window: Expr, *series: Expr, words: int = 1) -> Expr:
-    duration_of(window)
-    pulses = (pulse(x, x.moves) for x in series)
-    bucket = ambient(readings.bucket, window)
-    return stateful(op, series[0], *pulses, bucket, detail=timed.BUCKETS * words, expires=True)
+def over_duration(setting: Setting, op: Primitive, window: Expr, *series: Expr) -> Expr:
+    """With a step, all the events of a hop are given one instant, and so share one item."""
+    series = tuple(map(gated, series))
+    instants = [ambient(readings.event_instant), ambient(readings.latest_instant)]
+    if window.detail:
+        instants = [apply(readings.hop_end, instant, constant(window.detail)) for instant in instants]
+    start = apply(readings.window_start, instants[1], constant(duration_of(window), window.axes))
+    words_max = constant(1 << (setting.window_bytes_max // 8).bit_length() - 1)
+    operands = *(pulse(x, x.moves) for x in series), instants[0], start, words_max
+    return stateful(op, series[0], *operands, detail=queues.BUFFER_ITEMS * timed.ITEM_WORDS[op], expires=True)
+
+
+def extent_of(window: Expr) -> tuple[int, int]:
+    """The longest duration and the step, in ns, of what `over_duration` made."""
+    instant, duration = window.inputs[-2].inputs
+    return longest(duration), longest(instant.inputs[1]) if instant.inputs else 1
 
 
 def lag(x: Expr, n: Expr) -> Expr:
-    if n.is_duration:
-        return over_duration(timed.timed_lag, n, gated(x))
     if not n.axes and longest(count(n, least=0)) <= 1:
         return recent(x, longest(n))
     return over_count(windows.lag, gated(x), count(n, least=0))
 
 
-def rolling_sum(x: Expr, n: Expr) -> Expr:
-    if not n.is_duration:
-        return pick(over_count(windows.moments, gated(x), count(n)), 0)
-    return apply(
-        arithmetic.when,
-        pick(recurrence(recurrences.recent, x), 0),
-        over_duration(timed.timed_sum, n, gated(x)),
-    )
+def as_lag_of(x: Expr, lagged: Expr) -> Expr:
+    """An earlier trade's price is still a trade's own."""
+    return rebuilt(lagged, lagged.inputs, counts_once=x.counts_once & lagged.moves)
 
 
-def moments(x: Expr, n: Expr) -> tuple[Expr, Expr]:
-    """The mean and variance of a gated series."""
+def rolling_sum(setting: Setting, x: Expr, n: Expr) -> Expr:
     if n.is_duration:
-        results = over_duration(timed.timed_moments, n, x, x, words=timed.MOMENT_WORDS)
+        return over_duration(setting, timed.timed_sum, n, x)
+    return pick(over_count(windows.moments, gated(x), count(n)), 0)
+
+
+def moments(setting: Setting, x: Expr, n: Expr) -> tuple[Expr, Expr]:
+    """The mean and the variance."""
+    if n.is_duration:
+        results = over_duration(setting, timed.timed_moments, n, x)
         return pick(results, 0), pick(results, 1)
+    return _moments_of_count(gated(x), n)
+
+
+def _moments_of_count(x: Expr, n: Expr) -> tuple[Expr, Expr]:
     results = over_count(windows.moments, x, count(n))
     return pick(results, 1), pick(results, 2)
 
 
-def covariance(x: Expr, y: Expr, n: Expr) -> Expr:
-    x, y = gated(apply(arithmetic.when, y, x)), gated(apply(arithmetic.when, x, y))
+def covariance(setting: Setting, x: Expr, y: Expr, n: Expr) -> Expr:
+    x, y = apply(arithmetic.when, y, x), apply(arithmetic.when, x, y)
     if n.is_duration:
-        return pick(over_duration(timed.timed_moments, n, x, y, words=timed.MOMENT_WORDS), 2)
+        return over_duration(setting, timed.timed_covariance, n, x, y)
+    x, y = gated(x), gated(y)
     histories = derive(Form.HISTORY, x), derive(Form.HISTORY, y)
-    return stateful(windows.covariance, x, *histories, n, moments(x, n)[1], moments(y, n)[1])
+    return stateful(
+        windows.covariance, x, *histories, n, _moments_of_count(x, n)[1], _moments_of_count(y, n)[1]
+    )
 
 
-def rolling_max(x: Expr, n: Expr) -> Expr:
+def rolling_max(setting: Setting, x: Expr, n: Expr) -> Expr:
     if n.is_duration:
-        return over_duration(timed.timed_max, n, gated(x))
+        return over_duration(setting, timed.timed_max, n, x)
     return recurrence(windows.rolling_max, x, n, buffer_words=longest(count(n)))
 
 
 def mean_deviation(x: Expr, n: Expr) -> Expr:
-    return over_count(windows.mean_deviation, gated(x), count(n), moments(gated(x), n)[0])
+    return over_count(windows.mean_deviation, gated(x), count(n), _moments_of_count(gated(x), n)[0])
 
 
 def past_mean(x: Expr, slot: Expr, slots: Expr) -> Expr:
@@ -246,7 +297,8 @@ def ask_book(question: int, check: Callable[[Expr], Expr], side: Expr, parameter
 def across_symbols(setting: Setting, operation: CrossSection | OtherSymbol, x: Expr) -> Expr:
     if x.moves != setting.bar_triggers:
         raise ArgumentError("features across symbols work on bars; read anything else with sample(x, close)")
-    return source(Form.EXCHANGE, setting.bar_triggers, x, detail=operation)
+    timelike = x.timelike if isinstance(operation, OtherSymbol) else Timelike.NO
+    return source(Form.EXCHANGE, setting.bar_triggers, x, detail=operation, timelike=timelike)
 
 
 def look_up(table: calendar.DayTable, day: Expr) -> Expr:
@@ -255,6 +307,10 @@ def look_up(table: calendar.DayTable, day: Expr) -> Expr:
 
 def local_day() -> Expr:
     return apply(arithmetic.divide, ambient(readings.local_seconds), constant(calendar.DAY_S))
+
+
+def as_time(x: Expr) -> Expr:
+    return rebuilt(x, x.inputs, timelike=Timelike.TIME)
 
 
 def session_edge(setting: Setting, edge: int) -> Expr:

@@ -1,5 +1,6 @@
 """An exchange's time zone and trading hours, as tables that kernels can read."""
 
+import logging
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import SECOND_NS, TIME_MAX_NS
+
+log = logging.getLogger(__name__)
 
 DAY_S = 86_400
 FIRST_DAY, LAST_DAY = "1990-01-01", "2045-12-31"
@@ -27,6 +30,12 @@ class DayTable:
 
     name: str
     values: NDArray[np.float64] = field(repr=False)
+
+
+@cache
+def month_starts() -> NDArray[np.int64]:
+    """The first day of each month from 1970, with room for the longest bar after the last time."""
+    return np.arange(12 * 140).astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)
 
 
 @cache
@@ -76,12 +85,51 @@ def zone_offsets(calendar: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
 
 def session_start_s(calendar: str) -> int:
     """04:00 on the session's date, or the open if that is earlier: futures open the evening before."""
-    if calendar == _DEFAULT:
-        return SESSION_START_S
+    return SESSION_START_S if calendar == _DEFAULT else min(SESSION_START_S, usual_hours_s(calendar)[0])
+
+
+def usual_hours_s(calendar: str) -> tuple[int, int]:
+    """An ordinary day's open and close, from its local midnight."""
     exchange = _one_month(calendar)
     day = exchange.sessions[-1]
-    opening = exchange.session_open(day).tz_convert(exchange.tz).tz_localize(None)
-    return min(SESSION_START_S, int((opening - day).total_seconds()))
+    opening, closing = (
+        int((edge(day).tz_convert(exchange.tz).tz_localize(None) - day).total_seconds())
+        for edge in (exchange.session_open, exchange.session_close)
+    )
+    return opening, closing
+
+
+@cache
+def hours_on_any_day(calendar: str) -> NDArray[np.int64]:
+    """As `regular_hours`, but with the usual ones for a day on which the calendar has none."""
+    days = np.arange(TIME_MAX_NS // SECOND_NS // DAY_S + 2)
+    hours = days * DAY_S + np.array(usual_hours_s(calendar))[:, None]
+    opens, closes = (table.values for table in regular_hours(calendar))
+    trading = np.flatnonzero(closes > opens)
+    hours[:, trading] = opens[trading], closes[trading]
+    return hours
+
+
+@cache
+def extended_hours(calendar: str) -> NDArray[np.int64]:
+    """US stocks trade from 04:00 until four hours after the close. Others have only regular hours."""
+    opens, closes = hours = hours_on_any_day(calendar)
+    if _one_month(calendar).name != _DEFAULT:
+        return hours
+    return np.array([opens // DAY_S * DAY_S + SESSION_START_S, closes + 4 * 3600])
+
+
+def warn_if_unknown(calendar: str, first_day: int, last_day: int) -> bool:
+    """Say so, and return True, if the calendar does not cover these sessions."""
+    known = np.flatnonzero(~np.isnan(regular_hours(calendar)[0].values))[[0, -1]]
+    if is_unknown := bool(first_day < known[0] or last_day > known[1]):
+        log.warning(
+            "the calendar %s is known from %s to %s, and the input goes beyond that: its hours and "
+            "holidays are null there. A newer exchange-calendars may know more",
+            calendar,
+            *known.astype("datetime64[D]"),
+        )
+    return is_unknown
 
 
 @cache

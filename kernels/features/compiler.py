@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,15 +12,18 @@ from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import triggers
+from warptape.kernels.features.as_of import AsOf
 from warptape.kernels.features.builtins import Setting
 from warptape.kernels.features.exchanges import ModelScores
-from warptape.kernels.features.expression import Expr, Form, lane_labels, pick, source
+from warptape.kernels.features.expression import Expr, Form, lane_labels, pick, source, walk
+from warptape.kernels.features.intervals import BarLength, counting_of, open_bars_max
 from warptape.kernels.features.lowering import Lowering
 from warptape.kernels.features.parser import Value
-from warptape.kernels.features.program import Node, Op, Output, Phase, Program
+from warptape.kernels.features.program import Node, Op, Output, Phase, Program, nodes_of
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.features.scope import FeatureScope
+from warptape.kernels.features.scope import FeatureScope, LibraryScope
 from warptape.kernels.features.spec import FeatureSet, ModelSpec, OutputSpec
+from warptape.kernels.primitives import readings
 from warptape.kernels.primitives.book import QUERY_WORDS
 from warptape.kernels.primitives.portable import Primitive
 
@@ -28,6 +32,12 @@ COLUMNS_MAX = 16_384
 STATE_BYTES_MAX = 1 << 28
 """For one instrument."""
 HEADER_COLUMNS = ("symbol", "venue", "ts", "received_ts", "seq", "flags", "bar_start")
+RULES_VERSION = 2
+"""Rises when the same features give other values for the same events, so that their hash changes."""
+
+ScoreCounts = Mapping[tuple[str, str], int]
+"""How many outputs each model has, by the names of its output and itself."""
+Columns = list[tuple[str, Expr]]
 
 
 @dataclass(frozen=True)
@@ -37,35 +47,42 @@ class ReadOutput(OutputSpec):
     expressions: tuple[Expr, ...] = ()
 
 
-def compile_features(features: FeatureSet, score_counts: Mapping[tuple[str, str], int]) -> Program:
-    """`score_counts` says how many outputs each model has, by the names of its output and itself."""
+def compile_features(features: FeatureSet, score_counts: ScoreCounts) -> Program:
     if not 1 <= len(features.outputs) <= OUTPUTS_MAX:
         raise WarptapeError(f"there must be from 1 to {OUTPUTS_MAX} outputs, not {len(features.outputs)}")
-    lengths_ns = tuple(dict.fromkeys(spec.bar_ns for spec in features.outputs))
+    columns = []
+    for spec in features.outputs:
+        with _naming_output(features, spec):
+            columns.append(_read_columns(features, spec, score_counts))
     lowering, outputs = Lowering(), []
-    for index, spec in enumerate(features.outputs):
-        where = f"output {spec.name}: " if len(features.outputs) > 1 else ""
-        try:
-            length_index = lengths_ns.index(spec.bar_ns)
-            columns = _read_columns(features, spec, length_index, score_counts)
-            outputs.append(_lower_output(lowering, features, spec, index, length_index, columns))
-        except RecursionError:
-            raise WarptapeError(f"{where}a feature is nested too deeply") from None
-        except WarptapeError as error:
-            raise WarptapeError(f"{where}{error}") from None
+    for index, (spec, own) in enumerate(zip(features.outputs, columns, strict=True)):
+        with _naming_output(features, spec):
+            in_rows = _as_of_rows(features, spec, columns)
+            schema = lower_output(lowering, features, index, [(stem, in_rows(x)) for stem, x in own])
+        named = {} if isinstance(spec, ReadOutput) else dict(own)
+        outputs.append(Output(schema, _row_triggers(features, spec), spec.conflate_ns, named))
     phases = lowering.phases()
+    lengths = _bar_lengths(features, phases)
+    open_bars = open_bars_max(lengths, features.grace_ns)
     nodes = stateful_nodes(phases)
+    for node in nodes:
+        if node.op is readings.as_of_end:
+            node.detail = open_bars
     state = lay_out_state(nodes)
-    layout = [
-        (node.op.name, node.domain, node.lanes, node.state_offset, node.buffer_offset) for node in nodes
-    ]
-    fingerprint = _digest([output.schema for output in outputs], layout)
     queries = np.array(lowering.book_queries, np.float64).reshape(-1, QUERY_WORDS)
-    return Program(tuple(outputs), phases, lowering.port_count, queries, state, lengths_ns, fingerprint)
+    name = fingerprint([output.schema for output in outputs], nodes)
+    return Program(tuple(outputs), phases, lowering.port_count, queries, state, lengths, open_bars, name)
 
 
 def stateful_nodes(phases: Iterable[Phase]) -> list[Node]:
-    return [node for phase in phases for task in phase.tasks for node in task.nodes if node.state_words]
+    return [node for node in nodes_of(phases) if node.has_memory]
+
+
+def fingerprint(schemas: list[RowSchema], nodes: list[Node]) -> str:
+    layout = [
+        (node.op.name, node.domain, node.lanes, node.state_offset, node.buffer_offset) for node in nodes
+    ]
+    return digest(schemas, layout)
 
 
 def lay_out_state(nodes: list[Node]) -> NDArray[np.float64]:
@@ -82,7 +99,9 @@ def lay_out_state(nodes: list[Node]) -> NDArray[np.float64]:
         )
     state = np.zeros(max(words, 1))
     for node in nodes:
-        own = state[node.state_offset :][: node.copies * node.state_words].reshape(node.copies, -1)
+        own = state[node.state_offset :][: node.copies * node.state_words].reshape(
+            node.copies, node.state_words
+        )
         if isinstance(node.op, Primitive):
             own[:] = node.op.initial_state
         elif node.op is Op.HOLD:
@@ -90,22 +109,71 @@ def lay_out_state(nodes: list[Node]) -> NDArray[np.float64]:
     return state
 
 
-def _read_columns(
-    features: FeatureSet, spec: OutputSpec, length_index: int, score_counts: Mapping[tuple[str, str], int]
-) -> list[tuple[str, Expr]]:
+@contextmanager
+def _naming_output(features: FeatureSet, spec: OutputSpec) -> Iterator[None]:
+    where = f"output {spec.name}: " if len(features.outputs) > 1 else ""
+    try:
+        yield
+    except RecursionError:
+        raise WarptapeError(f"{where}a feature is nested too deeply") from None
+    except WarptapeError as error:
+        raise WarptapeError(f"{where}{error}") from None
+
+
+def _lengths_ns(features: FeatureSet) -> list[int]:
+    return list(dict.fromkeys(spec.bar_ns for spec in features.outputs))
+
+
+def _row_triggers(features: FeatureSet, spec: OutputSpec) -> int:
+    return triggers.trigger_mask(spec.on, _lengths_ns(features).index(spec.bar_ns))
+
+
+def _bar_lengths(features: FeatureSet, phases: Sequence[Phase]) -> tuple[BarLength, ...]:
+    nodes = nodes_of(phases)
+    exchanges = [exchange for phase in phases for exchange in phase.exchanges]
+    shared = [each.triggers for each in exchanges if not isinstance(each.operation, ModelScores)]
+    return tuple(
+        BarLength(
+            length_ns,
+            counting_of(length_ns, features),
+            is_used=any(node.domain & triggers.built_bar(index) for node in nodes),
+            is_shared=triggers.bar_close(index) in shared,
+            reads_ticks=any(
+                node.op is readings.as_of_end and node.inputs[1].detail[0] == index for node in nodes
+            ),
+        )
+        for index, length_ns in enumerate(_lengths_ns(features))
+    )
+
+
+def _as_of_rows(features: FeatureSet, spec: OutputSpec, columns: list[Columns]) -> Callable[[Expr], Expr]:
+    """An event's row is also a bar's where the vendor's bars close, which they do if anything reads them."""
+    length_index = _lengths_ns(features).index(spec.bar_ns)
+    as_of = AsOf(length_index)
+    if spec.on != "event":
+        return as_of.in_bar_rows if spec.on == "bar" else as_of.in_tick_rows
+    moving = [x.moves for x in walk(x for own in columns for _, x in own)]
+    moving += [_row_triggers(features, other) for other in features.outputs]
+    has_closes = any(mask & triggers.built_bar(length_index) for mask in moving)
+    return as_of.in_any_rows if has_closes else as_of.in_tick_rows
+
+
+def _read_columns(features: FeatureSet, spec: OutputSpec, score_counts: ScoreCounts) -> Columns:
     if isinstance(spec, ReadOutput):
         return [(f"x{index}", x) for index, x in enumerate(spec.expressions)]
-    scope = output_scope(features, spec, length_index, score_counts)
-    return [column for name in (*spec.features, *scope.others) for column in scope.columns(name).items()]
+    return output_scope(features, spec, score_counts).all_columns()
 
 
 def output_scope(
-    features: FeatureSet, spec: OutputSpec, length_index: int, score_counts: Mapping[tuple[str, str], int]
+    features: FeatureSet,
+    spec: OutputSpec,
+    score_counts: ScoreCounts,
+    library: type[LibraryScope] = LibraryScope,
 ) -> FeatureScope:
     """What names mean in an output's formulas."""
-    scope = FeatureScope(
-        Setting(triggers.bar_close(length_index), features.calendar), spec.features, features.functions
-    )
+    length_index = _lengths_ns(features).index(spec.bar_ns)
+    setting = Setting(triggers.bar_close(length_index), features.calendar, features.window_bytes_max)
+    scope = FeatureScope(library(setting), spec.features, features.functions)
     names = [*spec.features, *(model.name for model in spec.models)]
     if not names:
         raise WarptapeError("there are no features")
@@ -148,17 +216,11 @@ def _reads_score(x: Expr, seen: set[Expr]) -> bool:
     return isinstance(x.detail, ModelScores) or any(_reads_score(y, seen) for y in x.inputs if y not in seen)
 
 
-def _lower_output(
-    lowering: Lowering,
-    features: FeatureSet,
-    spec: OutputSpec,
-    index: int,
-    length_index: int,
-    columns: list[tuple[str, Expr]],
-) -> Output:
+def lower_output(lowering: Lowering, features: FeatureSet, index: int, columns: Columns) -> RowSchema:
+    spec = features.outputs[index]
     if spec.conflate_ns and spec.on == "bar":
         raise WarptapeError("bars cannot be conflated; choose a longer bar")
-    mask = triggers.trigger_mask(spec.on, length_index)
+    mask = _row_triggers(features, spec)
     names = dict.fromkeys(HEADER_COLUMNS)
     for stem, x in columns:
         lowering.write(x, mask, index, len(names) - len(HEADER_COLUMNS))
@@ -168,15 +230,19 @@ def _lower_output(
             names[name] = None
         if len(names) - len(HEADER_COLUMNS) > COLUMNS_MAX:
             raise WarptapeError(f"there are more than {COLUMNS_MAX:,} columns")
-    meaning = _digest(
+    settings = (RULES_VERSION, features.bar_origin, features.window_bytes_max)
+    meaning = digest(*meaning_of(features, spec, columns), settings)
+    return RowSchema(spec.name, tuple(names)[len(HEADER_COLUMNS) :], spec.on == "bar", spec.dtype, meaning)
+
+
+def meaning_of(features: FeatureSet, spec: OutputSpec, columns: Columns) -> tuple[object, ...]:
+    return (
         [(stem, x.digest) for stem, x in columns],
         [(model.window, model.mode, model.symbols) for model in spec.models],
         (spec.on, spec.bar_ns, spec.conflate_ns, spec.dtype),
         (features.grace_ns, features.calendar, features.book_levels_max),
     )
-    schema = RowSchema(spec.name, tuple(names)[len(HEADER_COLUMNS) :], spec.on == "bar", spec.dtype, meaning)
-    return Output(schema, mask, spec.conflate_ns)
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

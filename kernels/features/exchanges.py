@@ -18,7 +18,7 @@ class OtherSymbol:
 
 @dataclass(frozen=True)
 class CrossSection:
-    statistic: Literal["rank", "count", "mean", "std"]
+    statistic: Literal["rank", "exact_rank", "count", "mean", "std"]
 
 
 @dataclass(frozen=True)

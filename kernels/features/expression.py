@@ -6,10 +6,10 @@ Equal expressions are the same object, so common subexpressions are shared as th
 import hashlib
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from functools import cached_property, reduce
 from operator import or_
 from typing import Any
@@ -18,8 +18,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from warptape.kernels.features.triggers import EVERY_STEP
-from warptape.kernels.primitives import arithmetic
+from warptape.kernels.features.triggers import ANY_TRADE, EVERY_STEP
+from warptape.kernels.primitives import arithmetic, recurrences, timed, windows
 from warptape.kernels.primitives.portable import Primitive, interpreted
 
 LANES_MAX = 4096
@@ -45,12 +45,20 @@ class Form(Enum):
     EXCHANGE = auto()  # computed outside the feature kernels: by a book, a model, or across symbols
 
 
+class Timelike(IntEnum):
+    """Times are whole numbers of some unit, so they are compared without the tolerance that prices need."""
+
+    NO = 0
+    SPAN = 1  # the difference of two times
+    TIME = 2
+
+
 @dataclass(frozen=True, eq=False)
 class Expr:
     op: Primitive | Form
     inputs: tuple["Expr", ...]
     detail: Any
-    """A primitive's `size` or table, the index of a pick, or what an exchange does."""
+    """A primitive's `size` or table, the index of a pick, what an exchange does, or a duration's step."""
     axes: tuple[Axis, ...]
     moves: int
     """The triggers on which operators that read this will step."""
@@ -62,6 +70,20 @@ class Expr:
     value: NDArray[np.float64] | None = None
     """A constant's value, with a dimension for each axis."""
     is_duration: bool = False
+    counts_once: int = 0
+    """The triggers of the trades or bars whose own amounts it reads. Operators step on those alone."""
+    timelike: Timelike = Timelike.NO
+
+    @property
+    def remembers(self) -> bool:
+        return isinstance(self.op, Primitive) and (
+            self.op.remembers or any(operand.op is Form.HISTORY for operand in self.inputs)
+        )
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether its value follows from those of its inputs alone."""
+        return isinstance(self.op, Primitive) and "step" not in self.op.parameters and not self.remembers
 
     @cached_property
     def digest(self) -> str:
@@ -81,10 +103,27 @@ class Expr:
 _known: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
 
-def constant(value: ArrayLike, axes: tuple[Axis, ...] = (), is_duration: bool = False) -> Expr:
+_TRAITS = ("moves", "changes", "guards", "is_never_null", "counts_once", "timelike")
+_CHOOSING = (
+    arithmetic.add,
+    arithmetic.greatest,
+    arithmetic.least,
+    arithmetic.fill_null,
+    arithmetic.round_down,
+)
+_REPEATING = (
+    *(Form.PICK, Form.HISTORY, Form.SAMPLE, Form.PULSE, recurrences.recent, recurrences.running_max),
+    *(windows.lag, windows.rolling_max, timed.timed_lag, timed.timed_max),
+)
+"""These give values that their first input has had."""
+
+
+def constant(
+    value: ArrayLike, axes: tuple[Axis, ...] = (), is_duration: bool = False, step_ns: int | None = None
+) -> Expr:
     array = np.array(value, np.float64)
-    expr = Expr(Form.CONSTANT, (), None, axes, 0, 0, frozenset(), value=array, is_duration=is_duration)
-    return _known.setdefault((array.tobytes(), axes, is_duration), expr)
+    expr = Expr(Form.CONSTANT, (), step_ns, axes, 0, 0, frozenset(), value=array, is_duration=is_duration)
+    return _known.setdefault((array.tobytes(), axes, is_duration, step_ns), expr)
 
 
 def derive(op: Primitive | Form, *inputs: Expr, detail: Any = 0, **overrides: Any) -> Expr:
@@ -98,29 +137,50 @@ def derive(op: Primitive | Form, *inputs: Expr, detail: Any = 0, **overrides: An
         "moves": reduce(or_, (expr.moves for expr in inputs), 0),
         "changes": reduce(or_, (expr.changes for expr in inputs), 0),
         "guards": frozenset().union(*(expr.guards for expr in inputs)),
+        "is_never_null": False,
+        "counts_once": 0,
+        "timelike": _timelike(op, inputs),
     } | overrides
     return _known.setdefault((op, inputs, detail, *traits.values()), Expr(op, inputs, detail, axes, **traits))
 
 
-def source(
-    op: Primitive | Form, triggers: int, *inputs: Expr, detail: Any, is_never_null: bool = False
-) -> Expr:
+def rebuilt(x: Expr, inputs: Iterable[Expr], **overrides: Any) -> Expr:
+    """The same operation on other inputs."""
+    return derive(x.op, *inputs, **{name: getattr(x, name) for name in ("detail", *_TRAITS)} | overrides)
+
+
+def _timelike(op: Primitive | Form, inputs: Sequence[Expr]) -> Timelike:
+    kinds = [x.timelike for x in inputs]
+    if op is arithmetic.subtract:
+        return Timelike.SPAN if min(kinds) is Timelike.TIME else max(kinds)
+    if op in (arithmetic.multiply, arithmetic.divide):
+        is_in_other_unit = Timelike.TIME in kinds and any(x.value is not None for x in inputs)
+        return Timelike.TIME if is_in_other_unit else Timelike.NO
+    if op in (arithmetic.where, arithmetic.when):
+        return max(kinds[1:])
+    return max(kinds) if op in _CHOOSING else kinds[0] if op in _REPEATING else Timelike.NO
+
+
+def walk(roots: Iterable[Expr]) -> set[Expr]:
+    """These expressions, and all that they read."""
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        new = set(pending.pop().inputs) - found
+        found |= new
+        pending += new
+    return found
+
+
+def source(op: Primitive | Form, triggers: int, *inputs: Expr, detail: Any, **traits: Any) -> Expr:
     """An expression that moves on `triggers`, whatever its inputs do."""
     guards = frozenset({(triggers, None)})
-    return derive(
-        op,
-        *inputs,
-        detail=detail,
-        moves=triggers,
-        changes=triggers,
-        guards=guards,
-        is_never_null=is_never_null,
-    )
+    return derive(op, *inputs, detail=detail, moves=triggers, changes=triggers, guards=guards, **traits)
 
 
-def ambient(op: Primitive, *inputs: Expr, detail: Any = 0) -> Expr:
+def ambient(op: Primitive, detail: Any = 0, **traits: Any) -> Expr:
     """A reading of the time, which is fresh on every step but makes nothing move."""
-    return derive(op, *inputs, detail=detail, changes=EVERY_STEP)
+    return derive(op, detail=detail, changes=EVERY_STEP, **traits)
 
 
 def number(x: Expr) -> Expr:
@@ -131,7 +191,7 @@ def number(x: Expr) -> Expr:
 
 def apply(op: Primitive, *inputs: Expr) -> Expr:
     """An operation without state, worked out at once if its inputs are constants."""
-    expr = derive(op, *map(number, inputs))
+    expr = derive(op, *map(number, inputs), counts_once=reduce(or_, (x.counts_once for x in inputs)))
     if any(operand.value is None for operand in inputs):
         return expr
     values = evaluate(op, [lane_values(operand, expr.axes) for operand in inputs])
@@ -146,10 +206,24 @@ def evaluate(op: Primitive, operands: Sequence[NDArray[np.float64]]) -> NDArray[
         )
 
 
-def gated(x: Expr) -> Expr:
-    """`x`, but null on the steps where the operators beneath it were given null and stood still."""
+def moving(x: Expr) -> Expr:
     if not x.moves:
         raise ArgumentError("this needs a series that moves with events, such as price, mid or close")
+    return x
+
+
+def _on_own_clock(x: Expr) -> Expr:
+    """A trade's size would otherwise be counted again at each quote. Trades come before bars."""
+    own = x.counts_once & ANY_TRADE or x.counts_once
+    if not own or x.moves == own:
+        return x
+    guards = frozenset((triggers & own, guard) for triggers, guard in x.guards if triggers & own)
+    return derive(Form.SAMPLE, x, moves=own, changes=own, guards=guards, counts_once=own)
+
+
+def gated(x: Expr) -> Expr:
+    """`x` as an operator takes it: on its own clock, and null where the operators beneath it stood still."""
+    x = _on_own_clock(moving(x))
     certain = reduce(or_, (triggers for triggers, guard in x.guards if guard is None), 0)
     doubtful = [(triggers, guard) for triggers, guard in x.guards if guard and triggers & ~certain]
     if not doubtful:
@@ -198,11 +272,10 @@ def one_lane(expr: Expr, labels: Mapping[Axis, str]) -> Expr:
         if expr.axes and expr not in done:
             if expr.value is not None:
                 index = tuple(axis.index(labels[axis]) for axis in expr.axes)
-                done[expr] = constant(expr.value[index], is_duration=expr.is_duration)
+                done[expr] = constant(expr.value[index], (), expr.is_duration, expr.detail)
             else:
                 guards = frozenset((triggers, guard and narrow(guard)) for triggers, guard in expr.guards)
-                traits = {"moves": expr.moves, "changes": expr.changes, "guards": guards}
-                done[expr] = derive(expr.op, *map(narrow, expr.inputs), detail=expr.detail, **traits)
+                done[expr] = rebuilt(expr, map(narrow, expr.inputs), guards=guards)
         return done.get(expr, expr)
 
     return narrow(expr)

@@ -53,6 +53,7 @@ class Lowering:
                 self._placed[key] = self._evaluate(x, domain, axes)
             elif domain & ~own_domain:
                 self._placed[key] = self._resample(Op.HOLD, x, own_domain, domain, axes)
+                self._placed[key].meaning = x, axes
             else:
                 self._placed[key] = self._resample(Op.SELECT, x, own_domain, domain, axes)
         return self._placed[key]
@@ -82,7 +83,9 @@ class Lowering:
             else self.place(operand, domain, axes)
             for operand in x.inputs
         ]
-        return self._node(x.op, operands, domain, lanes, x.detail)
+        node = self._node(x.op, operands, domain, lanes, x.detail)
+        node.meaning = x, axes
+        return node
 
     def _resample(self, op: Op, x: Expr, source_domain: int, domain: int, axes: Axes) -> Node:
         source = self.place(x, source_domain, axes)
@@ -95,6 +98,7 @@ class Lowering:
             series = self.place(history.inputs[0], history.moves, axes)
             self._placed[history, axes] = self._node(Op.HISTORY, [series], history.moves, lane_count(axes), 0)
         node = self._placed[history, axes]
+        node.meaning = history, axes
         window = next(operand.value for operand in reader.inputs if operand.value is not None)
         node.detail = max(node.detail, 1 << (int(window.max()) + HISTORY_SLACK).bit_length())
         return node
@@ -114,7 +118,7 @@ class Lowering:
             exports = [self._export(self.place(operand, x.moves, axes), x.moves) for operand in x.inputs]
             ports = tuple(export.detail + lane for export in exports for lane in range(export.lanes))
             phase = max(export.phase for export in exports) + 1
-            self._exchanges[phase - 1].append(Exchange(x.detail, x.moves, ports, tuple(results)))
+            self._exchanges[phase - 1].append(Exchange(x.detail, x.moves, ports, tuple(results), (x, axes)))
         self._ports[x, axes] = results[0], phase
         return results[0], phase
 
@@ -151,7 +155,7 @@ class Lowering:
         inputs = [self._through_port(node) if node.task and node.phase < phase else node for node in inputs]
         node = Node(op, tuple(inputs), domain, lanes, detail, phase)
         tasks = list(dict.fromkeys(source.task for source in inputs if source.task))
-        if tasks or node.state_words:
+        if tasks or node.has_memory:
             task = max(tasks, key=lambda task: len(task.nodes), default=Task([]))
             for member in (node, *(member for other in tasks if other is not task for member in other.nodes)):
                 member.task = task
@@ -165,19 +169,12 @@ def _own_domain(x: Expr, wanted: int) -> int:
         return _own_domain(x.inputs[0], wanted)
     if x.op is Form.CONSTANT:
         return wanted
-    if _remembers(x):
+    if x.remembers:
         return x.moves | wanted if x.changes == EVERY_STEP else x.moves
     if not wanted & ~x.changes:
         return wanted
     # Plain arithmetic can follow its reader, which spares it the steps that nobody looks at.
-    is_arithmetic = isinstance(x.op, Primitive) and "step" not in x.op.parameters
-    return wanted if is_arithmetic and wanted & x.changes and x.changes & ~wanted else x.changes
-
-
-def _remembers(x: Expr) -> bool:
-    return isinstance(x.op, Primitive) and (
-        "state" in x.op.parameters or any(operand.op is Form.HISTORY for operand in x.inputs)
-    )
+    return wanted if x.is_arithmetic and wanted & x.changes and x.changes & ~wanted else x.changes
 
 
 def _at_rest(x: Expr, axes: Axes) -> NDArray[np.float64]:
@@ -189,9 +186,7 @@ def _at_rest(x: Expr, axes: Axes) -> NDArray[np.float64]:
             if x.op is Form.CONSTANT:
                 known[x] = lane_values(x, axes if x.axes else ())
             elif (
-                isinstance(x.op, Primitive)
-                and len(x.op.operands) == len(x.op.parameters)
-                and not _remembers(x)
+                isinstance(x.op, Primitive) and len(x.op.operands) == len(x.op.parameters) and not x.remembers
             ):
                 known[x] = evaluate(x.op, [value(operand) for operand in x.inputs])
             else:

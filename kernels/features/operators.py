@@ -13,8 +13,14 @@ add = partial(apply, arithmetic.add)
 subtract = partial(apply, arithmetic.subtract)
 multiply = partial(apply, arithmetic.multiply)
 divide = partial(apply, arithmetic.divide)
-less = partial(apply, arithmetic.less)
-equal = partial(apply, arithmetic.equal)
+
+
+def less(x: Expr, y: Expr) -> Expr:
+    return apply(arithmetic.less_exactly if x.timelike or y.timelike else arithmetic.less, x, y)
+
+
+def equal(x: Expr, y: Expr) -> Expr:
+    return apply(arithmetic.equal_exactly if x.timelike or y.timelike else arithmetic.equal, x, y)
 
 
 def floor_divide(x: Expr, y: Expr) -> Expr:

@@ -5,6 +5,7 @@ are independent, so the GPU runs them side by side. Tasks run in phases, and pas
 ones through ports. Between phases come the exchanges: models, and operations across symbols.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -13,8 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.features.exchanges import CrossSection, ModelScores, OtherSymbol
+from warptape.kernels.features.expression import Axis, Expr
+from warptape.kernels.features.intervals import BarLength
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.primitives.portable import Primitive
+from warptape.kernels.primitives.timed import ITEM_WORDS
 
 LANES_PER_HISTORY = 128
 """A grid's lanes share a series' history in groups of this many: one block of GPU threads."""
@@ -49,6 +53,12 @@ class Node:
     """The owner of the state that it depends on. Without one, any task may recompute it."""
     state_offset: int = 0
     buffer_offset: int = 0
+    meaning: tuple[Expr, tuple[Axis, ...]] | None = field(default=None, repr=False)
+    """If it has memory: the expression that it computes or holds, and the grid that its lanes are."""
+
+    @property
+    def has_memory(self) -> bool:
+        return self.op.remembers if isinstance(self.op, Primitive) else self.op in (Op.HISTORY, Op.HOLD)
 
     @property
     def lanes_per_copy(self) -> int:
@@ -89,6 +99,7 @@ class Exchange:
     triggers: int
     input_ports: tuple[int, ...]
     result_ports: tuple[int, ...]
+    meaning: tuple[Expr, tuple[Axis, ...]] = field(compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,8 @@ class Output:
     schema: RowSchema
     triggers: int
     conflate_ns: int
+    features: Mapping[str, Expr]
+    """By the names that the user gave them."""
 
 
 @dataclass(frozen=True)
@@ -113,14 +126,18 @@ class Program:
     book_queries: NDArray[np.float64]
     initial_state: NDArray[np.float64]
     """All that the features remember about one instrument, before its first event."""
-    bar_lengths_ns: tuple[int, ...]
+    bar_lengths: tuple[BarLength, ...]
+    open_bars_max: int
     fingerprint: str
     """Programs with the same fingerprint can use each other's state."""
 
-    def triggers_used(self) -> int:
-        mask = 0
-        for phase in self.phases:
-            for task in phase.tasks:
-                for node in task.nodes:
-                    mask |= node.domain
-        return mask
+    @property
+    def pool_words_per_step(self) -> int:
+        return sum(
+            node.lanes * ITEM_WORDS[node.op] for node in nodes_of(self.phases) if node.op in ITEM_WORDS
+        )
+
+
+def nodes_of(phases: Iterable[Phase]) -> list[Node]:
+    """One without state is listed for each task that computes it."""
+    return [node for phase in phases for task in phase.tasks for node in task.nodes]

@@ -8,7 +8,14 @@ from functools import cache
 from inspect import Parameter
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.builtins import NO_LOOKING_AHEAD, Setting, across_symbols, builtins, raw_inputs
+from warptape.kernels.features.builtins import (
+    NO_LOOKING_AHEAD,
+    Setting,
+    across_symbols,
+    builtins,
+    raw_inputs,
+    with_step,
+)
 from warptape.kernels.features.catalogue import Entry, catalogue
 from warptape.kernels.features.exchanges import OtherSymbol
 from warptape.kernels.features.expression import ArgumentError, Expr, lane_labels, one_lane
@@ -32,7 +39,7 @@ class LibraryScope:
         for entry in catalogue():
             for name in entry.names if entry.is_function else ():
                 self.functions.setdefault(name, []).append(entry)
-        self._values: dict[str, Value] = dict(raw_inputs(setting))
+        self._values: dict[str, Value] = dict(raw_inputs(setting.bar_triggers))
         self._builtins = builtins(setting)
 
     def look_up(self, name: str) -> Value:
@@ -69,8 +76,10 @@ class FeatureScope:
     formula such a name still means the built-in, and within a function so does the name of any input.
     """
 
-    def __init__(self, setting: Setting, features: Mapping[str, str], functions: Mapping[str, str]) -> None:
-        self.library = LibraryScope(setting)
+    def __init__(
+        self, library: LibraryScope, features: Mapping[str, str], functions: Mapping[str, str]
+    ) -> None:
+        self.library = library
         self.features = features
         self.functions: dict[str, Entry] = {}
         self.others: dict[str, Callable[[], Value]] = {}
@@ -156,6 +165,13 @@ class FeatureScope:
             raise WarptapeError(f"feature {name}: a duration is not a value")
         return parts
 
+    def names_read(self) -> list[str]:
+        """The features that formulas have asked for so far."""
+        return [name for name in self.features if name in self._values]
+
+    def all_columns(self) -> list[tuple[str, Expr]]:
+        return [column for name in (*self.features, *self.others) for column in self.columns(name).items()]
+
     def _feature(self, name: str) -> Value:
         if name not in self._values:
             formula = self.features.get(name, "")
@@ -201,6 +217,8 @@ def _bind(
         if len(arguments) < 2 or keywords or any(x.is_duration for x in arguments):
             raise ArgumentError(f"this takes two or more values; over a window, use rolling_{entry.name}")
         return signature.bind(*arguments)
+    if "step" in keywords and "step" not in parameters:
+        arguments, keywords = _hopping(arguments, keywords)
     named = [name for name, parameter in parameters.items() if parameter.kind is Parameter.KEYWORD_ONLY]
     leading = {name: x for name, x in zip(named, arguments, strict=False) if x.value is None}
     if leading and list(leading) != named:
@@ -219,6 +237,18 @@ def _bind(
     except (TypeError, FormulaError) as error:
         raise ArgumentError(str(error)) from None
     return bound
+
+
+def _hopping(arguments: list[Expr], keywords: dict[str, Expr]) -> tuple[list[Expr], dict[str, Expr]]:
+    """Any function takes `step`, which goes with its durations into whatever windows they make."""
+    others = {name: x for name, x in keywords.items() if name != "step"}
+    if not any(x.is_duration for x in (*arguments, *others.values())):
+        raise ArgumentError("step goes with a window of a duration, as in rolling_sum(size, '1d', step='1m')")
+
+    def hopping(x: Expr) -> Expr:
+        return with_step(x, keywords["step"]) if x.is_duration else x
+
+    return list(map(hopping, arguments)), {name: hopping(x) for name, x in others.items()}
 
 
 _SIGNATURE_HINT = "write a new name and its parameters, as in 'momentum(x, n=10)'"

@@ -10,20 +10,42 @@ from warptape.kernels.records import SECOND_NS
 
 Trigger = Literal["event", "trade", "quote", "book", "bar"]
 
-_UNIT_NS = {"ms": SECOND_NS // 1000, "s": SECOND_NS, "m": 60 * SECOND_NS, "h": 3600 * SECOND_NS}
-_UNIT_NS |= {"sec": SECOND_NS, "min": _UNIT_NS["m"], "d": 24 * _UNIT_NS["h"]}
-_DURATION_MAX_NS = 3660 * _UNIT_NS["d"]
+HOUR_NS = 3600 * SECOND_NS
+DAY_NS = 24 * HOUR_NS
+WEEK_NS = 7 * DAY_NS
+MONTH_NS = 2_629_746 * SECOND_NS
+"""The mean month. A bar whose length is a multiple of it is that many months of the calendar."""
+
+_UNIT_NS = {"ms": SECOND_NS // 1000, "s": SECOND_NS, "m": 60 * SECOND_NS, "h": HOUR_NS}
+_UNIT_NS |= {"sec": SECOND_NS, "min": _UNIT_NS["m"], "d": DAY_NS}
+_UNIT_NS |= {"w": WEEK_NS}
+_DURATION_MAX_NS = 3660 * DAY_NS
 
 
 def duration_ns(text: str) -> int:
     """Read a duration such as '500ms', '30s', '5m', '1.5h' or '1d'."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([a-z]+)", text.strip())
     if not match or match[2] not in _UNIT_NS:
-        raise WarptapeError(f"{text!r} is not a duration: write a number and ms, s, m, h or d, as in '30s'")
+        raise WarptapeError(
+            f"{text!r} is not a duration: write a number and ms, s, m, h, d or w, as in '30s'"
+        )
     length_ns = round(float(match[1]) * _UNIT_NS[match[2]])
     if length_ns > _DURATION_MAX_NS:
         raise WarptapeError(f"the duration {text!r} is over the limit of 3660d")
     return length_ns
+
+
+def bar_length_ns(text: str) -> int:
+    """Read a duration, or a number of months such as '1mo'."""
+    months = re.fullmatch(r"(\d\d?) ?mo", text.strip())
+    return int(months[1]) * MONTH_NS if months else duration_ns(text)
+
+
+def length_text(length_ns: int) -> str:
+    """As `bar_length_ns` reads it."""
+    units = {"mo": MONTH_NS, "w": WEEK_NS, "d": DAY_NS, "s": SECOND_NS}
+    whole = (f"{length_ns // unit_ns}{unit}" for unit, unit_ns in units.items() if not length_ns % unit_ns)
+    return next(whole, f"{length_ns / 1e6:f}ms")
 
 
 @dataclass(frozen=True)
@@ -73,3 +95,7 @@ class FeatureSet:
     """The exchange whose time zone, hours and holidays apply, except to crypto and forex."""
     book_levels_max: int = 131_072
     """Levels kept on each side of a book."""
+    bar_origin: Literal["epoch", "open"] = "epoch"
+    """Where bars shorter than a day are counted from: 1970 UTC, or each session's regular open."""
+    window_bytes_max: int = 64 << 20
+    """For one window of a duration, of one instrument."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from warptape.kernels.addresses import address_of
 from warptape.kernels.backend import SMALLER_BATCH, Backend, Block, RunExchanges, plain_memory
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.program import Op, Phase, Program
+from warptape.kernels.features.program import Op, Phase, Program, nodes_of
 from warptape.kernels.gpu.launching import (
     BATCH,
     BOOKS,
@@ -38,6 +38,8 @@ PART_BYTES_MIN = 8 << 20
 
 
 class GpuBackend(Backend):
+    POOL_SHARE = 1 / 128
+
     def __init__(
         self,
         program: Program,
@@ -68,7 +70,7 @@ class GpuBackend(Backend):
         self._batch = _record(
             BATCH,
             {name: cuda.address(array) for name, array in self._arrays.items()}
-            | {"state": self.state_address, "steps_max": steps_max}
+            | {"steps_max": steps_max}
             | {"port_count": program.port_count, "query_count": len(program.book_queries)},
         )
         self._result_addresses = self._batch["results"][0]
@@ -83,15 +85,15 @@ class GpuBackend(Backend):
         addresses = {name: address_of(array) for name, array in self._launcher_arrays.items()}
         self._launcher = _record(LAUNCHER, cuda.driver | addresses | {"starts": self._batch["starts"][0]})
         self._launcher_address = address_of(self._launcher)
+        self._point_at_state()
 
     def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
         if self._memory == "plain":
             return plain_memory(size_bytes)
         return self._cuda.host_memory(size_bytes, is_unified=self._memory == "unified")
 
-    def admit(self, instrument_count: int) -> None:
-        super().admit(instrument_count)
-        self._batch["state"] = self.state_address
+    def _point_at_state(self) -> None:
+        self._batch["state"], self._batch["pool"] = self.state_address, self.pool.address
 
     def open_book(self, instrument: int) -> None:
         super().open_book(instrument)
@@ -113,6 +115,7 @@ class GpuBackend(Backend):
         meanwhile: Callable[[], None] | None = None,
         keeps_steps: bool = False,
     ) -> None:
+        self._make_room(count)
         launcher, total_bytes = self._launcher_address, 0
         for _, size_bytes in results:
             total_bytes += size_bytes
@@ -206,6 +209,7 @@ class GpuBackend(Backend):
             "books": self.book_addresses,
             "queries": self._uploaded(self.program.book_queries),
             "book_faults": self.book_faults,
+            "overflows": self._overflows,
         }
 
     def _like(self, array: NDArray[Any]) -> Any:
@@ -241,7 +245,7 @@ class GpuBackend(Backend):
 
 
 def _is_all_grids(program: Program, output: int) -> bool:
-    nodes = (node for phase in program.phases for task in phase.tasks for node in task.nodes)
+    nodes = nodes_of(program.phases)
     return all(
         node.lanes >= WARP_THREADS for node in nodes if node.op is Op.WRITE and node.detail[0] == output
     )

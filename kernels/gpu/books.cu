@@ -11,7 +11,7 @@ extern "C" __global__ void run_books(const __grid_constant__ Batch batch) {
       Entry* run = Warp::stage(batch.entries + start, count);
       for (int index = 0; index < count && Warp::member() == 0; ++index) {
         Step& step = run[index].step;
-        if (step.moves & (BOOK_LEVEL | BOOK_MESSAGE)) {
+        if (step.marks & OF_LEVEL) {
           const int faults = apply_level(book, step);
           if (step.moves & BOOK_MESSAGE) {
             batch.entries[start + index].step = step;

@@ -17,7 +17,7 @@ PREFETCH_STEPS, STEP_BYTES = 32, STEP.itemsize
 
 _ARRIVED = ("arrived_steps", "arrived_rows", "arrived_places", "arrived_starts")
 _GROUPED = ("entries", "starts")
-_SHARED = ("state", "ports", "constants", "books", "queries", "book_faults")
+_SHARED = ("state", "pool", "ports", "constants", "books", "queries", "book_faults", "overflows")
 _COUNTS = ("step_count", "group_count", "steps_max", "port_count", "query_count")
 BATCH = np.dtype(
     [

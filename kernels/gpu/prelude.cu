@@ -7,7 +7,8 @@ struct __align__(16) Step {
   long long ts;
   int instrument;
   unsigned moves, local_s;
-  int session;
+  unsigned short session;
+  unsigned char marks, place;
   double values[5];
 };
 
@@ -29,11 +30,13 @@ struct Batch {
   int* starts;
 
   double* state;
+  double* pool;
   double* ports;
   double* constants;
   double** books;
   double* queries;
   unsigned char* book_faults;  // on the host, in order of arrival
+  unsigned char* overflows;    // on the host: whether any row has a window that overflowed, then each row
   long long step_count, group_count, steps_max, port_count, query_count;
   void* results[OUTPUTS_MAX];
 };
@@ -43,12 +46,41 @@ struct History {
   long long mask, pushed;
 };
 
+struct Queue {
+  double *state, *buffer;
+  long long buffer_words;
+  double* pool;
+  long long item_words;
+  __device__ Queue(double* state, double* buffer, long long buffer_words, double* pool, long long item_words)
+      : state(state), buffer(buffer), buffer_words(buffer_words), pool(pool), item_words(item_words) {}
+};
+
 template <int N>
 struct Floats {
   double item[N];
 };
 
 __device__ __forceinline__ double* at(double* pointer, long long offset) { return pointer + offset; }
+
+__device__ __forceinline__ double instant_of(long long ts) { return __longlong_as_double(ts); }
+__device__ __forceinline__ long long time_of(double instant) { return __double_as_longlong(instant); }
+
+__device__ __forceinline__ long long thread_id() { return threadIdx.x * 33 / 32 + blockIdx.x * 7 + blockIdx.y * 5; }
+
+// The fence puts a block's last writes before the word that hands it to another thread.
+__device__ __forceinline__ double swap_atomically(double* words, long long index, double value) {
+  __threadfence();
+  return __longlong_as_double(atomicExch((unsigned long long*)words + index, __double_as_longlong(value)));
+}
+
+__device__ __forceinline__ double add_atomically(double* words, long long index, double value) {
+  return atomicAdd(words + index, value);
+}
+
+__device__ __forceinline__ void report_overflow(const Batch& batch, const Entry& entry) {
+  for (int output = 0; output < OUTPUT_COUNT; ++output)
+    if (entry.rows[output] >= 0) batch.overflows[0] = batch.overflows[1 + output * batch.steps_max + entry.rows[output]] = 1;
+}
 
 // Copy between ranges that may overlap. Loading a run before storing it overlaps the loads' latencies.
 __device__ void move(double* target, const double* source, long long count) {

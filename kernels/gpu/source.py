@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 
 from warptape.kernels.features import triggers
 from warptape.kernels.features.compiler import OUTPUTS_MAX
-from warptape.kernels.features.program import HISTORY_SLACK, LANES_PER_HISTORY, Phase, Program
+from warptape.kernels.features.program import HISTORY_SLACK, LANES_PER_HISTORY, Phase, Program, nodes_of
 from warptape.kernels.gpu.tasks import Shape, TaskSource
 from warptape.kernels.gpu.translate import literal, translate
-from warptape.kernels.primitives import book, windows
+from warptape.kernels.primitives import book, timed, windows
 from warptape.kernels.primitives.portable import Primitive
+from warptape.kernels.records import OF_LEVEL
 
 BLOCK_THREADS = LANES_PER_HISTORY
 WARP_THREADS = 32
@@ -34,7 +35,7 @@ _DEFINITIONS = {
     "HISTORY_SLACK": HISTORY_SLACK,
     "OUTPUTS_MAX": OUTPUTS_MAX,
     "QUOTE_BOOK_WORDS": book.QUOTE_BOOK_WORDS,
-    "BOOK_LEVEL": triggers.BOOK_LEVEL,
+    "OF_LEVEL": OF_LEVEL,
     "BOOK_MESSAGE": triggers.BOOK_MESSAGE,
 }
 
@@ -91,9 +92,8 @@ class ProgramSource:
         self._program = program
         self._constants: dict[bytes, int] = {}
         self._constant_words = 0
-        nodes = (node for phase in program.phases for task in phase.tasks for node in task.nodes)
-        primitives = [node.op.function for node in nodes if isinstance(node.op, Primitive)]
-        shared = [book.apply_level, book.answer_queries, windows.push, *primitives]
+        primitives = [node.op.function for node in nodes_of(program.phases) if isinstance(node.op, Primitive)]
+        shared = [book.apply_level, book.answer_queries, windows.push, timed.has_overflowed, *primitives]
         phases = [self._phase(number, phase) for number, phase in enumerate(program.phases)]
         fixed = fixed_source(shared, "grouping.cu", "books.cu", output_count=len(program.outputs))
         self.text = "\n".join([fixed, *phases, "}"])

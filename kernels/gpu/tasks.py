@@ -76,6 +76,7 @@ class TaskSource:
                 return self._write(inputs[0], *node.detail)
         assert isinstance(node.op, Primitive)
         arguments = dict(zip(node.op.operands, inputs, strict=True), state=f"{name}_state", step="step")
+        arguments["pool"] = "batch.pool"
         if "table" in node.op.parameters:
             table = node.detail.values
             arguments |= {"table": f"batch.constants + {self._pool(table)}", "size": literal(len(table))}
@@ -83,9 +84,12 @@ class TaskSource:
             arguments |= {"buffer": self._buffer(node), "size": self._named(node.buffer_words)}
         else:
             arguments["size"] = literal(node.detail)
-        return (
+        call = (
             f"{name} = warptape::{node.op.name}({', '.join(arguments[key] for key in node.op.parameters)});"
         )
+        if "pool" in node.op.parameters:
+            return f"{call}\nif (has_overflowed({name}_state)) report_overflow(batch, *entry);"
+        return call
 
     def _write(self, value: str, output: int, column: int) -> str:
         schema = self._program.outputs[output].schema

@@ -15,6 +15,7 @@ _TYPES = {
     "None": "void",
     "Pointer": "double*",
     "History": "History",
+    "Queue": "const Queue&",
     "Step": "Step&",
 }
 _CALLS = {"abs": "::fabs", "float": "double", "int": "(long long)"}

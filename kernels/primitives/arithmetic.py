@@ -107,6 +107,16 @@ def equal(x: float, y: float) -> float:
 
 
 @primitive()
+def less_exactly(x: float, y: float) -> float:
+    return truth(x < y, x, y)
+
+
+@primitive()
+def equal_exactly(x: float, y: float) -> float:
+    return truth(x == y, x, y)
+
+
+@primitive()
 def where(condition: float, x: float, y: float) -> float:
     return nan if math.isnan(condition) else (x if condition != 0.0 else y)
 

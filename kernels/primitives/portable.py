@@ -21,6 +21,7 @@ from warptape.kernels.jit import subroutine
 Function = TypeVar("Function", bound=Callable[..., Any])
 Step = Any
 """One STEP record."""
+_FILLED = ("state", "buffer", "pool", "table", "step", "size")
 
 
 class Pointer(Protocol):
@@ -38,6 +39,16 @@ class History(NamedTuple):
     pushed: int
 
 
+class Queue(NamedTuple):
+    """The parts of a queue from `queues.py`. Its sizes are powers of two."""
+
+    state: Pointer
+    buffer: Pointer
+    buffer_words: int
+    pool: Pointer
+    item_words: int
+
+
 def portable(function: Function) -> Function:
     compiled: Function = subroutine(function)
     return compiled
@@ -47,7 +58,9 @@ def callees(function: Any) -> dict[str, Any]:
     """The portable functions that a portable function calls, by name."""
     plain = function.py_func
     used = {name: plain.__globals__.get(name) for name in plain.__code__.co_names}
-    return {name: value for name, value in used.items() if hasattr(value, "py_func")}
+    return {
+        name: value for name, value in used.items() if hasattr(value, "py_func") and value not in PER_DEVICE
+    }
 
 
 @cache
@@ -63,6 +76,7 @@ class Primitive:
 
     `state`   a few floats that last from step to step, and live in registers on the GPU
     `buffer`  `size` floats that last too, and start as zeros
+    `pool`    memory that all instruments share, for a window whose length is not fixed
     `table`   `size` constants
     `step`    the STEP record
     `size`    an integer fixed at compile time
@@ -81,7 +95,11 @@ class Primitive:
 
     @property
     def operands(self) -> list[str]:
-        return [name for name in self.parameters if name not in ("state", "buffer", "table", "step", "size")]
+        return [name for name in self.parameters if name not in _FILLED]
+
+    @property
+    def remembers(self) -> bool:
+        return "state" in self.parameters or "buffer" in self.parameters
 
 
 def primitive(*initial_state: float) -> Callable[[Callable[..., Any]], Primitive]:
@@ -109,3 +127,41 @@ def move(_context: Any, target: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memmove(builder, args[0], args[1], args[2], itemsize=8, align=8)
 
     return numba.void(target, source, numba.int64), generate
+
+
+@intrinsic
+def instant_of(_context: Any, ts: Any) -> Any:
+    """An instant is the float with a time's bits: nothing is rounded, and the order is kept."""
+    return numba.float64(numba.int64), lambda context, builder, signature, args: builder.bitcast(
+        args[0], context.get_value_type(numba.float64)
+    )
+
+
+@intrinsic
+def time_of(_context: Any, instant: Any) -> Any:
+    return numba.int64(numba.float64), lambda context, builder, signature, args: builder.bitcast(
+        args[0], context.get_value_type(numba.int64)
+    )
+
+
+# On the CPU one thread has the pool to itself. prelude.cu has the GPU's versions of these three.
+
+
+@subroutine
+def thread_id() -> int:
+    return 0
+
+
+@subroutine
+def swap_atomically(words: Pointer, index: int, value: float) -> float:
+    earlier = words[index]
+    words[index] = value
+    return earlier
+
+
+@subroutine
+def add_atomically(words: Pointer, index: int, value: float) -> float:
+    return float(swap_atomically(words, index, words[index] + value))
+
+
+PER_DEVICE = (thread_id, swap_atomically, add_atomically)

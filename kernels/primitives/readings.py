@@ -1,7 +1,10 @@
 """What a feature can read from the step itself."""
 
-from warptape.kernels.primitives.portable import Step, primitive
-from warptape.kernels.primitives.timed import BUCKETS_IN_DURATION
+from math import nan
+
+from warptape.kernels.features.triggers import BAR_END
+from warptape.kernels.primitives.portable import Pointer, Step, instant_of, primitive, time_of
+from warptape.kernels.records import LATENESS_NS, NO_PLACE, OF_BAR, OVERTAKEN
 
 
 @primitive()
@@ -31,10 +34,33 @@ def microseconds(step: Step) -> float:
 
 
 @primitive()
-def bucket(step: Step, duration_ns: float) -> float:
-    """The number of the sixtieth of a duration that the step is in."""
-    length_ns = int(duration_ns)
-    whole = step.ts // length_ns
-    return float(
-        whole * BUCKETS_IN_DURATION + (step.ts - whole * length_ns) * BUCKETS_IN_DURATION // length_ns
-    )
+def event_instant(step: Step) -> float:
+    """A bar stands at its last nanosecond, so that its windows of ticks are [end - d, end)."""
+    return instant_of(step.ts - 1 if step.marks & OF_BAR else step.ts)
+
+
+@primitive()
+def latest_instant(step: Step) -> float:
+    """The instrument's greatest time so far."""
+    return instant_of(step.ts - 1 if step.marks & OF_BAR else step.ts + int(step.values[LATENESS_NS]))
+
+
+@primitive()
+def window_start(instant: float, duration_ns: float) -> float:
+    ts = time_of(instant) - int(duration_ns)
+    return instant_of(ts if ts > 0 else 0)
+
+
+@primitive()
+def hop_end(instant: float, hop_ns: float) -> float:
+    return instant_of((time_of(instant) // int(hop_ns) + 1) * int(hop_ns))
+
+
+@primitive()
+def as_of_end(buffer: Pointer, step: Step, x: float, length_index: float) -> float:
+    """x; but when a bar closes after later events, x as it stood at the bar's end."""
+    if step.moves & BAR_END and step.values[0] == length_index:
+        buffer[step.place] = x
+    if step.marks & OVERTAKEN:
+        return nan if step.place == NO_PLACE else buffer[step.place]
+    return x

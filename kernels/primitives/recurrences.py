@@ -1,4 +1,7 @@
-"""Operations that carry a little state. Given null, they do not step, and hold their result."""
+"""Operations that carry a little state. Given null, they do not step, and hold their result.
+
+One with a period has no result in a new period until it steps.
+"""
 
 import math
 from math import inf, nan
@@ -40,7 +43,7 @@ def accumulate(state: Pointer, x: float, period: float) -> float:
         total = state[1] + x
         state[2] += (state[1] - total) + x if abs(state[1]) >= abs(x) else (x - total) + state[1]
         state[1] = total
-    return finite(state[1] + state[2])
+    return nan if period > state[0] else finite(state[1] + state[2])
 
 
 @primitive(-inf, nan)
@@ -50,7 +53,7 @@ def running_max(state: Pointer, x: float, period: float) -> float:
         if period > state[0] or x > state[1]:
             state[1] = x
         state[0] = period if period > state[0] else state[0]
-    return state[1]
+    return nan if period > state[0] else state[1]
 
 
 @primitive(nan)

@@ -1,117 +1,280 @@
-"""Windows of a duration: 60 epoch-aligned buckets and the current one.
+"""Windows of a duration. Each holds the values after its `start`, in a queue with an item for each instant.
 
-They are also run on steps that bring no value (x is null), so that old buckets expire. Nothing is
-ever subtracted: the closed buckets are summed up again when they change, so there is no drift.
-state[0] is the current bucket, which never goes back.
+They are also run on steps that bring no value (x is null), so that old items leave. A window that would
+pass `words_max` loses its oldest items early, and is null until they would have left anyway.
 """
 
 import math
-from math import inf, nan
+from math import nan
 
 from warptape.kernels.primitives.arithmetic import finite
-from warptape.kernels.primitives.portable import Pointer, at, portable, primitive
+from warptape.kernels.primitives.portable import Pointer, Queue, portable, primitive
+from warptape.kernels.primitives.queues import (
+    COUNT,
+    NEWEST,
+    OLDEST,
+    QUEUE_WORDS,
+    count_until,
+    drop_oldest,
+    item,
+    item_at,
+    shrink,
+    splice,
+)
+from warptape.kernels.primitives.windows import is_worn
 
-BUCKETS_IN_DURATION = 60
-BUCKETS = BUCKETS_IN_DURATION + 1
-MOMENT_WORDS = 5  # count, means of x and y, and centred sums of xx and xy
-BEFORE_TIME = -float(BUCKETS)
+# Words of every window's state, after its queue's.
+START = QUEUE_WORDS  # it never goes back
+LEFT = QUEUE_WORDS + 1  # the latest instant that has left
+OWN = QUEUE_WORDS + 2
+EMPTY = (0.0,) * OWN
+
+VALUE = 1
+VALUE_WORDS = 2
 
 
 @portable
-def slide(state: Pointer, buffer: Pointer, bucket: float, words: int, empty: float) -> bool:
-    """Move the window on to `bucket`, emptying those that it opens. Returns whether it moved."""
-    if bucket <= state[0]:
+def must_drop(window: Queue, start: float, words_max: float) -> bool:
+    state = window.state
+    state[START] = start if start > state[START] else state[START]
+    return state[COUNT] > 0.0 and (
+        state[OLDEST] <= state[START] or state[COUNT] * window.item_words >= words_max
+    )
+
+
+@portable
+def drop(window: Queue) -> None:
+    state = window.state
+    state[LEFT] = state[OLDEST] if state[OLDEST] > state[LEFT] else state[LEFT]
+    drop_oldest(window, 1)
+
+
+@portable
+def has_overflowed(state: Pointer) -> bool:
+    return state[LEFT] > state[START]
+
+
+@primitive(*EMPTY, nan)
+def timed_lag(
+    state: Pointer,
+    buffer: Pointer,
+    size: int,
+    pool: Pointer,
+    x: float,
+    now: float,
+    start: float,
+    words_max: float,
+) -> float:
+    """The last value at or before the start."""
+    window = Queue(state, buffer, size, pool, VALUE_WORDS)
+    if not math.isnan(x):
+        item_at(window, now)[VALUE] = x
+    while must_drop(window, start, words_max):
+        state[OWN] = item(window, 0)[VALUE] if state[OLDEST] >= state[LEFT] else state[OWN]
+        drop(window)
+    shrink(window)
+    return nan if has_overflowed(state) else state[OWN]
+
+
+@primitive(*EMPTY)
+def timed_max(
+    state: Pointer,
+    buffer: Pointer,
+    size: int,
+    pool: Pointer,
+    x: float,
+    now: float,
+    start: float,
+    words_max: float,
+) -> float:
+    """Only values that are above all later ones are kept, so the oldest is the greatest."""
+    window = Queue(state, buffer, size, pool, VALUE_WORDS)
+    if not math.isnan(x):
+        stop = count_until(window, now)
+        rival = stop - 1 if stop > 0 and item(window, stop - 1)[0] == now else stop
+        if rival == state[COUNT] or item(window, rival)[VALUE] < x:
+            first = stop
+            while first > 0 and item(window, first - 1)[VALUE] <= x:
+                first -= 1
+            splice(window, first, stop, now)[VALUE] = x
+    while must_drop(window, start, words_max):
+        drop(window)
+    shrink(window)
+    return item(window, 0)[VALUE] if state[COUNT] > 0.0 and not has_overflowed(state) else nan
+
+
+TOTAL, ROUNDING, MAGNITUDES, WEAR = range(OWN, OWN + 4)
+SUM_WEAR_MAX = 1e12
+"""A sum keeps its rounding errors, so it is rebuilt only when an outlier, or all but zeros, has left."""
+
+
+@portable
+def tally_value(state: Pointer, x: float, sign: float) -> None:
+    total = state[TOTAL] + sign * x
+    taken = total - state[TOTAL]
+    state[ROUNDING] += (state[TOTAL] - (total - taken)) + (sign * x - taken)
+    state[TOTAL] = total
+    state[WEAR] += state[MAGNITUDES]
+    state[MAGNITUDES] += sign * abs(x)
+
+
+@primitive(*EMPTY, 0.0, 0.0, 0.0, 0.0)
+def timed_sum(
+    state: Pointer,
+    buffer: Pointer,
+    size: int,
+    pool: Pointer,
+    x: float,
+    now: float,
+    start: float,
+    words_max: float,
+) -> float:
+    window = Queue(state, buffer, size, pool, VALUE_WORDS)
+    if not math.isnan(x):
+        own = item_at(window, now)
+        if own[VALUE] != 0.0:
+            tally_value(state, own[VALUE], -1.0)
+        own[VALUE] += x
+        tally_value(state, own[VALUE], 1.0)
+    while must_drop(window, start, words_max):
+        tally_value(state, item(window, 0)[VALUE], -1.0)
+        drop(window)
+    shrink(window)
+    if not state[WEAR] <= SUM_WEAR_MAX * finite(state[MAGNITUDES]):
+        state[TOTAL], state[ROUNDING], state[MAGNITUDES], state[WEAR] = 0.0, 0.0, 0.0, 0.0
+        for index in range(int(state[COUNT])):
+            tally_value(state, item(window, index)[VALUE], 1.0)
+    has_begun = state[NEWEST] > 0.0
+    return finite(state[TOTAL] + state[ROUNDING]) if has_begun and not has_overflowed(state) else nan
+
+
+# An item of moments: its count, then the mean and centred squares of x. One of pairs goes on with those of y,
+# and their centred products.
+ITEM_COUNT, ITEM_X, ITEM_Y, ITEM_PRODUCTS = 1, 2, 4, 6
+MOMENT_WORDS, PAIR_WORDS = 4, 8
+# The window's sums. Those of x and y are each taken around an origin, as in `windows.moments`.
+VALUES, X, Y, PRODUCTS = OWN, OWN + 1, OWN + 5, OWN + 9
+ORIGIN, OFFSETS, SQUARES, SQUARES_WEAR = range(4)
+
+
+@portable
+def add_to_item(own: Pointer, place: int, x: float) -> None:
+    """Welford's update, after the count has risen."""
+    gap = x - own[place]
+    own[place] += gap / own[ITEM_COUNT]
+    own[place + 1] += gap * (x - own[place])
+
+
+@portable
+def tally_series(state: Pointer, sums: int, own: Pointer, place: int, sign: float) -> float:
+    offset = own[place] - state[sums + ORIGIN]
+    squares = own[place + 1] + own[ITEM_COUNT] * offset * offset
+    state[sums + OFFSETS] += sign * own[ITEM_COUNT] * offset
+    state[sums + SQUARES_WEAR] += state[sums + SQUARES] + squares
+    state[sums + SQUARES] += sign * squares
+    return offset
+
+
+@portable
+def tally_item(window: Queue, own: Pointer, sign: float) -> None:
+    window.state[VALUES] += sign * own[ITEM_COUNT]
+    x_offset = tally_series(window.state, X, own, ITEM_X, sign)
+    if window.item_words == PAIR_WORDS:
+        y_offset = tally_series(window.state, Y, own, ITEM_Y, sign)
+        window.state[PRODUCTS] += sign * (own[ITEM_PRODUCTS] + own[ITEM_COUNT] * x_offset * y_offset)
+
+
+@portable
+def scatter(state: Pointer, sums: int) -> float:
+    return finite(state[sums + SQUARES] - state[sums + OFFSETS] * state[sums + OFFSETS] / state[VALUES])
+
+
+@portable
+def restart_series(state: Pointer, sums: int, origin: float) -> None:
+    state[sums + ORIGIN], state[sums + OFFSETS], state[sums + SQUARES] = origin, 0.0, 0.0
+    state[sums + SQUARES_WEAR] = 0.0
+
+
+@portable
+def slide_moments(window: Queue, x: float, y: float, now: float, start: float, words_max: float) -> bool:
+    """Returns whether the window has a result."""
+    state, has_pairs = window.state, window.item_words == PAIR_WORDS
+    if not (math.isnan(x) or math.isnan(y)):
+        own = item_at(window, now)
+        if own[ITEM_COUNT] > 0.0:
+            tally_item(window, own, -1.0)
+        own[ITEM_COUNT] += 1.0
+        x_gap = x - own[ITEM_X]
+        add_to_item(own, ITEM_X, x)
+        if has_pairs:
+            add_to_item(own, ITEM_Y, y)
+            own[ITEM_PRODUCTS] += x_gap * (y - own[ITEM_Y])
+        tally_item(window, own, 1.0)
+    while must_drop(window, start, words_max):
+        tally_item(window, item(window, 0), -1.0)
+        drop(window)
+    shrink(window)
+    count = int(state[COUNT])
+    if count == 0:
         return False
-    opened = int(bucket - state[0]) if bucket - state[0] < BUCKETS else BUCKETS
-    for age in range(opened):
-        for word in range(words):
-            buffer[(int(bucket) + BUCKETS - age) % BUCKETS * words + word] = empty
-    state[0] = bucket
-    return True
+    if is_worn(state[X + SQUARES_WEAR], scatter(state, X), state[COUNT]) or (
+        has_pairs and is_worn(state[Y + SQUARES_WEAR], scatter(state, Y), state[COUNT])
+    ):
+        state[VALUES] = 0.0
+        restart_series(state, X, item(window, count - 1)[ITEM_X])
+        if has_pairs:
+            restart_series(state, Y, item(window, count - 1)[ITEM_Y])
+            state[PRODUCTS] = 0.0
+        for index in range(count):
+            tally_item(window, item(window, index), 1.0)
+        state[X + SQUARES_WEAR] = 0.0
+        if has_pairs:
+            state[Y + SQUARES_WEAR] = 0.0
+    return not has_overflowed(state)
 
 
-@portable
-def fits(state: Pointer, x: float, bucket: float) -> bool:
-    return not math.isnan(x) and bucket > state[0] - BUCKETS
-
-
-@primitive(BEFORE_TIME, 0.0)
-def timed_sum(state: Pointer, buffer: Pointer, x: float, bucket: float) -> float:
-    closed_changed = slide(state, buffer, bucket, 1, 0.0)
-    current = int(state[0]) % BUCKETS
-    if fits(state, x, bucket):
-        buffer[int(bucket) % BUCKETS] += x
-        closed_changed |= bucket < state[0]
-    if closed_changed:
-        closed = 0.0
-        for slot in range(BUCKETS):
-            closed += buffer[slot] if slot != current else 0.0
-        state[1] = closed
-    return finite(state[1] + buffer[current])
-
-
-@primitive(BEFORE_TIME, -inf)
-def timed_max(state: Pointer, buffer: Pointer, x: float, bucket: float) -> float:
-    if slide(state, buffer, bucket, 1, -inf):
-        state[1] = -inf
-        for slot in range(BUCKETS):
-            state[1] = buffer[slot] if buffer[slot] > state[1] else state[1]
-    if fits(state, x, bucket) and x > buffer[int(bucket) % BUCKETS]:
-        buffer[int(bucket) % BUCKETS] = x
-        state[1] = x if x > state[1] else state[1]
-    return finite(state[1])
-
-
-@primitive(BEFORE_TIME, nan)
-def timed_lag(state: Pointer, buffer: Pointer, x: float, bucket: float) -> float:
-    """The last value in or before the oldest bucket, so that on bars it reaches back just the duration."""
-    if state[0] >= 0.0:
-        expired = int(bucket - state[0]) if bucket - state[0] < BUCKETS else BUCKETS
-        for age in range(expired):
-            last = buffer[(int(state[0]) + 1 + age) % BUCKETS]
-            state[1] = state[1] if math.isnan(last) else last
-    slide(state, buffer, bucket, 1, nan)
-    if fits(state, x, bucket):
-        buffer[int(bucket) % BUCKETS] = x
-    oldest = buffer[(int(state[0]) + 1) % BUCKETS]
-    return state[1] if math.isnan(oldest) else oldest
-
-
-@portable
-def merge(into: Pointer, other: Pointer) -> None:
-    """Combine two sets of moments (Chan, Golub and LeVeque)."""
-    if other[0] > 0.0:
-        share = other[0] / (into[0] + other[0])
-        x_gap, y_gap, weight = other[1] - into[1], other[2] - into[2], into[0] * share
-        into[0] += other[0]
-        into[1] += x_gap * share
-        into[2] += y_gap * share
-        into[3] += other[3] + x_gap * weight * x_gap
-        into[4] += other[4] + x_gap * weight * y_gap
-
-
-@primitive(BEFORE_TIME, *[0.0] * 2 * MOMENT_WORDS)
+@primitive(*EMPTY, *[0.0] * 5)
 def timed_moments(
-    state: Pointer, buffer: Pointer, x: float, y: float, bucket: float
-) -> tuple[float, float, float]:
-    """The mean and variance of x, and its covariance with y."""
-    closed, scratch = at(state, 1), at(state, 1 + MOMENT_WORDS)
-    closed_changed = slide(state, buffer, bucket, MOMENT_WORDS, 0.0)
-    current = int(state[0]) % BUCKETS
-    if fits(state, x + y, bucket):
-        scratch[0], scratch[1], scratch[2], scratch[3], scratch[4] = 1.0, x, y, 0.0, 0.0
-        merge(at(buffer, int(bucket) % BUCKETS * MOMENT_WORDS), scratch)
-        closed_changed |= bucket < state[0]
-    if closed_changed:
-        for word in range(MOMENT_WORDS):
-            closed[word] = 0.0
-        for slot in range(BUCKETS):
-            if slot != current:
-                merge(closed, at(buffer, slot * MOMENT_WORDS))
-    for word in range(MOMENT_WORDS):
-        scratch[word] = closed[word]
-    merge(scratch, at(buffer, current * MOMENT_WORDS))
-    count = scratch[0]
-    if count == 0.0:
-        return nan, nan, nan
-    return finite(scratch[1]), finite(scratch[3] / count), finite(scratch[4] / count)
+    state: Pointer,
+    buffer: Pointer,
+    size: int,
+    pool: Pointer,
+    x: float,
+    now: float,
+    start: float,
+    words_max: float,
+) -> tuple[float, float]:
+    """The mean and the variance."""
+    if not slide_moments(Queue(state, buffer, size, pool, MOMENT_WORDS), x, x, now, start, words_max):
+        return nan, nan
+    return finite(state[X + ORIGIN] + state[X + OFFSETS] / state[VALUES]), abs(scatter(state, X)) / state[
+        VALUES
+    ]
+
+
+@primitive(*EMPTY, *[0.0] * 10)
+def timed_covariance(
+    state: Pointer,
+    buffer: Pointer,
+    size: int,
+    pool: Pointer,
+    x: float,
+    y: float,
+    now: float,
+    start: float,
+    words_max: float,
+) -> float:
+    if not slide_moments(Queue(state, buffer, size, pool, PAIR_WORDS), x, y, now, start, words_max):
+        return nan
+    return finite(
+        (state[PRODUCTS] - state[X + OFFSETS] * state[Y + OFFSETS] / state[VALUES]) / state[VALUES] + 0.0
+    )
+
+
+ITEM_WORDS = {
+    timed_lag: VALUE_WORDS,
+    timed_max: VALUE_WORDS,
+    timed_sum: VALUE_WORDS,
+    timed_moments: MOMENT_WORDS,
+    timed_covariance: PAIR_WORDS,
+}

@@ -8,11 +8,12 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
+from warptape.research.annualising import bars_per_year
 from warptape.research.backtest.trader import FIELDS, Fill, Trader
 from warptape.research.grid import Value
-from warptape.research.history import History, read_formula
-from warptape.research.markets import bars_per_year, read_markets
-from warptape.research.signals import live_formulas
+from warptape.research.history import History
+from warptape.research.markets import read_markets
+from warptape.research.signals import live_formulas, position_and_its_features
 from warptape.research.strategy import POSITION, Strategy
 from warptape.research.sweep.account import sharpe
 
@@ -35,8 +36,8 @@ class Backtest:
 def run_backtest(history: History, strategy: Strategy, chosen: Mapping[str, Value]) -> Backtest:
     features, functions = live_formulas(history, strategy, chosen)
     history = replace(history, features=replace(history.features, functions=functions))
-    position = read_formula(history.scope(features), POSITION, "strategy")
-    markets, rules = read_markets(history, strategy, [position], FIELDS), strategy.backtest
+    named = position_and_its_features(history.scope(features))
+    markets, rules = read_markets(history, strategy, named, [named[POSITION]], FIELDS), strategy.backtest
     fills: list[Fill] = []
     traders = [Trader(market, np.nan_to_num(market.columns[:, 0]), strategy, fills) for market in markets]
 
@@ -66,7 +67,8 @@ def run_backtest(history: History, strategy: Strategy, chosen: Mapping[str, Valu
 
     drawdowns = np.maximum.accumulate(np.maximum(pnls, 0.0)) - pnls
     squares = np.square(np.diff(pnls, prepend=0.0)).sum()
-    ratio = float(sharpe(pnls[-1], squares, len(ts), bars_per_year(strategy, ts)))
+    yearly = strategy.bars_per_year or bars_per_year(ts, any(market.is_crypto for market in markets))
+    ratio = float(sharpe(pnls[-1], squares, len(ts), yearly))
     summary = {
         "pnl": float(pnls[-1]),
         "sharpe": None if math.isnan(ratio) else ratio,

@@ -42,7 +42,7 @@ def run_sets(job: Job, sets: Sets, device: Cpu | Gpu, advance: Callable[[int], o
     for ring, column in zip(rings, job.program.histories, strict=True):
         series = job.given[:, column][~np.isnan(job.given[:, column])]
         ring[: len(series)] = series
-    arrays = {"times": job.times, "prices": job.prices, "given": job.given, "rings": rings}
+    arrays = {"prices": job.prices, "given": job.given, "rings": rings}
     shared = {name: device.put(array) for name, array in arrays.items()}
     fields = {"width": job.given.shape[1], "ring_words": rings.shape[1]}
     fields |= {name: device.address(array) for name, array in shared.items()}

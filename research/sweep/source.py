@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from textwrap import indent
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
@@ -26,7 +26,7 @@ from warptape.research.sweep.stages import ALWAYS_FLOAT64, Program, Stage
 
 _NUMBERS = ("lanes", "start", "stop", "width", "stride", "ring_words")
 _ARRAYS = {
-    **dict.fromkeys(("times", "offsets"), "const long long"),
+    **{"offsets": "const long long"},
     **dict.fromkeys(("given", "earlier", "constants"), "const real"),
     **dict.fromkeys(("rings", "tiles", "states", "buffers"), "real"),
     **{"prices": "const double", "accounts": "double"},
@@ -35,10 +35,6 @@ LAUNCH = np.dtype([(name, "i8") for name in (*_NUMBERS, *_ARRAYS)])
 """Sizes and addresses. `constants`, `offsets`, `states` and `accounts` are words by lanes."""
 
 _CUDA_TYPES = """
-struct Step {{
-  long long ts;
-  __device__ Step(long long ts) : ts(ts) {{}}
-}};
 struct History {{
   real* ring;
   long long mask, pushed;
@@ -52,10 +48,6 @@ template <int N> struct Floats {{
 struct Launch {{ long long {fields}; }};
 __device__ __forceinline__ real* at(real* pointer, long long offset) {{ return pointer + offset; }}
 """
-
-
-class Step(NamedTuple):
-    ts: int
 
 
 def cuda_source(program: Program) -> str:
@@ -159,7 +151,7 @@ def _compile(body: str, functions: frozenset[tuple[str, str]], dtype: str) -> An
     namespace = {
         **{f"wide_{function.__name__}": _inlined(function, np.float64) for function in wide},
         **{function.__name__: _inlined(function, real) for function in narrow},
-        **{"real": real, "double": np.float64, "NULL_VALUE": math.nan, "History": History, "Step": Step},
+        **{"real": real, "double": np.float64, "NULL_VALUE": math.nan, "History": History},
         **{"reals_at": singles_at if dtype == "float32" else floats_at, "doubles_at": floats_at},
         **{"longs_at": longs_at, "launch_at": _launch_at, "at": at, "local_array": _local_array},
         "__name__": __name__,

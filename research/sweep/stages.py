@@ -17,10 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.builtins import extent_of
 from warptape.kernels.features.expression import LANES_MAX, Axis, Expr, Form, lane_count
 from warptape.kernels.gpu.translate import literal
 from warptape.kernels.primitives import arithmetic
 from warptape.kernels.primitives.portable import Primitive
+from warptape.kernels.primitives.timed import ITEM_WORDS
 from warptape.research.history import BAR_CLOSE
 from warptape.research.sweep.account import account
 
@@ -58,9 +60,11 @@ class Program:
     """The given columns whose past is read. Each is its own history, for all lanes at once."""
 
 
-def cut(position: Expr, axes: Sequence[Axis], dtype: str, shares: bool) -> tuple[Program, list[Expr]]:
-    """The program, and the expressions that it must be given."""
-    cutter = _Cutter(axes, dtype, shares)
+def cut(
+    position: Expr, axes: Sequence[Axis], dtype: str, shares: bool, ends_ts: Sequence[NDArray[np.int64]]
+) -> tuple[Program, list[Expr]]:
+    """The program, and the expressions that it must be given. The markets' `ends_ts` size its windows."""
+    cutter = _Cutter(axes, dtype, shares, ends_ts)
     last = cutter.stage(frozenset(axes))
     signal = cutter.value(last, position)
     last.loads |= {
@@ -72,7 +76,10 @@ def cut(position: Expr, axes: Sequence[Axis], dtype: str, shares: bool) -> tuple
 
 
 class _Cutter:
-    def __init__(self, axes: Sequence[Axis], dtype: str, shares: bool) -> None:
+    def __init__(
+        self, axes: Sequence[Axis], dtype: str, shares: bool, ends_ts: Sequence[NDArray[np.int64]]
+    ) -> None:
+        self._ends_ts = ends_ts
         self.stages: dict[frozenset[Axis], Stage] = {}
         self.given: dict[Expr, int] = {}
         self.histories: list[int] = []
@@ -126,17 +133,24 @@ class _Cutter:
         arguments = dict(zip(x.op.operands, operands, strict=True), size=str(x.detail))
         if "state" in x.op.parameters:
             arguments["state"] = _state(stage, x.op.initial_state)
+        if "pool" in x.op.parameters:  # its own buffer is made so long that it never needs one
+            arguments |= {"size": str(self._window_words(x)), "pool": "buffer"}
         if "buffer" in x.op.parameters:
-            arguments["buffer"] = _buffer(stage, x.detail)
-        if "step" in x.op.parameters:
-            arguments["step"] = _line(stage, f"Step({_load(stage, 'times[{bar}]')})")
-        if self._dtype == "float32" and {"step", "bucket"} & x.op.parameters.keys():
-            raise WarptapeError(
-                "strategy.dtype: float32 is too coarse for windows of a duration; use float64"
-            )
+            arguments["buffer"] = _buffer(stage, int(arguments["size"]))
         return _line(
             stage, f"{self.function(stage, x.op)}({', '.join(map(arguments.__getitem__, x.op.parameters))})"
         )
+
+    def _window_words(self, window: Expr) -> int:
+        if self._dtype == "float32":
+            raise WarptapeError(
+                "strategy.dtype: float32 is too coarse for windows of a duration; use float64"
+            )
+        assert isinstance(window.op, Primitive)
+        longest_ns, step_ns = extent_of(window)
+        counts = (np.arange(len(ts)) - np.searchsorted(ts, ts - longest_ns) for ts in self._ends_ts)
+        items = min(max((int(count.max()) for count in counts), default=0), longest_ns // step_ns) + 2
+        return ITEM_WORDS[window.op] << items.bit_length()
 
     def _history(self, stage: Stage, history: Expr, reader: Expr) -> str:
         series, window = history.inputs[0], next(y.value for y in reader.inputs if y.value is not None)
@@ -176,7 +190,7 @@ class _Cutter:
         )
 
     def _find_state(self, x: Expr) -> bool:
-        return not _is_given(x) and (_remembers(x) or any(map(self._has_state, x.inputs)))
+        return not _is_given(x) and (x.remembers or any(map(self._has_state, x.inputs)))
 
     def _on_grid(self, values: NDArray[Any], axes: Sequence[Axis]) -> NDArray[Any]:
         ordered = values.transpose([axes.index(axis) for axis in self._axes if axis in axes])
@@ -186,14 +200,8 @@ class _Cutter:
 def _is_given(x: Expr) -> bool:
     if x.op is Form.PICK:
         return _is_given(x.inputs[0])
-    has_own_pace = x.op in (Form.SAMPLE, Form.PULSE) or _remembers(x)
+    has_own_pace = x.op in (Form.SAMPLE, Form.PULSE) or x.remembers
     return not x.axes or x.op is Form.EXCHANGE or (has_own_pace and x.moves != BAR_CLOSE)
-
-
-def _remembers(x: Expr) -> bool:
-    return isinstance(x.op, Primitive) and (
-        bool(x.op.initial_state) or any(y.op is Form.HISTORY for y in x.inputs)
-    )
 
 
 def _line(stage: Stage, value: str) -> str:

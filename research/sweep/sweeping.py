@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numba
@@ -11,12 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.as_of import AsOf
+from warptape.research.annualising import bars_per_year
 from warptape.research.cluster import Cluster
 from warptape.research.grid import METRICS, SETS_MAX, Grid
 from warptape.research.history import History
-from warptape.research.markets import Market, bars_per_year, read_markets, unit_cost
+from warptape.research.markets import Market, read_markets, unit_cost
 from warptape.research.signals import swept_position
-from warptape.research.strategy import Strategy, WalkForward
+from warptape.research.strategy import POSITION, Strategy, WalkForward
 from warptape.research.sweep.account import Floats
 from warptape.research.sweep.devices import Cpu, Gpu
 from warptape.research.sweep.running import Job, Sets, run_sets
@@ -40,8 +43,10 @@ class Sweep:
         if not self.grid.values:
             raise WarptapeError("the grid is empty: list some parameters under [strategy.grid]")
         shares = device == "cpu" or self.grid.size >= GPU_SHARING_SETS_MIN
-        program, given = cut(*swept_position(history, strategy, self.grid), strategy.dtype, shares)
-        markets = read_markets(history, strategy, given, ("open", "close"))
+        features, axes = swept_position(history, strategy, self.grid)
+        cutting = partial(cut, AsOf(0).in_bar_rows(features[POSITION]), axes, strategy.dtype, shares)
+        markets = read_markets(history, strategy, features, cutting([])[1], ("open", "close"))
+        program, _ = cutting([market.ts for market in markets])
         if (rows := self.grid.size * len(markets) * max(self._folds, 1)) > SETS_MAX:
             raise WarptapeError(
                 f"sets, symbols and folds multiply to {rows:,} rows; the limit is {SETS_MAX:,}"
@@ -147,7 +152,7 @@ def _job(program: Program, market: Market, strategy: Strategy, cuts_ts: list[int
         given,
         edges,
         windows or [range(1)],
-        bars_per_year(strategy, market.ts),
+        strategy.bars_per_year or bars_per_year(market.ts, market.is_crypto),
         int(strategy.memory_budget),
     )
 

@@ -3,26 +3,44 @@
 from math import inf
 from typing import Any
 
-from warptape.kernels.addresses import ints_at
+from warptape.kernels.addresses import ints_at, row_at
+from warptape.kernels.features.intervals import IN_DAYS, IN_MONTHS
+from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS, WEEK_NS
 from warptape.kernels.features.triggers import BAR_CLASSES, BUILT_BAR, PASSED_BAR, TAKEN_BAR
-from warptape.kernels.jit import subroutine
-from warptape.kernels.records import ADDS_VOLUME, LATE, NO_TIME, SETS_HIGH_LOW, SETS_LAST, WARM_UP
+from warptape.kernels.jit import rare_subroutine, subroutine
+from warptape.kernels.records import (
+    ADDS_VOLUME,
+    LATE,
+    NO_PLACE,
+    NO_TIME,
+    OVERTAKEN,
+    SETS_HIGH_LOW,
+    SETS_LAST,
+    WARM_UP,
+)
+from warptape.stream.sequencer.bar_ends import expect_end, forget_next_end, place_of_end
+from warptape.stream.sequencer.intervals import interval_of, interval_of_days, own_interval
 from warptape.stream.sequencer.layout import (
     FROM_LONGER_BARS,
     FROM_SAME_BARS,
     FROM_SHORTER_BARS,
     FROM_TRADES,
+    GRIDS,
     LATE_BAR,
     NEVER,
     NO_FAULT,
     NOBODY,
+    OWN_GRID,
     REVISED_BAR,
     due_at,
+    instrument_at,
+    kept_end_of,
     length_at,
-    open_bar_at,
-    series_at,
+    open_bar_of,
+    series_of,
 )
-from warptape.stream.sequencer.steps import add_rows, add_step
+from warptape.stream.sequencer.steps import add_bar_step, add_rows, row_of
+from warptape.stream.sequencer.wall_clock import SHORTEST_DAY_NS
 
 OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)
 
@@ -31,9 +49,10 @@ OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)
 def add_trade(desk: Any, length: int, event: Any, flags: int) -> bool:
     """Returns False if its bar has closed."""
     series = _series_graded(desk, length, event, FROM_TRADES)
-    if _look_up_interval(desk, length, event.ts) <= max(desk.clock_ts, series.closed_ts):
+    interval = interval_of(desk, length, event.ts, flags)
+    if interval.end_ts <= max(desk.clock_ts, series.closed_ts):
         return False
-    bar, price = _open_bar(desk, length, event), event.values[0]
+    bar, price = _open_bar(desk, interval, event), event.values[0]
     if flags & ADDS_VOLUME:
         bar.values[VOLUME] += event.values[1]
     if flags & (SETS_HIGH_LOW | SETS_LAST):
@@ -43,22 +62,16 @@ def add_trade(desk: Any, length: int, event: Any, flags: int) -> bool:
     return True
 
 
-@subroutine
+@rare_subroutine
 def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> int:
     """Makes at most one step, so that the event has one row. Returns why it was not used, or NO_FAULT."""
-    setting = length_at(desk.lengths, length)
-    span_ns, length_ns = event.ts - event.detail, setting.length_ns
-    grade = (
-        FROM_SAME_BARS
-        if span_ns == length_ns
-        else FROM_SHORTER_BARS
-        if span_ns < length_ns
-        else FROM_LONGER_BARS
-    )
-    is_late = _look_up_interval(desk, length, event.ts - 1) <= desk.clock_ts
-    moves, flags, fault = PASSED_BAR, 0 if is_timely else LATE, NO_FAULT
+    setting, slot = length_at(desk.lengths, length), event.instrument
+    flags, fault = 0 if is_timely else LATE, NO_FAULT
     if setting.is_used and is_timely:
+        grade = _grade(event.ts - event.detail, setting)
         series = _series_graded(desk, length, event, grade)
+        interval = _interval_for(desk, length, event, grade)
+        is_late = interval.due_ts <= desk.clock_ts
         if grade < series.grade:
             pass  # a finer source makes this instrument's bars
         elif event.ts <= max(series.source_end_ts, series.closed_ts):
@@ -67,109 +80,186 @@ def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> int:
             flags, fault = LATE, LATE_BAR
         elif grade == FROM_SHORTER_BARS or (setting.is_shared and not is_late):
             series.source_end_ts = event.ts
-            bar = _open_bar(desk, length, event)
-            bar.values[VOLUME] += event.values[VOLUME]
-            _widen(bar, event.values[HIGH], event.values[LOW])
-            _set_ends(bar, event.ts, event.values[OPEN], event.values[CLOSE])
+            _hold(desk, length, interval, event, grade != FROM_SHORTER_BARS)
             if grade != FROM_SHORTER_BARS:
-                bar.start_ts, bar.end_ts, bar.is_whole = event.detail, event.ts, True
                 return NO_FAULT
         else:
-            series.closed_ts = event.ts
             desk.boundary += 1
-            moves, flags = TAKEN_BAR, LATE if setting.is_shared else 0
-    moves, ts = moves << BAR_CLASSES * length, event.ts if is_timely else desk.greatest_ts
-    _add_bar_step(desk, event.instrument, moves, event, event.detail, ts, event.received_ts, flags)
+            flags = LATE if setting.is_shared else 0
+            _close(desk, slot, length, TAKEN_BAR, event, event.detail, event.ts, event.received_ts, flags)
+            return NO_FAULT
+    ts = event.ts if is_timely else desk.greatest_ts
+    step = _add_values(desk, slot, PASSED_BAR << BAR_CLASSES * length, event, event.detail, ts)
+    instrument = instrument_at(desk.instruments, slot)
+    seen_ts, flags = max(ts, instrument.reached_ts), flags | instrument.flags
+    add_rows(desk, step, ts, seen_ts, event.received_ts, event.detail, event.flags, flags)
     return fault
 
 
-@subroutine
+@rare_subroutine
 def close_due_bars(desk: Any, received_ts: int) -> bool:
     """Close bars up to the clock, oldest first. Returns False if the batch filled before they all had."""
     while desk.next_due_ts <= desk.clock_ts:
         if desk.step_count >= desk.batch_max:
             return False
-        index = 0
-        while due_at(desk.due, index).due_ts != desk.next_due_ts:
-            index += 1
-        due, length = due_at(desk.due, index), index // desk.open_bars_max
-        desk.boundary += 1
+        place = 0
+        while due_at(desk.due, place).due_ts != desk.next_due_ts:
+            place += 1
+        due, length = due_at(desk.due, place), place // desk.open_bars_max % desk.length_count
+        end_ts = NO_TIME
         while due.first != NOBODY:
             if desk.step_count >= desk.batch_max and not length_at(desk.lengths, length).is_shared:
                 return False
             slot = due.first
-            bar = open_bar_at(desk.bars, slot * desk.length_count * desk.open_bars_max + index)
+            bar = open_bar_of(desk, slot, place)
             due.first, bar.due_ts = bar.next, NO_TIME
             if bar.first_ts != NEVER:
-                series_at(desk.series, slot * desk.length_count + length).closed_ts = bar.end_ts
-                moves = (TAKEN_BAR if bar.is_whole else BUILT_BAR) << BAR_CLASSES * length
-                _add_bar_step(desk, slot, moves, bar, bar.start_ts, bar.end_ts, received_ts, 0)
-        due.due_ts = desk.next_due_ts = NEVER
-        for other in range(desk.length_count * desk.open_bars_max):
-            desk.next_due_ts = min(desk.next_due_ts, due_at(desk.due, other).due_ts)
+                desk.boundary += bar.end_ts > end_ts  # no bar is compared with one that ends later
+                end_ts, moves = max(end_ts, bar.end_ts), TAKEN_BAR if bar.is_whole else BUILT_BAR
+                _close(desk, slot, length, moves, bar, bar.start_ts, bar.end_ts, received_ts, 0)
+                _conflate_at_end(desk, bar.end_ts)
+        due.due_ts = NEVER
+        _find_next_due(desk)
     return True
 
 
 @subroutine
-def _add_bar_step(
-    desk: Any, slot: int, moves: int, bar: Any, start_ts: int, end_ts: int, received_ts: int, flags: int
+def _grade(span_ns: int, setting: Any) -> int:
+    """Days, weeks and months vary in length."""
+    if setting.counting == IN_MONTHS:
+        span_ns = (span_ns + MONTH_NS // 5) // MONTH_NS * MONTH_NS
+    elif setting.counting == IN_DAYS:
+        span_ns = WEEK_NS if WEEK_NS - DAY_NS - HOUR_NS <= span_ns < WEEK_NS == setting.length_ns else span_ns
+        span_ns = (span_ns + HOUR_NS) // DAY_NS * DAY_NS
+    if span_ns == setting.length_ns:
+        return FROM_SAME_BARS
+    return FROM_SHORTER_BARS if span_ns < setting.length_ns else FROM_LONGER_BARS
+
+
+@subroutine
+def _interval_for(desk: Any, length: int, event: Any, grade: int) -> Any:
+    """Where a vendor's bar goes. History joins the bar that the live feed goes on with."""
+    is_of_days = length_at(desk.lengths, length).counting in (IN_DAYS, IN_MONTHS)
+    is_daily = event.ts - event.detail >= SHORTEST_DAY_NS and not event.flags & WARM_UP
+    if grade == FROM_SHORTER_BARS and is_of_days and is_daily:
+        return interval_of_days(desk, length, event)
+    interval = interval_of(desk, length, event.ts - 1, event.flags)
+    if grade != FROM_SHORTER_BARS and interval.end_ts != event.ts:
+        interval = own_interval(desk, length, interval.number, event.detail, event.ts)
+    return interval
+
+
+@subroutine
+def _hold(desk: Any, length: int, interval: Any, event: Any, is_whole: bool) -> None:
+    """Keep a vendor's bar, whole or as a part, until the clock closes its interval."""
+    bar = _open_bar(desk, interval, event)
+    bar.values[VOLUME] += event.values[VOLUME]
+    _widen(bar, event.values[HIGH], event.values[LOW])
+    _set_ends(bar, event.ts, event.values[OPEN], event.values[CLOSE])
+    bar.end_ts, bar.is_whole = max(bar.end_ts, event.ts), is_whole
+    bar.start_ts = event.detail if is_whole else bar.start_ts
+    expect_end(desk, event.instrument, length, bar, interval.place >= OWN_GRID * desk.place_count // GRIDS)
+
+
+@subroutine
+def _close(
+    desk: Any,
+    slot: int,
+    length: int,
+    moves: int,
+    bar: Any,
+    start_ts: int,
+    end_ts: int,
+    received_ts: int,
+    flags: int,
 ) -> None:
     """`bar` is an open bar or an event."""
+    setting = length_at(desk.lengths, length)
+    series_of(desk, slot, length).closed_ts = end_ts
+    step = _add_values(desk, slot, moves << BAR_CLASSES * length, bar, start_ts, end_ts)
+    instrument, is_late = instrument_at(desk.instruments, slot), flags & LATE
+    if setting.reads_ticks and instrument.reached_ts >= end_ts:
+        step.marks |= OVERTAKEN
+        step.place = place_of_end(desk, slot, length, end_ts)
+        flags |= LATE if step.place == NO_PLACE else kept_end_of(desk, slot, length, step.place).flags
+    else:
+        flags |= instrument.flags
+    if setting.is_shared:
+        instrument.compared_ts = max(instrument.compared_ts, desk.clock_ts if is_late else end_ts)
+    add_rows(desk, step, end_ts, end_ts, received_ts, start_ts, bar.flags, flags)
+
+
+@subroutine
+def _add_values(desk: Any, slot: int, moves: int, bar: Any, start_ts: int, end_ts: int) -> Any:
     ints_at(desk.boundaries)[desk.step_count] = desk.boundary
-    step = add_step(desk, slot, moves, end_ts, start_ts, bar.flags)
+    step = add_bar_step(desk, slot, moves, start_ts, end_ts, bar.flags)
     for index in range(5):
         step.values[index] = bar.values[index]
-    add_rows(desk, step, end_ts, received_ts, start_ts, bar.flags, flags)
+    return step
+
+
+@subroutine
+def _conflate_at_end(desk: Any, end_ts: int) -> None:
+    """A bar that waited for others is not late, however long after its end the next event came."""
+    for output in range(desk.output_count):
+        row = row_of(desk, output, desk.step_count - 1)
+        if row >= 0 and desk.conflated_outputs >> output & 1:
+            row_at(desk.headers, row).known_ts = end_ts
 
 
 @subroutine
 def _series_graded(desk: Any, length: int, event: Any, grade: int) -> Any:
     """The instrument's series. When a better source first speaks, what a worse one had begun is void."""
-    place = event.instrument * desk.length_count + length
-    series = series_at(desk.series, place)
+    series = series_of(desk, event.instrument, length)
     if grade > series.grade and not event.flags & WARM_UP:
-        for index in range(desk.open_bars_max if series.grade else 0):
-            _empty(open_bar_at(desk.bars, place * desk.open_bars_max + index))
-        series.grade, series.source_end_ts = grade, NO_TIME if series.grade else series.source_end_ts
+        if series.grade:
+            _void_bars(desk, event.instrument, length)
+        series.grade = grade
     return series
 
 
-@subroutine
-def _look_up_interval(desk: Any, length: int, ts: int) -> int:
-    """Returns its end. Most events fall in the same one as the last, and so need no division."""
-    setting = length_at(desk.lengths, length)
-    if not setting.latest_start_ts <= ts < setting.latest_due_ts:
-        number = ts // setting.length_ns + 1
-        setting.latest_due_ts = number * setting.length_ns
-        setting.latest_start_ts = setting.latest_due_ts - setting.length_ns
-        setting.latest_place = length * desk.open_bars_max + (number & desk.open_bars_max - 1)
-    return int(setting.latest_due_ts)
+@rare_subroutine
+def _void_bars(desk: Any, slot: int, length: int) -> None:
+    series = series_of(desk, slot, length)
+    series.source_end_ts = NO_TIME
+    forget_next_end(desk, slot, length)
+    for place in range(desk.place_count):
+        if place // desk.open_bars_max % desk.length_count == length:
+            _empty(open_bar_of(desk, slot, place))
 
 
 @subroutine
-def _open_bar(desk: Any, length: int, event: Any) -> Any:
-    """The instrument's bar in the interval last looked up."""
-    setting, bars_per_slot = length_at(desk.lengths, length), desk.length_count * desk.open_bars_max
-    index, due_ts = setting.latest_place, setting.latest_due_ts
-    bar = open_bar_at(desk.bars, event.instrument * bars_per_slot + index)
-    if bar.due_ts != due_ts:
+def _open_bar(desk: Any, interval: Any, event: Any) -> Any:
+    bar = open_bar_of(desk, event.instrument, interval.place)
+    due_ts = interval.due_ts
+    if bar.due_ts == NO_TIME:
         _empty(bar)
-        bar.due_ts, bar.start_ts, bar.end_ts = due_ts, setting.latest_start_ts, due_ts
-        bar.next, bar.is_whole = NOBODY, False
-        due = due_at(desk.due, index)
+        bar.due_ts, bar.start_ts, bar.end_ts = due_ts, interval.start_ts, interval.end_ts
+        bar.next = NOBODY
+        due = due_at(desk.due, interval.place)
         if due.first == NOBODY:
             due.due_ts, due.first = due_ts, event.instrument
             desk.next_due_ts = min(desk.next_due_ts, due_ts)
         else:
-            open_bar_at(desk.bars, due.last * bars_per_slot + index).next = event.instrument
+            open_bar_of(desk, due.last, interval.place).next = event.instrument
         due.last = event.instrument
+        if due_ts > due.due_ts:  # vendors in different zones end one day at different times
+            due.due_ts = due_ts
+            _find_next_due(desk)
     bar.flags = event.flags
     return bar
 
 
+@rare_subroutine
+def _find_next_due(desk: Any) -> None:
+    desk.next_due_ts = NEVER
+    for place in range(desk.place_count):
+        desk.next_due_ts = min(desk.next_due_ts, due_at(desk.due, place).due_ts)
+
+
 @subroutine
 def _empty(bar: Any) -> None:
-    bar.first_ts, bar.last_ts = NEVER, NO_TIME
+    bar.first_ts, bar.last_ts, bar.is_whole = NEVER, NO_TIME, False
     bar.values[HIGH], bar.values[LOW], bar.values[VOLUME] = -inf, inf, 0.0
 
 

@@ -1,25 +1,44 @@
 """The sequencer's records."""
 
+from typing import Any
+
 import numpy as np
 
 from warptape.kernels.addresses import record_of
 from warptape.kernels.features.compiler import OUTPUTS_MAX
+from warptape.kernels.jit import subroutine
 
 NEVER = np.iinfo(np.int64).max
 NOBODY = -1
 
-COUNTED = ("late_trade", "late_bar", "revised_bar", "time_ahead", "too_many_books")
-LATE_TRADE, LATE_BAR, REVISED_BAR, TIME_AHEAD, TOO_MANY_BOOKS = range(len(COUNTED))
+COUNTED = ("late_trade", "late_bar", "revised_bar", "time_ahead", "too_many_books", "duplicate_trade")
+LATE_TRADE, LATE_BAR, REVISED_BAR, TIME_AHEAD, TOO_MANY_BOOKS, DUPLICATE_TRADE = range(len(COUNTED))
 NO_FAULT = -1
+
+# An instrument's bars lie on one of these grids of intervals.
+UTC_GRID, EXCHANGE_GRID, OWN_GRID = range(GRIDS := 3)
+CLOCKS_MAX = 3 + OUTPUTS_MAX
+"""Of a `Filling`: three of ticks, and one for each length of bar."""
+
+LASTING = np.dtype(
+    [
+        ("greatest_ts", "i8"),
+        ("clock_ts", "i8"),  # nothing earlier is expected any more
+        ("next_due_ts", "i8"),  # when the first open bar closes
+        ("gap_until_ts", "i8"),
+        ("book_count", "i8"),
+        ("triggers_seen", "i8"),
+        ("unfilled_count", "i8"),  # of instruments. The rest is their `Filling`
+        ("unfilled_until_ts", "i8"),
+        ("filling_triggers", "i8", (CLOCKS_MAX,)),
+        ("filling_steps", "i8", (CLOCKS_MAX,)),
+    ]
+)
+"""The part of the desk that lasts from batch to batch."""
 
 DESK = np.dtype(
     [
-        # What lasts from batch to batch.
-        ("greatest_ts", "i8"),
-        ("clock_ts", "i8"),  # nothing earlier is expected any more
-        ("next_due_ts", "i8"),  # the earliest end of an open bar
-        ("gap_until_ts", "i8"),
-        ("book_count", "i8"),
+        *LASTING.descr,
         # The batch in hand.
         ("step_count", "i8"),
         ("row_counts", "i8", (OUTPUTS_MAX,)),
@@ -32,6 +51,9 @@ DESK = np.dtype(
         ("second_end_ts", "i8"),
         ("local_s", "i8"),
         ("session", "i8"),
+        ("first_session", "i8"),  # of all that were looked up
+        ("last_session", "i8"),
+        ("has_trade_ids", "i8"),
         # Settings.
         ("grace_ns", "i8"),
         ("session_start_s", "i8"),
@@ -40,8 +62,10 @@ DESK = np.dtype(
         ("instrument_count", "i8"),
         ("output_count", "i8"),
         ("output_triggers", "i8", (OUTPUTS_MAX,)),
+        ("conflated_outputs", "i8"),  # a bit for each
         ("length_count", "i8"),
-        ("open_bars_max", "i8"),  # for one instrument and length: those that the grace keeps open
+        ("open_bars_max", "i8"),  # for one instrument, length and grid: those that the grace keeps open
+        ("place_count", "i8"),  # the same for all lengths and grids
         # Addresses of arrays.
         ("steps", "i8"),
         ("row_indexes", "i8"),
@@ -50,59 +74,95 @@ DESK = np.dtype(
         ("new_books", "i8"),
         ("zone_starts_s", "i8"),
         ("zone_offsets_s", "i8"),
+        ("month_starts", "i8"),
+        ("opens_s", "i8"),
         ("lengths", "i8"),
+        ("intervals", "i8"),
         ("due", "i8"),
         ("instruments", "i8"),
         ("series", "i8"),
         ("bars", "i8"),
+        ("kept_ends", "i8"),
+        ("recent_trades", "i8"),
+        ("pool", "i8"),
     ]
 )
-LASTING = ("greatest_ts", "clock_ts", "next_due_ts", "gap_until_ts", "book_count")
 
 INSTRUMENT = np.dtype(
     [
+        ("reached_ts", "i8"),  # its greatest event time
+        ("compared_ts", "i8"),  # the latest end of other symbols' bars that its features may have read
+        ("next_end_ts", "i8"),  # the earliest of its series'
         ("gap_until_ts", "i8"),
         ("gap_outputs", "u2"),  # a bit for each output that has had no row since a gap
         ("flags", "u2"),  # CROSSED by its quote, and STALE_BOOK
         ("book_faults", "u2"),
-        ("has_book", "u2"),
+        ("has_book", "u1"),
+        ("is_unfilled", "u1"),
         ("seq", "i8", (OUTPUTS_MAX,)),
+        ("steps_filled", "i8", (CLOCKS_MAX,)),
     ]
 )
 
-LENGTH = np.dtype(
-    [
-        ("length_ns", "i8"),
-        ("latest_start_ts", "i8"),  # the interval last looked up, ...
-        ("latest_due_ts", "i8"),
-        ("latest_place", "i8"),  # ... and its place among an instrument's open bars
-        ("is_used", "i4"),  # some feature or output needs its bars
-        ("is_shared", "i4"),  # features look across symbols, so all bars of an interval close together
-    ]
-)
+LENGTH = np.dtype([(name, "i8") for name in ("length_ns", "counting", "is_used", "is_shared", "reads_ticks")])
+"""The fields of a `BarLength`."""
+
+INTERVAL = np.dtype([(name, "i8") for name in ("start_ts", "end_ts", "due_ts", "number", "place")])
+"""The one last looked up for a length and grid, with its place among an instrument's open bars."""
 
 # What an instrument's bars are made of. The best that it has sent wins.
 FROM_LONGER_BARS, FROM_SHORTER_BARS, FROM_SAME_BARS, FROM_TRADES = 1, 2, 3, 4
 
-SERIES = np.dtype([("grade", "i8"), ("source_end_ts", "i8"), ("closed_ts", "i8")])
+SERIES = np.dtype(
+    [
+        ("grade", "i4"),
+        ("is_off_grid", "i4"),  # its vendor's bars end where they will
+        ("source_end_ts", "i8"),
+        ("closed_ts", "i8"),
+        ("next_start_ts", "i8"),  # the interval whose end the instrument will pass next
+        ("next_end_ts", "i8"),
+        ("next_flags", "i8"),
+        ("kept_end_ts", "i8"),  # the last that it passed, and how many it has
+        ("end_count", "i8"),
+    ]
+)
 """One instrument's bars of one length."""
 
 OPEN_BAR = np.dtype(
     [
-        ("due_ts", "i8"),  # the end of its interval
+        ("due_ts", "i8"),  # when the clock closes it; NO_TIME if it is not open
         ("start_ts", "i8"),
         ("end_ts", "i8"),
         ("first_ts", "i8"),  # of the prices that open and close it; NEVER while it has none
         ("last_ts", "i8"),
         ("next", "i4"),  # the next instrument with a bar in this interval
-        ("flags", "u2"),  # the WARM_UP and ROUND_THE_CLOCK of its latest event
+        ("flags", "u2"),  # the WARM_UP, ROUND_THE_CLOCK and DATED of its latest event
         ("is_whole", "u2"),  # the source sent it as it is
         ("values", "f8", (5,)),
     ]
 )
+
+KEPT_END = np.dtype([("ts", "i8"), ("flags", "u4"), ("book_faults", "u4")])
+"""The end of a bar that an instrument has passed, and its own flags then."""
 
 DUE = np.dtype([("due_ts", "i8"), ("first", "i4"), ("last", "i4")])
 """The instruments with an open bar in one interval, in order of arrival."""
 
 desk_at, instrument_at, length_at = record_of(DESK), record_of(INSTRUMENT), record_of(LENGTH)
 series_at, open_bar_at, due_at = record_of(SERIES), record_of(OPEN_BAR), record_of(DUE)
+interval_at, kept_end_at = record_of(INTERVAL), record_of(KEPT_END)
+
+
+@subroutine
+def series_of(desk: Any, slot: int, length: int) -> Any:
+    return series_at(desk.series, slot * desk.length_count + length)
+
+
+@subroutine
+def open_bar_of(desk: Any, slot: int, place: int) -> Any:
+    return open_bar_at(desk.bars, slot * desk.place_count + place)
+
+
+@subroutine
+def kept_end_of(desk: Any, slot: int, length: int, place: int) -> Any:
+    return kept_end_at(desk.kept_ends, (slot * desk.length_count + length) * desk.open_bars_max + place)

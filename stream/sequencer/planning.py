@@ -3,17 +3,22 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warptape.kernels import records
-from warptape.kernels.addresses import event_at, ints_at, prefetch, row_at, step_at
+from warptape.kernels.addresses import event_at, ints_at, prefetch
 from warptape.kernels.features.calendar import DAY_S
-from warptape.kernels.features.triggers import BOOK_LEVEL, BOOK_MESSAGE, QUOTE_EVENT
+from warptape.kernels.features.triggers import (
+    BOOK_MESSAGE,
+    QUOTE_EVENT,
+)
 from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.primitives.book import SNAPSHOT_STARTS
 from warptape.kernels.records import ADDS_VOLUME, CROSSED, LATE, NO_TIME, SECOND_NS, SETS_HIGH_LOW, SETS_LAST
+from warptape.stream.sequencer.bar_ends import pass_bar_ends
 from warptape.stream.sequencer.bars import add_source_bar, add_trade, close_due_bars
+from warptape.stream.sequencer.duplicates import fetch_ahead, is_duplicate
 from warptape.stream.sequencer.layout import (
+    DUPLICATE_TRADE,
     INSTRUMENT,
     LATE_TRADE,
     NEVER,
@@ -27,7 +32,8 @@ from warptape.stream.sequencer.layout import (
     instrument_at,
     length_at,
 )
-from warptape.stream.sequencer.steps import add_rows, add_step, local_seconds
+from warptape.stream.sequencer.steps import add_rows, add_step
+from warptape.stream.sequencer.wall_clock import local_seconds
 
 AHEAD_MAX_NS = 60 * SECOND_NS
 """An event time further ahead of its own arrival than this is not believed."""
@@ -55,6 +61,9 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
     for index in range(count):
         prefetch(events + (index + 4 * PREFETCH_EVENTS) * EVENT_BYTES)
         _fetch_ahead(desk, event_at(events, min(index + PREFETCH_EVENTS, count - 1)))
+        if desk.has_trade_ids:
+            soon, later = min(index + PREFETCH_EVENTS, count - 1), min(index + 2 * PREFETCH_EVENTS, count - 1)
+            fetch_ahead(desk, _trader(desk, event_at(events, soon)), _trader(desk, event_at(events, later)))
         event = event_at(events, index)
         kind = event.kind
         if _is_ordinary(desk, event):
@@ -106,17 +115,26 @@ def _fetch_ahead(desk: Any, event: Any) -> None:
     """A whole market's records do not fit the nearest caches."""
     prefetch(desk.steps + (desk.step_count + PREFETCH_EVENTS) * STEP_BYTES)
     prefetch(desk.instruments + event.instrument * INSTRUMENT_BYTES)
-    first_series = event.instrument * desk.length_count * (event.kind == records.TRADE)
-    prefetch(desk.series + first_series * SERIES_BYTES)
+    trader = event.instrument * (event.kind == records.TRADE)
+    prefetch(desk.series + trader * desk.length_count * SERIES_BYTES)
     for line in range(3):
-        prefetch(desk.bars + first_series * desk.open_bars_max * OPEN_BAR_BYTES + 64 * line)
+        prefetch(desk.bars + trader * desk.place_count * OPEN_BAR_BYTES + 64 * line)
+
+
+@subroutine
+def _trader(desk: Any, event: Any) -> int:
+    """A trade's instrument; for any other event the first, which is at hand."""
+    return int(
+        event.instrument
+        * ((event.kind == records.TRADE) & (np.uint32(event.instrument) < desk.instrument_count))
+    )
 
 
 @subroutine
 def advance_clock(desk: Any, event: Any) -> bool:
     """Returns whether the event's time is believed."""
     if event.kind == records.END:
-        for index in range(desk.length_count * desk.open_bars_max):
+        for index in range(desk.place_count):
             if due_at(desk.due, index).due_ts != NEVER:
                 desk.clock_ts = max(desk.clock_ts, due_at(desk.due, index).due_ts)
         return True
@@ -146,9 +164,13 @@ def _is_timeless(event: Any) -> bool:
 
 @subroutine
 def _add_bar(desk: Any, event: Any, is_timely: bool) -> None:
-    fault = NO_FAULT
+    fault, slot, ts = NO_FAULT, event.instrument, _believed_ts(desk, event, is_timely)
+    pass_bar_ends(desk, slot, ts - 1, event.flags)
     for length in range(desk.length_count):
         fault = max(fault, add_source_bar(desk, length, event, is_timely))
+    pass_bar_ends(desk, slot, ts, event.flags)
+    instrument = instrument_at(desk.instruments, slot)
+    instrument.reached_ts = max(instrument.reached_ts, ts)
     if fault != NO_FAULT and not event.flags & records.WARM_UP:
         desk.counted[fault] += 1
 
@@ -158,8 +180,12 @@ def _add_tick(desk: Any, event: Any, kind: int, event_flags: int, is_timely: boo
     """A trade or a quote."""
     third = event.values[2]
     if kind == records.QUOTE:
+        pass_bar_ends(desk, event.instrument, _believed_ts(desk, event, is_timely), event_flags)
         moves, instrument = QUOTE_EVENT, instrument_at(desk.instruments, event.instrument)
         instrument.flags = instrument.flags & ~CROSSED | (event.values[0] > third) * CROSSED
+    elif event.detail and is_timely and is_duplicate(desk, event):
+        desk.counted[DUPLICATE_TRADE] += 1
+        return
     else:
         flags = _trade_flags(desk, event)
         moves, third = 1 << (flags & (ADDS_VOLUME | SETS_LAST)), float(event.side)
@@ -168,6 +194,7 @@ def _add_tick(desk: Any, event: Any, kind: int, event_flags: int, is_timely: boo
             if is_timely and length_at(desk.lengths, length).is_used:
                 missed_a_bar |= not add_trade(desk, length, event, flags)
         desk.counted[LATE_TRADE] += missed_a_bar
+        pass_bar_ends(desk, event.instrument, _believed_ts(desk, event, is_timely), event_flags)
     is_late = not is_timely or event.ts < desk.clock_ts
     _add_event_step(desk, event, moves, third, event.values[3], event_flags, is_timely, is_late)
 
@@ -178,26 +205,35 @@ def _add_level(desk: Any, event: Any, is_timely: bool, ends_message: bool) -> No
     if not _has_book(desk, instrument, event):
         desk.counted[TOO_MANY_BOOKS] += ends_message
         return
+    pass_bar_ends(desk, event.instrument, _believed_ts(desk, event, is_timely), event.flags)
     starts_snapshot = event.flags & records.STARTS_SNAPSHOT != 0
     instrument.flags &= ~(CROSSED | starts_snapshot * records.STALE_BOOK)
-    moves, side, starts = (
-        BOOK_MESSAGE if ends_message else BOOK_LEVEL,
-        float(event.side),
-        1.0 * starts_snapshot,
-    )
+    moves, side, starts = ends_message * BOOK_MESSAGE, float(event.side), 1.0 * starts_snapshot
     is_late = (not is_timely or event.ts < desk.clock_ts) and not _is_timeless(event)
-    _add_event_step(desk, event, moves, side, starts, event.flags, is_timely, is_late)
+    _add_event_step(
+        desk, event, moves, side, starts, event.flags, is_timely, is_late
+    ).marks = records.OF_LEVEL
 
 
 @subroutine
 def _add_event_step(
     desk: Any, event: Any, moves: int, third: float, fourth: float, flags: int, is_timely: bool, is_late: bool
-) -> None:
-    ts = event.ts if is_timely else desk.greatest_ts
+) -> Any:
+    ts, instrument = _believed_ts(desk, event, is_timely), instrument_at(desk.instruments, event.instrument)
+    reached_ts = instrument.reached_ts = max(instrument.reached_ts, ts)
     step = add_step(desk, event.instrument, moves, ts, ts, flags)
     step.values[0], step.values[1] = event.values[0], event.values[1]
     step.values[records.SIDE], step.values[SNAPSHOT_STARTS] = third, fourth
-    add_rows(desk, step, event.ts, event.received_ts, NO_TIME, flags, is_late * LATE)
+    step.values[records.LATENESS_NS] = reached_ts - ts
+    add_rows(
+        desk, step, event.ts, reached_ts, event.received_ts, NO_TIME, flags, is_late * LATE | instrument.flags
+    )
+    return step
+
+
+@subroutine
+def _believed_ts(desk: Any, event: Any, is_timely: bool) -> int:
+    return int(event.ts if is_timely else desk.greatest_ts)
 
 
 @subroutine
@@ -218,18 +254,3 @@ def _has_book(desk: Any, instrument: Any, event: Any) -> bool:
         desk.book_count += 1
         desk.new_book_count += 1
     return bool(instrument.has_book)
-
-
-@kernel
-def flag_book_faults(desk_address: int, faults: NDArray[np.uint8]) -> None:
-    """Only the back end knows if a book is crossed or full, so those flags are added after it has run."""
-    desk = desk_at(desk_address, 0)
-    for index in range(desk.step_count):
-        step = step_at(desk.steps, index)
-        instrument = instrument_at(desk.instruments, step.instrument)
-        if step.moves & BOOK_MESSAGE:
-            instrument.book_faults = faults[index]
-        for output in range(desk.output_count if instrument.book_faults else 0):
-            row_index = ints_at(desk.row_indexes)[output * desk.steps_max + index]
-            if row_index >= 0:
-                row_at(desk.headers, output * desk.steps_max + row_index).flags |= instrument.book_faults

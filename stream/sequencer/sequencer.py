@@ -1,26 +1,29 @@
 """Owns the sequencer's memory, and handles the rare records in Python."""
 
 from collections.abc import Mapping
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of
-from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features import triggers
-from warptape.kernels.features.calendar import session_start_s, zone_offsets
-from warptape.kernels.features.exchanges import ModelScores
+from warptape.kernels.backend import RESERVED_STATE_BYTES, plain_memory
+from warptape.kernels.features import calendar
+from warptape.kernels.features.intervals import FROM_OPEN
 from warptape.kernels.features.program import Program
 from warptape.kernels.features.spec import FeatureSet
+from warptape.kernels.pools import Memory, Pool
 from warptape.kernels.records import ALL_INSTRUMENTS, ROW, SECOND_NS, STALE_BOOK, Records
 from warptape.stream.rejects import Rejects
-from warptape.stream.sequencer import layout
-from warptape.stream.sequencer.planning import BOOKS_MAX, NO_SUCH_INSTRUMENT, flag_book_faults, plan_batch
+from warptape.stream.sequencer import duplicates, layout
+from warptape.stream.sequencer.book_faults import flag_book_faults
+from warptape.stream.sequencer.planning import BOOKS_MAX, NO_SUCH_INSTRUMENT, plan_batch
+from warptape.stream.sequencer.unfilled import flag_unfilled
 
 GAP_FLAG_NS = 60 * SECOND_NS
 """Rows are flagged for this long after a gap, and in any case once for each instrument."""
-OPEN_BARS_MAX = 64
+_HOST = Memory(lambda words: plain_memory(8 * words).view(np.float64), np.copyto, np.array, address_of)
 
 
 class Plan(NamedTuple):
@@ -32,13 +35,16 @@ class Plan(NamedTuple):
     row_counts: list[int]
     new_books: list[int]
     clock_ts: int
+    """Every bar that ends before it has closed."""
     last_kind: int
     """END, GAP or RESET if such a record ended the batch, else 0."""
 
 
 def steps_needed(program: Program, batch_max: int, instruments_max: int) -> int:
     """Bars that features compare across symbols must all close in one batch, whatever its cap."""
-    return batch_max + len(program.bar_lengths_ns) + (instruments_max if _shared_triggers(program) else 0)
+    lengths = program.bar_lengths
+    one_event = sum(1 + length.reads_ticks * (2 * program.open_bars_max + 2) for length in lengths)
+    return batch_max + one_event + instruments_max * any(length.is_shared for length in lengths)
 
 
 class Sequencer:
@@ -64,14 +70,19 @@ class Sequencer:
         self.boundaries = np.zeros(len(steps), np.int32)
         """For the step of each closing bar, a number that it shares with those that close with it."""
 
-        lengths = _lengths(program)
-        open_bars = _open_bars_needed(lengths, features.grace_ns)
+        lengths, open_bars = len(program.bar_lengths), program.open_bars_max
+        place_count = layout.GRIDS * lengths * open_bars
         self._lasting = {
-            "instruments": np.zeros(instruments_max, layout.INSTRUMENT),
-            "series": np.zeros((instruments_max, len(lengths)), layout.SERIES),
-            "bars": np.zeros((instruments_max, len(lengths) * open_bars), layout.OPEN_BAR),
+            "instruments": _aligned_zeros((instruments_max,), layout.INSTRUMENT),
+            "series": _aligned_zeros((instruments_max, lengths), layout.SERIES),
+            "bars": _aligned_zeros((instruments_max, place_count), layout.OPEN_BAR),
+            "kept_ends": _aligned_zeros((instruments_max, lengths * open_bars), layout.KEPT_END),
+            "recent_trades": _aligned_zeros((instruments_max, duplicates.RECENT_WORDS), np.dtype(float)),
         }
-        zone_starts_s, zone_offsets_s = zone_offsets(features.calendar)
+        self._pool = Pool(_HOST, duplicates.ITEM_WORDS, RESERVED_STATE_BYTES)
+        self._batch_max, self._instrument_count = batch_max, 0
+        zone_starts_s, zone_offsets_s = calendar.zone_offsets(features.calendar)
+        counts_from_open = any(length.counting == FROM_OPEN for length in program.bar_lengths)
         self._arrays: dict[str, NDArray[Any]] = self._lasting | {
             "steps": steps,
             "row_indexes": row_indexes,
@@ -80,20 +91,27 @@ class Sequencer:
             "new_books": np.zeros(BOOKS_MAX, np.int32),
             "zone_starts_s": zone_starts_s,
             "zone_offsets_s": zone_offsets_s,
-            "lengths": lengths,
-            "due": np.array(
-                [(layout.NEVER, layout.NOBODY, layout.NOBODY)] * len(lengths) * open_bars, layout.DUE
-            ),
+            "month_starts": calendar.month_starts(),
+            "opens_s": calendar.hours_on_any_day(features.calendar)[0] if counts_from_open else np.zeros(0),
+            "lengths": np.array(list(map(astuple, program.bar_lengths)), layout.LENGTH),
+            "intervals": np.zeros(lengths * layout.GRIDS, layout.INTERVAL),
+            "due": np.array([(layout.NEVER, layout.NOBODY, layout.NOBODY)] * place_count, layout.DUE),
         }
         settings = {name: address_of(array) for name, array in self._arrays.items()} | {
             "next_due_ts": layout.NEVER,
+            "first_session": layout.NEVER,
             "grace_ns": features.grace_ns,
-            "session_start_s": session_start_s(features.calendar),
+            "session_start_s": calendar.session_start_s(features.calendar),
             "batch_max": batch_max,
             "steps_max": len(steps),
             "output_count": len(program.outputs),
-            "length_count": len(lengths),
+            "conflated_outputs": sum(
+                1 << at for at, output in enumerate(program.outputs) if output.conflate_ns
+            ),
+            "length_count": lengths,
             "open_bars_max": open_bars,
+            "place_count": place_count,
+            "pool": self._pool.address,
         }
         for name, value in settings.items():
             self._desk[name] = value
@@ -105,13 +123,21 @@ class Sequencer:
         """One of the desk's lasting values, such as `clock_ts`."""
         return int(self._words[_WORD[name]])
 
+    def settled_ts(self) -> int:
+        """A week of a vendor's days is due a little after its end."""
+        firsts = self._arrays["due"]["first"]
+        places = np.flatnonzero(firsts != layout.NOBODY)
+        return int(self._lasting["bars"]["end_ts"][firsts[places], places].min(initial=self["clock_ts"])) - 1
+
     def admit(self, instrument_count: int) -> None:
         if self["gap_until_ts"]:  # as if known at the gap: when a slot is admitted depends on timing
             newcomers = self._lasting["instruments"][self["instrument_count"] : instrument_count]
             newcomers["gap_outputs"] = (1 << len(self._headers)) - 1
-        self._desk["instrument_count"] = instrument_count
+        self._desk["instrument_count"] = self._instrument_count = instrument_count
 
     def plan(self, events: Records) -> Plan:
+        if self._pool.make_room(min(len(events), self._batch_max), self._instrument_count):
+            self._desk["pool"] = self._pool.address
         records, market_events, last_kind = plan_batch(self._address, address_of(events), len(events))
         if last_kind == NO_SUCH_INSTRUMENT:
             raise ValueError(f"an event names the unknown instrument {events['instrument'][records]}")
@@ -120,9 +146,12 @@ class Sequencer:
             for reason, count in zip(layout.COUNTED, counted, strict=True):
                 self._rejects.add(reason, count)
             self._counted[:] = 0
+        if words[_WORD["unfilled_count"]]:
+            flag_unfilled(self._address)
         row_counts, book_count = words[self._row_count_words], words[_WORD["new_book_count"]]
         new_books = self._arrays["new_books"][:book_count].tolist() if book_count else []
-        step_count, clock_ts = words[_WORD["step_count"]], words[_WORD["clock_ts"]]
+        step_count = words[_WORD["step_count"]]
+        clock_ts = min(words[_WORD["clock_ts"]], words[_WORD["next_due_ts"]])
         return Plan(records, market_events, step_count, row_counts, new_books, clock_ts, last_kind)
 
     def headers(self, output: int, count: int) -> NDArray[np.uint8]:
@@ -144,48 +173,32 @@ class Sequencer:
         if is_book_stale:
             affected["flags"] |= affected["has_book"] * np.uint16(STALE_BOOK)
 
+    def forget_ends(self, slot: int) -> None:
+        """The back end has lost what it kept at the ends of this instrument's bars."""
+        self._lasting["kept_ends"][slot] = 0
+
     def snapshot(self) -> dict[str, NDArray[Any]]:
-        arrays = {name: array[: self["instrument_count"]].copy() for name, array in self._lasting.items()}
+        arrays = {name: array[: self._instrument_count].copy() for name, array in self._lasting.items()}
         return arrays | {
             "due": self._arrays["due"].copy(),
-            "desk": np.array([self[name] for name in layout.LASTING]),
+            "desk": self._words[: _WORD["step_count"]].copy(),
+            "pool": self._pool.snapshot(),
         }
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         for name in (*self._lasting, "due"):
             self._arrays[name][: len(arrays[name])] = arrays[name]
-        for name, value in zip(layout.LASTING, arrays["desk"], strict=True):
-            self._desk[name] = value
+        self._words[: _WORD["step_count"]] = arrays["desk"]
+        self._pool.restore(arrays["pool"])
+        self._desk["pool"] = self._pool.address
+        if self["unfilled_count"]:
+            self._desk["step_count"] = 0
+            flag_unfilled(self._address)  # compiles now, and not on the first event
 
 
 _WORD = {name: field[1] // 8 for name, field in (layout.DESK.fields or {}).items()}
 
 
-def _shared_triggers(program: Program) -> list[int]:
-    exchanges = [exchange for phase in program.phases for exchange in phase.exchanges]
-    return [exchange.triggers for exchange in exchanges if not isinstance(exchange.operation, ModelScores)]
-
-
-def _lengths(program: Program) -> Records:
-    used, shared = program.triggers_used(), _shared_triggers(program)
-    lengths = np.zeros(len(program.bar_lengths_ns), layout.LENGTH)
-    for index, length in enumerate(lengths):
-        length["length_ns"] = program.bar_lengths_ns[index]
-        length["is_used"] = used & triggers.BUILT_BAR << triggers.BAR_CLASSES * index != 0
-        length["is_shared"] = triggers.bar_close(index) in shared
-    return lengths
-
-
-def _open_bars_needed(lengths: Records, grace_ns: int) -> int:
-    """A power of two."""
-    if lengths["length_ns"].min() <= 0:
-        raise WarptapeError("bar: the length must be above zero")
-    needed = max(
-        (grace_ns // int(length_ns) + 2 for length_ns in lengths["length_ns"][lengths["is_used"] != 0]),
-        default=1,
-    )
-    if needed > OPEN_BARS_MAX:
-        raise WarptapeError(
-            f"the grace is more than {OPEN_BARS_MAX - 2} bars long: shorten it, or lengthen the bars"
-        )
-    return 1 << (needed - 1).bit_length()
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """So that a record's busiest fields share a line of the cache."""
+    return plain_memory(int(np.prod(shape)) * dtype.itemsize).view(dtype).reshape(shape)

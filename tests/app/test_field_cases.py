@@ -111,7 +111,11 @@ def test_a_snapshot_without_a_time_is_neither_late_nor_rejected(tmp_path):
     assert len(warptape.replay(tmp_path / "a", {"b": "bid"}, on="book", conflate="1s", device="cpu")) == 1
 
 
-def test_a_trade_delivered_twice_counts_once_from_coinbase_and_twice_from_polygon(tmp_path):
+def test_a_trade_delivered_twice_counts_once_from_either_vendor(tmp_path):
     match = {"type": "match", "product_id": "A-B", "trade_id": 1, "price": "9", "size": "100"}
-    for frame, volume in [(match | {"time": "2026-03-10T14:00:00Z"}, 100), ([trade(0, i="1", x=4)], 200)]:
-        assert replay(write_frames(tmp_path / "a", frame, frame), {"v": "volume"}, "bar") == ([(volume,)], {})
+    cases = [(match | {"time": "2026-03-10T14:00:00Z"}, {}), ([trade(0, i="1", x=4)], {"duplicate_trade": 1})]
+    for frame, rejected in cases:
+        assert replay(write_frames(tmp_path / "a", frame, frame), {"v": "volume"}, "bar") == (
+            [(100,)],
+            rejected,
+        )

@@ -1,5 +1,3 @@
-from bisect import bisect_right
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +7,8 @@ import warptape
 from support.backtests import FIRST_MINUTE_S, random_bars
 from support.command import warptape as command
 from warptape import WarptapeError
-from warptape.research import datasets, history, labels
+from warptape.research import datasets, history
+from warptape.research.labels.labeller import Labeller
 
 SECOND = 10**9
 
@@ -27,10 +26,6 @@ def trades(count=3000):
     )
 
 
-def as_of(times, values, ts):
-    return values[bisect_right(times, ts) - 1] if times[0] <= ts else None
-
-
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(history, "BLOCK_EVENTS", 100)
@@ -38,52 +33,30 @@ def small_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{"on": "trade"}, {"on": "bar"}, {"on": "trade", "conflate": "10s"}])
-def test_labels_start_when_their_row_became_known(small_blocks, options):
+def test_a_dataset_has_the_rows_of_a_replay_and_says_when_each_became_known(small_blocks, options):
     data, features = trades(), {"trend": "ema(price, 5)"}
-    wanted = {"soon": "forward_return(price, '45s')", "up": "forward_direction(close, '3m')"}
-    rows = warptape.dataset(data, features, wanted, **options).read_all()
-    assert rows.drop_columns(["known_ts", *wanted]) == warptape.replay(data, features, **options)
+    rows = warptape.dataset(data, features, {"soon": "forward_return(price, '45s')"}, **options).read_all()
+    assert rows.drop_columns(["known_ts", "soon"]) == warptape.replay(data, features, **options)
+    assert warptape.dataset(data, features, **options).read_all() == rows.drop_columns(["known_ts", "soon"])
 
-    ticks = data.to_pandas().groupby("symbol").agg(list)
-    bars = warptape.replay(data, {"x": "close"}, on="bar").to_pandas().groupby("symbol").agg(list)
     times = data["timestamp"].to_pylist()
-    for row in rows.to_pylist():
-        symbol, known = row["symbol"], row["known_ts"]
+    for ts, known_ts in zip(rows["ts"].to_pylist(), rows["known_ts"].to_pylist(), strict=True):
         if options["on"] == "bar":  # it closes on the first trade that is past its end and the grace
-            assert known == next(
-                (ts for ts in times if ts >= row["ts"] + 2 * SECOND), max(times[-1], row["ts"])
+            assert known_ts == next(
+                (later for later in times if later >= ts + 2 * SECOND), max(times[-1], ts)
             )
         else:
-            assert known == (
-                (row["ts"] // SECOND // 10 * 10 + 12) * SECOND if "conflate" in options else row["ts"]
-            )
-        start, end = (
-            as_of(ticks.timestamp[symbol], ticks.price[symbol], known + s * SECOND) for s in (0, 45)
-        )
-        assert row["soon"] == (pytest.approx(end / start - 1) if known + 45 * SECOND <= times[-1] else None)
-        start, end = (as_of(bars.ts[symbol], bars.x[symbol], known + s * SECOND) for s in (0, 180))
-        assert row["up"] == (np.sign(end - start) if start and known + 180 * SECOND <= times[-1] else None)
-
-
-def test_a_row_that_arrives_late_cannot_see_the_move_that_it_missed():
-    ts = FIRST_MINUTE_S * SECOND + np.arange(5) * SECOND
-    data = pa.table(
-        {"timestamp": ts, "received_ts": ts + SECOND, "price": [1.0, 2, 8, 8, 8], "size": [1] * 5}
-    )
-    rows = warptape.dataset(data, {"p": "price"}, {"next": "forward_return(p, '1s')"}, symbol="A").read_all()
-    assert rows["next"].to_pylist() == [3, 0, 0, None, None]
+            assert known_ts == ((ts // SECOND // 10 * 10 + 12) * SECOND if "conflate" in options else ts)
 
 
 def test_only_a_horizon_of_rows_is_held(small_blocks, monkeypatch):
-    held, release = [], labels.Labeller.release
+    held, release = [], Labeller.release
 
     def watched(self, *arguments, **keywords):
-        held.append(
-            self.waiting_bytes + sum(part[1].nbytes for x in self.series.values() for part in x._parts)
-        )
+        held.append(self.waiting_bytes + sum(series.size_bytes for series in self.series.values()))
         return release(self, *arguments, **keywords)
 
-    monkeypatch.setattr(labels.Labeller, "release", watched)
+    monkeypatch.setattr(Labeller, "release", watched)
     rows = warptape.dataset(trades(20_000), {"p": "price"}, {"next": "forward_return(p, '1m')"}).read_all()
     assert max(held) < rows.nbytes / 25
 
@@ -109,7 +82,11 @@ def test_the_command_writes_labels_and_a_live_run_refuses_them(tmp_path):
     [
         ({"x": "forward_return(price, '1m')"}, {}, "cannot look ahead"),
         ({"x": "price + y"}, {"y": "forward_return(price, '1m')"}, "'y' is not an input"),
-        ({"x": "price"}, {"y": "forward_return(price, 5)"}, "label y: write forward_return"),
+        ({"x": "price"}, {"y": "forward_return(price)"}, "label y: write forward_return"),
+        ({"x": "price"}, {"y": "forward_return(price, '1m', lag=2)"}, "label y: write forward_return"),
+        ({"x": "price"}, {"y": "forward_return(price, -1)"}, "label y: a horizon or a delay is a duration"),
+        ({"x": "price"}, {"y": "forward_return(price, '1 day')"}, "label y: '1 day' is not a duration"),
+        ({"x": "price"}, {"y": "forward_return(price, 0)"}, "a horizon above zero"),
         ({"x": "price"}, {"y": "forward_return(ema(price, [2, 3]), '1m')"}, "one series"),
         ({"x": "price"}, {"x": "forward_return(price, '1m')"}, "already have a column"),
     ],

@@ -16,6 +16,7 @@ from support.command import warptape as command
 from support.nvrtc import compile_cuda
 from warptape import WarptapeError
 from warptape.jobs.researching import open_history
+from warptape.kernels.features.as_of import AsOf
 from warptape.kernels.gpu.source import COMPILER_OPTIONS
 from warptape.research.grid import METRICS, Grid
 from warptape.research.signals import swept_position
@@ -241,8 +242,10 @@ def test_a_gpu_that_errs_is_caught(gpu, monkeypatch):
 @pytest.mark.parametrize(("config", "dtype"), [(SPREAD, "float32"), (EVERY_KIND, "float64")])
 def test_nvidias_compiler_takes_the_source(config, dtype):
     settings = load_settings(**config)
-    position = swept_position(open_history([], settings), settings.strategy, Grid(settings.strategy.grid))
-    program, _ = cut(*position, dtype, shares=True)
+    features, axes = swept_position(
+        open_history([], settings), settings.strategy, Grid(settings.strategy.grid)
+    )
+    program, _ = cut(AsOf(0).in_bar_rows(features["position"]), axes, dtype, True, [])
     assert compile_cuda(devices.cuda_source(program), COMPILER_OPTIONS)
 
 

@@ -63,7 +63,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 
 
 def test_a_later_format_is_refused_and_not_called_damaged(path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "VERSION", 0)
-    with pytest.raises(WarptapeError, match="has format version 1") as raised:
+    monkeypatch.setattr(checkpoint, "VERSION", 1)
+    with pytest.raises(WarptapeError, match="has format version 2") as raised:
         read_checkpoint(path)
     assert not isinstance(raised.value, DamagedCheckpoint)

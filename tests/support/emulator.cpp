@@ -24,6 +24,26 @@ static double __longlong_as_double(long long bits) {
   return value;
 }
 
+static long long __double_as_longlong(double value) {
+  long long bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+static void __threadfence() {}
+
+static unsigned long long atomicExch(unsigned long long* word, unsigned long long value) {
+  const unsigned long long earlier = *word;
+  *word = value;
+  return earlier;
+}
+
+static double atomicAdd(double* word, double value) {
+  const double earlier = *word;
+  *word += value;
+  return earlier;
+}
+
 constexpr int THREADS_MAX = 128;
 static ucontext_t scheduler, fibers[THREADS_MAX];
 static char stacks[THREADS_MAX][1 << 17];

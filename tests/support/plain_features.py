@@ -12,22 +12,63 @@ import numpy as np
 from warptape.kernels.features.spec import duration_ns
 from warptape.kernels.records import ADDS_VOLUME, QUOTE, SETS_HIGH_LOW, SETS_LAST, TRADE
 
+AMOUNTS = ("price", "size", "venue_side", "volume")
+
 
 class Series:
-    """For each step, whether it moves, and its latest value."""
+    """For each step, whether it moves, and its latest value.
 
-    def __init__(self, moves, values):
+    `kinds` says whether ticks or bars move it. `own` has the steps of those whose own amounts it reads.
+    """
+
+    def __init__(self, moves, values, kinds=frozenset(), own=None):
         self.moves, self.values = moves, np.where(np.isfinite(values), values, nan)
+        self.kinds, self.own = frozenset(kinds), own or {}
+        self.from_bar = None
+
+
+def from_bar(x):
+    """As a bar's close sees it: ticks stand still."""
+    if not isinstance(x, Series) or "tick" not in x.kinds:
+        return x
+    return x.from_bar if "bar" in x.kinds else Series(np.zeros_like(x.moves), x.values)
+
+
+def two_sided(function):
+    def call(*inputs):
+        result = function(*inputs)
+        if isinstance(result, Series) and len(result.kinds) == 2:
+            result.from_bar = function(*map(from_bar, inputs))
+        return result
+
+    return call
 
 
 def each(function):
+    @two_sided
     def apply(*inputs):
-        moves = np.any([x.moves for x in inputs if isinstance(x, Series)], axis=0)
+        series = [x for x in inputs if isinstance(x, Series)]
         with np.errstate(all="ignore"):
             values = function(*(getattr(x, "values", x) for x in inputs))
-        return Series(moves, values) if moves.ndim else float(values)
+        if not series:
+            return float(values)
+        own = {kind: steps for x in series for kind, steps in x.own.items()}
+        return Series(np.any([x.moves for x in series], axis=0), values, kinds_of(series), own)
 
     return apply
+
+
+def kinds_of(series):
+    return frozenset().union(*(x.kinds for x in series))
+
+
+def on_own_clock(*series):
+    own = {kind: steps for x in series for kind, steps in x.own.items()}
+    if not own:
+        return series
+    kind = "tick" if "tick" in own else "bar"
+    series = series if kind == "tick" else map(from_bar, series)
+    return [Series(x.moves & own[kind], x.values, {kind}, {kind: own[kind]}) for x in series]
 
 
 def above(x, y):
@@ -43,8 +84,8 @@ Series.__le__ = lambda x, y: 1 - (x > y)
 Series.__and__, Series.__or__, Series.__invert__ = each(np.minimum), each(np.maximum), (lambda x: 1 - x)
 
 
-def held(moves, values):
-    return Series(moves, np.append(nan, values)[np.cumsum(moves)])
+def held(moves, values, kinds, own=None):
+    return Series(moves, np.append(nan, values)[np.cumsum(moves)], kinds, own)
 
 
 def steps_of(*series):
@@ -53,9 +94,10 @@ def steps_of(*series):
 
 def scan(function, *series):
     """`function` takes all the values on which the series step, and gives a result for each."""
+    series = on_own_clock(*series)
     steps = steps_of(*series)
     with np.errstate(all="ignore"):
-        return held(steps, list(function(*(x.values[steps] for x in series))))
+        return held(steps, list(function(*(x.values[steps] for x in series))), kinds_of(series))
 
 
 def smoothed(values, n, weight):
@@ -103,26 +145,27 @@ class Plain:
             np.array, zip(*steps_with_bars(events, duration_ns(bar)), strict=True)
         )
         self.ts = ts
+        self.instants = ts - (kinds == 0)  # a bar's windows end just before it does
         self.rows = {"event": kinds != 0, "trade": kinds == TRADE, "quote": kinds == QUOTE, "bar": kinds == 0}
 
-        def inputs(moves, names, columns=values):
+        def inputs(moves, kind, names, columns=values):
             return {
-                name: held(moves, column[moves]) for name, column in zip(names.split(), columns, strict=False)
+                name: held(moves, column[moves], {kind}, {kind: moves} if name in AMOUNTS else None)
+                for name, column in zip(names.split(), columns, strict=False)
             }
 
         self.names = {
-            **inputs(flags & ADDS_VOLUME != 0, "price size venue_side", [*values[:2], sides]),
-            **inputs(flags & SETS_LAST != 0, "last"),
-            **inputs(kinds == QUOTE, "bid bid_size ask ask_size"),
-            **inputs(kinds == 0, "open high low close volume"),
+            **inputs(flags & ADDS_VOLUME != 0, "tick", "price size venue_side", [*values[:2], sides]),
+            **inputs(flags & SETS_LAST != 0, "tick", "last"),
+            **inputs(kinds == QUOTE, "tick", "bid bid_size ask ask_size"),
+            **inputs(kinds == 0, "bar", "open high low close volume"),
         }
-        self.names |= self._functions(**self.names)
+        functions = self._functions(**self.names)
+        self.names |= {name: two_sided(x) if callable(x) else x for name, x in functions.items()}
 
     def column(self, formula, on):
-        return eval(formula, self.names).values[self.rows[on]]
-
-    def buckets(self, duration):
-        return np.array([int(ts) * 60 // duration_ns(duration) for ts in self.ts])
+        x = eval(formula, self.names)
+        return (from_bar(x) if on == "bar" else x).values[self.rows[on]]
 
     def window(self, function, n, *series, empty=nan):
         if isinstance(n, int):
@@ -133,25 +176,28 @@ class Plain:
                 ),
                 *series,
             )
-        steps, buckets = steps_of(*series), self.buckets(n)
+        series = on_own_clock(*series)
+        steps = steps_of(*series)
         columns, ends = [x.values[steps] for x in series], np.cumsum(steps)
-        starts = np.searchsorted(buckets[steps], buckets - 60)
+        starts = np.searchsorted(self.instants[steps], self.instants - duration_ns(n), "right")
         with np.errstate(all="ignore"):
             values = [
                 function(*(column[start:end] for column in columns)) if start < end else empty if end else nan
                 for start, end in zip(starts, ends, strict=True)
             ]
-        return Series(steps, np.array(values))
+        return Series(steps, np.array(values), kinds_of(series))
 
     def lag(self, x, n=1):
+        (x,) = on_own_clock(x)
         if isinstance(n, int):
-            return self.window(lambda xs: xs[0], n + 1, x)
-        steps, buckets = steps_of(x), self.buckets(n)
-        return Series(
-            steps, np.append(nan, x.values[steps])[np.searchsorted(buckets[steps], buckets - 60, "right")]
-        )
+            lagged = self.window(lambda xs: xs[0], n + 1, x)
+            return Series(lagged.moves, lagged.values, x.kinds, x.own)
+        steps = steps_of(x)
+        places = np.searchsorted(self.instants[steps], self.instants - duration_ns(n), "right")
+        return Series(steps, np.append(nan, x.values[steps])[places], x.kinds, x.own)
 
     def ema(self, x, n):
+        (x,) = on_own_clock(x)
         if isinstance(n, int):
             return scan(lambda xs: smoothed(xs, n, 2 / (n + 1)), x)
 
@@ -174,10 +220,16 @@ class Plain:
             return lambda *arguments: window(function, arguments[-1], *arguments[:-1], **options)
 
         def sample(x, on):
-            return held(on.moves, x.values[on.moves])
+            x = x if "tick" in on.kinds else from_bar(x)
+            own = {
+                kind: steps
+                for kind, steps in x.own.items()
+                if on.kinds == {kind} and (steps >= on.moves).all()
+            }
+            return held(on.moves, x.values[on.moves], on.kinds, own)
 
         def latest(x):
-            return scan(list, x)
+            return x if any(x is amount for amount in (price, size, volume)) else scan(list, x)
 
         def log_returns(x, n=1):
             return ln(latest(x) / lag(x, n))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from warptape.connectors.files.reading import Blocks, Reading, UnusableFile, opaque, pick
 from warptape.connectors.files.tables import values
-from warptape.connectors.files.tables.bars import bar_length_ns
+from warptape.connectors.files.tables.bars import find_bars
 from warptape.connectors.files.tables.cells import (
     AmbiguousCell,
     find_decimal_mark,
@@ -32,7 +32,7 @@ from warptape.connectors.files.tables.rows import Columns, TableRows
 from warptape.connectors.files.tables.table import Chunk, Table
 from warptape.connectors.files.tables.times import BAD_TIME, TIME_FAULTS, TimeParser, day_comes_first
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.records import ROUND_THE_CLOCK, Records
+from warptape.kernels.records import EXTENDED_HOURS, ROUND_THE_CLOCK, Records
 from warptape.stream.instruments import NO_SLOT
 
 log = logging.getLogger(__name__)
@@ -61,14 +61,14 @@ class TableEvents:
             self.has_bars, self.has_books = "open" in columns, _are_levels(sample)
             if not self.has_books and {"side", "size"} <= sample.keys() and "id" not in sample:
                 self._doubt_trades(numbers(sample["size"], self._decimal_mark))
-            self._bar_ns = bar_length_ns(table, reading, ts, columns.get("symbol")) if self.has_bars else 0
+            symbols, is_dated = columns.get("symbol"), self._times.are_midnights
+            self._bars = find_bars(table, reading, ts, symbols, is_dated) if self.has_bars else None
         if "date" not in columns and self._decimal_mark != ",":
             table.whole_columns = [self.names[name] for name in TIMES if name in columns]
             table.real_columns = [self.names[name] for name in NUMBERS if name in columns]
         symbol = None if "symbol" in columns else unnamed_symbol(table, reading)
         self._naming = Naming(reading, symbol, is_tardis(self.names), self.has_books)
-        if self._times.saw_no_zone and not reading.timezone:
-            log.warning("%s: times have no zone and are read as UTC; --timezone gives another", table.name)
+        self._check_zone()
 
     def times(self) -> Iterator[tuple[Records, Records | None]]:
         """Only the usable times and their arrival times, a chunk at a time. Nothing is counted."""
@@ -116,6 +116,7 @@ class TableEvents:
         rows.fields["ts"] = ts = self._times.parse(columns["time"], columns.get("date"))
         if (received_ts := self._arrivals(columns)) is not None:
             rows.fields["received_ts"] = received_ts
+        self._check_zone()
         rows.kept &= slots != UNWANTED
         self._has_rows |= not rows.kept.all()  # rows of other symbols are no fault of the file
         if chosen is not None:
@@ -126,15 +127,29 @@ class TableEvents:
         rows.reject("too_many_instruments", slots == NO_SLOT, "symbol")
         markets = self._naming.markets.take(slots)
         rows.fields["flags"] = (markets >= CRYPTO) * np.uint16(ROUND_THE_CLOCK)
-        if self.has_bars:
-            values.fill_bars(rows, markets, self._bar_ns)
+        if self._bars:
+            values.fill_bars(rows, markets, self._bars)
         elif self.has_books:
             values.fill_levels(rows, markets)
         elif "bid" in columns:
             values.fill_quotes(rows, markets)
         else:
             values.fill_trades(rows, markets)
+            if self._is_unzoned() and (rows.fields["flags"] & EXTENDED_HOURS).any():
+                raise self._reading.zones.refusal("what its Form T trades may set depends on the time of day")
         return rows
+
+    def _is_unzoned(self) -> bool:
+        return self._times.saw_no_zone and not self._reading.timezone
+
+    def _check_zone(self) -> None:
+        """Dates alone have no need of one, and can be put in order with anything."""
+        if self._bars and self._bars.is_dated:
+            return
+        if self._times.saw_zone:
+            self._reading.zones.add_zoned(self._table.name)
+        if self._is_unzoned():
+            self._reading.zones.add_unzoned(self._table.name, self._bars.length_ns if self._bars else 0)
 
     def _arrivals(self, columns: Columns) -> Records | None:
         if "received_time" not in columns:

@@ -13,8 +13,8 @@ from warptape.connectors.files.tables.bars import refusing_disorder
 from warptape.connectors.files.tables.books import MESSAGE_LEVELS_MAX, arrival, whole_messages
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.connectors.files.tables.table import Table
-from warptape.connectors.files.tables.times import DAY_NS
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import DAY_NS
 from warptape.kernels.records import NO_TIME, TIME_MAX_NS, WILD_TIME, Records
 
 # Recorded depth is huge and comes in order of arrival, so only its start is checked.

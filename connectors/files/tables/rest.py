@@ -10,10 +10,10 @@ import pyarrow as pa
 from warptape.connectors.files.reading import UnusableFile
 from warptape.connectors.files.tables.layout import find_columns
 from warptape.connectors.files.tables.table import MemoryTable
-from warptape.connectors.files.tables.times import DAY_NS
 from warptape.connectors.files.text import TextFile
 from warptape.connectors.symbols import is_pair
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import DAY_NS
 
 REPLY_BYTES_MAX = 64 << 20
 

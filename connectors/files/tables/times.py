@@ -16,9 +16,8 @@ from warptape.connectors.files.tables.cells import (
     to_numpy,
     to_text,
 )
+from warptape.kernels.features.spec import DAY_NS
 from warptape.kernels.records import SECOND_NS, TIME_MAX_NS, Records
-
-DAY_NS = 86_400 * SECOND_NS
 
 # What stands for a time that cannot be used.
 BAD_TIME, AMBIGUOUS_TIME, SKIPPED_TIME = 0, -1, -2
@@ -53,7 +52,9 @@ class TimeParser:
     """Reads one table's times. `is_day_first` is asked only about dates like 01/02/2026."""
 
     def __init__(self, timezone: str | None, is_day_first: Callable[[], bool | None]) -> None:
-        self.saw_no_zone = False
+        self.saw_zone = self.saw_no_zone = False
+        self.are_midnights = True
+        """Whether all times so far are dates or midnights: as written, or for a count, in `timezone`."""
         self._timezone = timezone
         self._is_day_first = is_day_first
 
@@ -66,17 +67,20 @@ class TimeParser:
         if pa.types.is_timestamp(column.type):
             return self._from_timestamps(column)
         if pa.types.is_floating(column.type):
-            return _from_floats(to_numpy(column.cast(pa.float64())))
+            return self._counted(_from_floats(to_numpy(column.cast(pa.float64()))))
         if pa.types.is_integer(column.type):
             ts = _from_epochs(to_numpy(column.cast(pa.int64(), safe=False)))
-            return ts if ts.all() else np.where(ts, ts, self._from_any_text(tidy(column)))
+            return self._counted(ts) if ts.all() else np.where(ts, ts, self._from_any_text(tidy(column)))
         return self._from_text(to_text(column))
 
     def _from_text(self, text: pa.Array) -> Records:
         for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
             try:
                 text[:1].cast(kind)  # a cast that fails is slow to say so
-                return self.parse(text.cast(kind))
+                parsed = text.cast(kind)
+                if getattr(kind, "tz", None) and self.are_midnights and matches(text[:1], "[ T]00:00").all():
+                    break  # the cast has lost the offsets, which say whether all are midnights
+                return self.parse(parsed)
             except pa.ArrowInvalid:
                 continue
         return self._from_any_text(tidy(text))
@@ -84,10 +88,24 @@ class TimeParser:
     def _from_timestamps(self, column: pa.Array) -> Records:
         unit_ns, counts = _UNITS_NS[column.type.unit], to_numpy(column.view(pa.int64()))
         ts = np.where((counts > 0) & (counts < TIME_MAX_NS // unit_ns), counts * unit_ns, BAD_TIME)
-        return ts if column.type.tz else self._from_wall_clock(ts)
+        return self._zoned(ts, column.type.tz) if column.type.tz else self._from_wall_clock(ts)
+
+    def _counted(self, ts: Records) -> Records:
+        return self._zoned(ts, self._timezone or "UTC")
+
+    def _zoned(self, ts: Records, zone: str) -> Records:
+        self.saw_zone |= bool(ts.any())
+        if self.are_midnights:
+            stamps = from_numpy(ts[ts > 0]).view(pa.timestamp("ns", zone))
+            self._note_wall_clock(to_numpy(pc.local_timestamp(stamps).view(pa.int64())))
+        return ts
+
+    def _note_wall_clock(self, wall_ts: Records) -> None:
+        self.are_midnights = self.are_midnights and not (wall_ts % DAY_NS).any()
 
     def _from_wall_clock(self, wall_ts: Records) -> Records:
         self.saw_no_zone |= bool(wall_ts.any())
+        self._note_wall_clock(wall_ts)
         if not self._timezone:
             return wall_ts
         wall = from_numpy(wall_ts).view(pa.timestamp("ns"))
@@ -103,7 +121,7 @@ class TimeParser:
         return np.where((ts < SKIPPED_TIME) | (ts >= TIME_MAX_NS), BAD_TIME, ts)
 
     def _from_any_text(self, text: pa.Array) -> Records:
-        epochs = _from_written_epochs(text)
+        epochs = self._counted(_from_written_epochs(text))
         if epochs.all():
             return epochs
         text = pc.ascii_lower(text)
@@ -118,6 +136,8 @@ class TimeParser:
         offset_ns = (_whole(parts, "zone_hour") * 60 + _whole(parts, "zone_minute")) * 60 * SECOND_NS
         zoned = wall_ts + np.where(matches(pc.struct_field(parts, "sign"), "-"), offset_ns, -offset_ns)
         zoned[(wall_ts == BAD_TIME) | (zoned < 0) | (zoned >= TIME_MAX_NS)] = BAD_TIME
+        self.saw_zone |= bool((has_zone & (wall_ts > 0) & (epochs == 0)).any())
+        self._note_wall_clock(wall_ts)
         written = np.where(has_zone, zoned, self._from_wall_clock(np.where(has_zone, BAD_TIME, wall_ts)))
         return np.where(epochs, epochs, written)
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
+from warptape.connectors.files.tables.bars import TableBars
 from warptape.connectors.files.tables.cells import to_numpy, to_text, translate
 from warptape.connectors.files.tables.layout import BAR_PRICES
 from warptape.connectors.files.tables.naming import CRYPTO, SPREAD, STOCK
@@ -14,6 +15,7 @@ from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
 from warptape.kernels.jit import kernel
 from warptape.kernels.records import (
     BAR,
+    DATED,
     LEVEL,
     QUOTE,
     REGULAR_TRADE,
@@ -37,9 +39,10 @@ _NOT_NEW_TRADES = (10, 11, 12)  # records of a cancellation, an error and a corr
 _CRYPTO_SIDES = {1: -1, 2: 1}  # by condition
 
 
-def fill_bars(rows: TableRows, markets: Records, bar_ns: int) -> None:
+def fill_bars(rows: TableRows, markets: Records, length: TableBars) -> None:
     starts = rows.fields["ts"]
-    rows.fields |= {"kind": BAR, "detail": starts, "ts": starts + bar_ns}
+    rows.fields |= {"kind": BAR, "detail": starts, "ts": length.ends(starts)}
+    rows.fields["flags"] |= length.is_dated * np.uint16(DATED)
     rows.values = [_prices(rows, name, markets) for name in BAR_PRICES]
     rows.reject("bad_price", rows.values[1] < rows.values[2], "high")
     rows.values.append(volumes := rows.numbers("volume"))  # an index has none

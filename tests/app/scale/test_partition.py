@@ -1,19 +1,24 @@
 """One partition, given the relay's messages with some repeated, missing or foreign."""
 
 import asyncio
+import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import warptape
-from support.events import trades_of
-from warptape.kernels.records import AFTER_GAP
+from support.events import trade, trades_of
+from warptape.connectors.kafka.event_batches import EventBatch, Head, encode_events
+from warptape.kernels.records import AFTER_GAP, EVENT
 from warptape.scale.checkpoints import PartitionCheckpoints
 from warptape.scale.partition import Events, Partition
 from warptape.scale.relay import Relay
 from warptape.scale.router import Router
 from warptape.scale.tally import Tally
+from warptape.service.checkpoints import Checkpoints
 from warptape.service.epochs import Epoch
 from warptape.settings import load_settings
 from warptape.stream.instruments import Instruments
@@ -98,6 +103,30 @@ def test_without_the_start_of_its_events_a_partition_waits_for_a_restart_of_inge
     assert counts == {"before_epoch": 3} and "restart the ingest process" in fault
     assert taken(settings, orphans + relayed(5, 7))[1] is None
     assert published(broker, topic) == [("e-0-6", None, AFTER_GAP), ("e-0-6", 6 + 7, AFTER_GAP)]
+
+
+def test_a_worker_goes_on_from_an_earlier_releases_state_under_another_name(
+    broker, topic, settings, tmp_path
+):
+    shutil.unpack_archive(Path(__file__).parents[1] / "service/version_1/folder.tar.xz", tmp_path)
+    checkpoints = Checkpoints(tmp_path / "state")
+    saved = checkpoints.first_readable(reversed(checkpoints.places()))
+    description = {"epoch": saved.epoch.model_dump_json(), "fingerprint": saved.epoch.fingerprint}
+
+    async def go_on():
+        partition = Partition(0, Tally(settings))
+        await partition.restore(description | {"rows_epoch": "e", "place": (7, 0, 1, False)}, saved.engine)
+        event = np.array([trade(421, 100)], EVENT)
+        body = encode_events(event, partition._pipeline.engine.instruments)
+        await partition._play(EventBatch(Head(saved.epoch.name, 1, 0, 1, "events"), body))
+        await partition.capture()
+        await partition.close()
+
+    asyncio.run(go_on())
+    (message,) = broker.messages(topic)
+    row = json.loads(message.value)
+    assert dict(message.headers)["epoch"] == b"e-v2" and row["seq"] == 420
+    assert row["ribbon_300"] == pytest.approx(100, abs=3) and row["flags"] & AFTER_GAP
 
 
 def test_a_former_owner_cannot_outrank_its_successor_and_damage_falls_back(tmp_path):

@@ -145,8 +145,8 @@ def test_tardis_trades_and_quotes_are_by_venue(tmp_path):
     )
     result = read([trades, quotes])
     assert result.names == [("A", "v")]
-    assert result.events[["kind", "side"]].tolist() == [(QUOTE, 0), (TRADE, -1)]
-    assert result.events["values"][0, :4].tolist() == [1, 2, 3, 4]
+    assert result.events[["kind", "side"]].tolist() == [(TRADE, -1), (QUOTE, 0)]
+    assert result.events["values"][1, :4].tolist() == [1, 2, 3, 4]
 
 
 def test_one_table_may_hold_quotes_and_trades():
@@ -225,7 +225,10 @@ def test_a_reply_that_runs_newest_first_is_turned_round_and_keeps_exact_sizes(tm
 def test_clean_tables_are_read_without_pandas_or_duckdb(tmp_path):
     write(tmp_path / "a.csv", FLAT_TRADES, f'A,"12,37",0,4,1,0,2.5,1,{T0},1,3,0,0')
     write(
-        tmp_path / "b.csv", "time,open,high,low,close", "2026-03-10 14:00,1,1,1,1", "2026-03-10 14:01,1,1,1,1"
+        tmp_path / "b.csv",
+        "time,open,high,low,close",
+        "2026-03-10 14:00Z,1,1,1,1",
+        "2026-03-10 14:01Z,1,1,1,1",
     )
     pq.write_table(pa.table({"sym": ["A"], "t": [T0], "bp": [None], "ap": [2.0]}), tmp_path / "c.parquet")
     program = (

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import tempfile
 import threading
 
@@ -10,7 +11,7 @@ from support.files import SECOND, T0, T0_MS, read, trade, write, write_frames
 from warptape.connectors.files import merging, open_files, sorting
 from warptape.connectors.files.tables import table
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.records import ENDS_MESSAGE, EVENT, LEVEL, QUOTE, TRADE, WILD_TIME
+from warptape.kernels.records import BAR, ENDS_MESSAGE, EVENT, LEVEL, QUOTE, TRADE, WILD_TIME
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 
@@ -30,10 +31,11 @@ def test_a_merge_equals_a_stable_sort_of_everything(tables):
     assert result.values(1) == np.argsort(times.ravel(), kind="stable").tolist()
 
 
-def test_a_quote_comes_before_a_trade_of_the_same_time(tmp_path):
+def test_at_one_time_a_bar_that_ends_then_comes_first_and_a_trade_before_its_quote(tmp_path):
     quotes = write(tmp_path / "q", "symbol,time,bid,ask", f"AAA,{T0},1,2", f"AAA,{T0 + SECOND},1,2")
-    for inputs in ([trades([0, 1]), quotes], [quotes, trades([0, 1])]):
-        assert read(inputs).events["kind"].tolist() == [QUOTE, TRADE, QUOTE, TRADE]
+    bars = write(tmp_path / "b", "symbol,time,o,h,l,c", f"AAA,{T0 - SECOND},1,1,1,1", f"AAA,{T0},1,1,1,1")
+    for inputs in itertools.permutations([trades([0, 1]), quotes, bars]):
+        assert read(inputs).events["kind"].tolist() == [BAR, TRADE, QUOTE] * 2
 
 
 def test_a_merge_never_splits_a_book_message():

@@ -11,6 +11,7 @@ import pytest
 from support.rows import as_dicts, batches_of, make_rows, make_schema
 from warptape.connectors.sinks import formats, open_file_sink
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import ROW
 from warptape.stream.encoding.arrow import arrow_schema
 
 SUFFIXES = [".parquet", ".csv", ".jsonl"]
@@ -57,7 +58,7 @@ def test_a_file_reads_back_exactly(tmp_path, suffix, count):
 
 
 def test_row_groups_have_one_size_whatever_the_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "ROW_GROUP_BYTES", 100 * (48 + 3 * 8))
+    monkeypatch.setattr(formats, "ROW_GROUP_BYTES", 100 * (ROW.itemsize + 3 * 8))
     rows, path = make_rows(450), tmp_path / "rows.parquet"
     for size in (7, 450):
         write(path, rows.schema, batches_of(rows, size))

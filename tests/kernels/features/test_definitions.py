@@ -15,6 +15,7 @@ from support.events import (
     random_market,
     run,
 )
+from support.formulas import random_formula
 from support.plain_features import Plain
 
 WINDOWED = """
@@ -63,43 +64,6 @@ def test_each_function_follows_its_definition(device):
     formulas = formulas_in(WINDOWED.format(n=7) + WINDOWED.format(n="'3s'") + OTHERS)
     rows = check_against_plain(formulas, one_symbol(1, 700), device, "event", floor=0)
     assert all(np.isfinite(column).any() for column in rows.values())
-
-
-def random_formula(rng, depth, smooth_only):
-    """Rounding cannot tip a smooth formula, so it can be compared with other implementations."""
-
-    def x():
-        return random_formula(rng, depth - rng.choice([1, 1, 2]), smooth_only)
-
-    source = rng.choice(["price", "size", "last", "bid", "ask", "mid", "bid_size", "close", "volume", "side"])
-    if depth <= 0:
-        return source
-    count = rng.choice([1, 2, 3, 5, 40] if smooth_only else [1, 2, 5, 40, [2, 6], [3, 33]])
-    n = rng.choice([count, count, "'500ms'", "'5s'"])
-    forms = [
-        lambda: f"({x()} {rng.choice('+-')} {x()})",
-        lambda: f"({x()} / ask_size * 100)",
-        lambda: f"where({source} > {rng.choice([0, 50, 300])}, {x()}, {rng.choice([x(), 'null', 1])})",
-        lambda: f"fill_null({x()}, {rng.choice([x(), 0])})",
-        lambda: f"max({x()}, {x()})",
-        lambda: f"sample({x()}, {source})",
-        lambda: f"latest({x()})",
-        lambda: f"ema({x()}, {count})",
-        lambda: f"{rng.choice(['sma', 'lag', 'rolling_sum', 'rolling_max'])}({x()}, {n})",
-        lambda: f"{rng.choice(['sma', 'lag', 'rolling_sum', 'rolling_min'])}({x()}, {n})",
-    ]
-    if not smooth_only:
-        forms += [
-            lambda: f"{rng.choice(['zscore', 'wma', 'minmax', 'returns'])}({x()}, {n})",
-            lambda: f"rsi({x()}, {count})",  # a timed one uses exp, whose last bit a z-score can magnify
-            lambda: f"{rng.choice(['corr', 'beta'])}({x()}, {x()}, {n})",
-            lambda: f"cross_above({x()}, {x()})",
-            lambda: f"{rng.choice(['rank', 'cross_zscore'])}(sample({x()}, close))",
-            lambda: f"sample({x()}, close)['BBB']",
-            lambda: f"({x()} * depth(BID, {count}) + time_of_day())",
-            lambda: f"accumulate({x()}, counted(close))",
-        ]
-    return rng.choice(forms)()
 
 
 @pytest.mark.parametrize("on", ["event", "trade", "quote", "bar"])

@@ -127,7 +127,7 @@ def test_no_name_has_two_meanings():
         ("sma(mid, 1e9)", "sma(mid, 1e9)", "not 1000000000"),
         ("sma(mid, null)", "sma(mid, null)", "not nan"),
         ("sma(mid, size)", "sma(mid, size)", "must be a constant"),
-        ("sma(mid, '5 parsecs')", "'5 parsecs'", "write a number and ms, s, m, h or d"),
+        ("sma(mid, '5 parsecs')", "'5 parsecs'", "write a number and ms, s, m, h, d or w"),
         ("sma(mid, '400d')", "sma(mid, '400d')", "from '1ms' to '366d'"),
         ("smooth(mid, 1, '1s')", "smooth(mid, 1, '1s')", "not a duration"),
         ("max(mid, '1s')", "max(mid, '1s')", "over a window, use rolling_max"),
@@ -218,7 +218,7 @@ def test_a_program_does_not_grow_with_its_grid_and_shares_common_work():
     assert node_count({"a": "bollinger(mid)", "b": "sma(mid, 20)"}) == node_count({"a": "bollinger(mid)"}) + 1
 
 
-@pytest.mark.parametrize(("layout", "size"), [(records.EVENT, 72), (records.STEP, 64), (records.ROW, 48)])
+@pytest.mark.parametrize(("layout", "size"), [(records.EVENT, 72), (records.STEP, 64), (records.ROW, 56)])
 def test_a_record_has_its_size_and_aligned_fields_without_padding(layout, size):
     assert layout.itemsize == size == sum(layout[name].itemsize for name in layout.names)
     assert all(offset % kind.base.itemsize == 0 for kind, offset in layout.fields.values())

@@ -40,7 +40,7 @@ def exact(prices, sizes):
         "spread_of": sum((x - mean) ** 2 for x in xs) / N,
         "joint": sum((x - mean) * y for x, y in zip(xs, ys, strict=True)) / N,
         "weighted": sum(x * weight for weight, x in enumerate(xs, 1)) / (N * (N + 1) // 2),
-        "timed_total": sum(map(Fraction, prices[-61:])),
+        "timed_total": sum(map(Fraction, prices[-60:])),
     }
 
 
@@ -75,7 +75,7 @@ def test_an_outlier_leaves_no_trace_and_nothing_is_infinite(device, outlier):
     prices[300:360], sizes[320] = 100.1, outlier  # it passes while the other series is flat
     rows = run(FEATURES, trades_of(prices, sizes), device)
     assert_exact(rows, prices, sizes, [*range(112, 200, 9), *range(221, 240), *range(361, 400)])
-    assert rows["timed_std"][111] == pytest.approx(prices[51:112].std(), rel=1e-10)
+    assert rows["timed_std"][111] == pytest.approx(prices[52:112].std(), rel=1e-10)
     assert not any(np.isinf(rows[name]).any() for name in FEATURES)
 
 

@@ -28,7 +28,7 @@ def test_each_text_is_its_row_with_keys_in_order(count, schema):
 
 def test_a_row_is_compact_and_ends_with_the_separator():
     rows = make_rows(1, make_schema(("a", "b")), names=[("SPY", None)])
-    rows.header[0] = (5, 0, 0, 5, 0, 0, 2)
+    rows.header[0] = (5, 0, 0, 5, 5, 0, 0, 2)
     rows.values[0] = (0.1, np.nan)
     assert encoded(rows, b"\n") == [
         b'{"symbol":"SPY","venue":null,"ts":5,"received_ts":null,"seq":0,"flags":2,"a":0.1,"b":null}\n'

@@ -1,0 +1,53 @@
+"""What features need of their input, so that a run can say what is missing."""
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+
+from warptape.kernels.features.expression import Expr, walk
+from warptape.kernels.features.triggers import ANY_TRADE, BAR_END, EVERY_STEP, TOP_OF_BOOK
+from warptape.kernels.primitives import arithmetic, readings, recurrences
+
+log = logging.getLogger(__name__)
+
+_NAMES_MAX = 12
+
+
+def first_on_wall_clock(features: Mapping[str, Expr]) -> str | None:
+    """The name of a feature that reads sessions or local time, and so depends on the zone of the input."""
+    readers = (
+        name
+        for name, feature in features.items()
+        if any(x.op in (readings.local_seconds, readings.session) for x in walk([feature]))
+    )
+    return next(readers, None)
+
+
+def warn_of_unmoved(features: Mapping[str, Expr], triggers_seen: int) -> None:
+    """Name the features that an input with only these classes of step can never move."""
+    seen = triggers_seen & EVERY_STEP & ~BAR_END
+
+    @cache
+    def has_value(x: Expr) -> bool:
+        if x.value is not None:
+            return bool((x.value == x.value).any())
+        if x.op is arithmetic.fill_null:
+            return any(map(has_value, x.inputs))
+        if x.op is arithmetic.where:
+            return has_value(x.inputs[0]) and any(map(has_value, x.inputs[1:]))
+        needed = x.inputs[:1] if x.op is recurrences.hold else x.inputs
+        return bool(x.is_arithmetic or not x.moves or x.moves & seen) and all(map(has_value, needed))
+
+    unmoved = {name: x for name, x in features.items() if x.moves and not (x.moves & seen and has_value(x))}
+    if not unmoved or not seen:
+        return
+    lacking = {x.moves for x in walk(unmoved.values()) if not x.moves & seen and not x.inputs and x.moves}
+    kinds = {
+        "quotes" if mask == TOP_OF_BOOK else "trades" if mask & ANY_TRADE else "bars" for mask in lacking
+    }
+    names = [*unmoved][:_NAMES_MAX] + [f"and {len(unmoved) - _NAMES_MAX} more"] * (len(unmoved) > _NAMES_MAX)
+    log.warning(
+        "the input has no %s, so it can never move: %s",
+        " or ".join(sorted(kinds)) or "events of the right kind",
+        ", ".join(names),
+    )

@@ -1,0 +1,101 @@
+"""When a market is open, and which days are its sessions: as its calendar says, and whenever it trades."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from warptape.kernels.features import calendar
+from warptape.kernels.features.calendar import DAY_S
+from warptape.kernels.features.spec import DAY_NS, HOUR_NS
+from warptape.kernels.records import SECOND_NS, Records
+from warptape.research.labels.series import Ints, Mask, Timeline
+
+EXCHANGE, CRYPTO, FOREX = range(3)
+_FOREX_WEEK_NS = 4 * DAY_NS + 21 * HOUR_NS
+"""From Monday 00:00 UTC. The hours around it are open if they have trades."""
+_FIRST_MONDAY = 4
+_DAYS_MAX = 1 << 17
+
+
+class Hours:
+    """Each method takes arrays, with a market from the three above for each time."""
+
+    def __init__(self, calendar_name: str) -> None:
+        self._calendar = calendar_name
+        self._hours_with_events = np.zeros(0, np.int64)
+
+    def note(self, events: Records) -> None:
+        hours = (events["ts"] - 1) // HOUR_NS
+        self._hours_with_events = np.union1d(self._hours_with_events, hours[np.diff(hours, prepend=-1) != 0])
+
+    def has_events_between(self, from_ts: Ints, until_ts: Ints) -> Mask:
+        """Of any instrument, to the hour."""
+        first, stop = (np.searchsorted(self._hours_with_events, ts // HOUR_NS) for ts in (from_ts, until_ts))
+        return stop > first
+
+    def days_later(self, markets: Ints, ts: Ints, days: Ints | int) -> Ints:
+        """The same time on the market's wall clock."""
+        later_ts = ts + days * DAY_NS
+        return later_ts + (markets == EXCHANGE) * (self._offset_s(ts) - self._offset_s(later_ts)) * SECOND_NS
+
+    def sessions_later(self, markets: Ints, slots: Ints, sessions: Ints, count: int, steps: Timeline) -> Ints:
+        """The date of that session, by bisection. If none is known yet, a date beyond any holiday."""
+        market_of = np.zeros(slots.max() + 2, np.int64)
+        market_of[slots] = markets
+        traded = steps.values[1:-1]
+        is_extra = ~self._is_session(market_of.take(traded["slot"], mode="clip"), traded["session"])
+        extra_days = np.unique(traded["slot"][is_extra] * _DAYS_MAX + traded["session"][is_extra])
+
+        def sessions_until(days: Ints) -> Ints:
+            return self._session_counts[markets, days] + np.searchsorted(
+                extra_days, slots * _DAYS_MAX + days, "right"
+            )
+
+        wanted, before, after = sessions_until(sessions) + count, sessions, sessions + 2 * count + 30
+        while (after - before > 1).any():
+            middle = (before + after) // 2
+            is_reached = sessions_until(middle) >= wanted
+            before, after = np.where(is_reached, before, middle), np.where(is_reached, middle, after)
+        return after
+
+    def trades_in_hour(self, slots: Ints, ts: Ints, steps: Timeline) -> Mask:
+        """An hour runs up to its end, as a bar does."""
+        return _has_neighbour(
+            slots, ts, steps, lambda step: (step["ts"] - 1) // HOUR_NS == (ts - 1) // HOUR_NS
+        )
+
+    def openness(self, markets: Ints, slots: Ints, ts: Ints, steps: Timeline) -> tuple[Mask, Ints]:
+        """Whether the market is open, by its calendar or by trades that day; and until when those come."""
+        local_s = (ts - 1) // SECOND_NS + self._offset_s(ts)
+        sessions = ((local_s - calendar.session_start_s(self._calendar)) // DAY_S).clip(0, _DAYS_MAX - 1)
+        opens_s, closes_s = calendar.extended_hours(self._calendar).take(sessions, axis=1, mode="clip")
+        is_in_hours = (markets == EXCHANGE) & (opens_s <= local_s) & (local_s < closes_s)
+        trades_that_day = _has_neighbour(slots, ts, steps, lambda step: step["session"] == sessions)
+        is_open = is_in_hours & (self._is_session(markets, sessions) | trades_that_day)
+        is_open |= (markets == FOREX) & ((ts - 1 - _FIRST_MONDAY * DAY_NS) % (7 * DAY_NS) < _FOREX_WEEK_NS)
+        return is_open, ts + np.where(is_in_hours, DAY_NS, HOUR_NS)
+
+    def _offset_s(self, ts: Ints) -> Ints:
+        starts_s, offsets_s = calendar.zone_offsets(self._calendar)
+        return offsets_s[np.searchsorted(starts_s, ts // SECOND_NS, "right") - 1]
+
+    def _is_session(self, markets: Ints, days: Ints) -> Mask:
+        return self._session_counts[markets, days] > self._session_counts[markets, days - 1]
+
+    @cached_property
+    def _session_counts(self) -> Ints:
+        """By market and date. Beyond the calendar's span, only days with trades are sessions."""
+        opens, closes = (table.values for table in calendar.regular_hours(self._calendar))
+        is_session = np.zeros((3, _DAYS_MAX), bool)
+        is_session[EXCHANGE, : len(opens)] = closes > opens
+        is_session[CRYPTO] = True
+        is_session[FOREX] = (np.arange(_DAYS_MAX) - _FIRST_MONDAY) % 7 < 5
+        return is_session.cumsum(axis=1)
+
+
+def _has_neighbour(slots: Ints, ts: Ints, steps: Timeline, matches: Callable[[Records], Mask]) -> Mask:
+    """Whether the series' last step by each time, or its next, matches."""
+    before = steps.index_at(slots, ts)
+    (earlier, has_earlier), (later, has_later) = (steps.take(slots, before + ahead) for ahead in (0, 1))
+    return has_earlier & matches(earlier) | has_later & matches(later)

@@ -1,0 +1,94 @@
+"""Rows wait here until their horizons have passed."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from warptape.connectors.files.zones import Zones
+from warptape.kernels.features.expression import ambient
+from warptape.kernels.features.spec import FeatureSet, Trigger
+from warptape.kernels.features.triggers import UTC_SESSION
+from warptape.kernels.primitives import readings
+from warptape.kernels.records import NO_TIME, Records
+from warptape.research.labels.formulas import Label
+from warptape.research.labels.horizons import STAND, Horizon
+from warptape.research.labels.hours import CRYPTO, EXCHANGE, FOREX, Hours
+from warptape.research.labels.series import Ints, Mask, Series
+from warptape.stream.rows import Rows
+
+
+class _Waiting(NamedTuple):
+    rows: pa.RecordBatch
+    stands: Records
+    step_counts: Ints
+    """By rows and series."""
+
+
+class Labeller:
+    """The engine computes what it needs in outputs of its own: `of_rows` beside each row, and `watched`."""
+
+    def __init__(self, labels: Sequence[Label], features: FeatureSet, zones: Zones) -> None:
+        self._labels, self._features, self._zones = labels, features, zones
+        self.series = {label.series: Series(label.series) for label in labels}
+        self.watched: dict[Trigger, list[Series]] = {}
+        for series in self.series.values():
+            self.watched.setdefault("bar" if series.is_of_bars else "event", []).append(series)
+        step_counts = (series.step_count for series in self.series.values())
+        self.of_rows = [ambient(readings.session), ambient(readings.fires, detail=UTC_SESSION), *step_counts]
+        self.hours = Hours(features.calendar)
+        self._shortest_ns = max(label.delay.shortest_ns + label.horizon.shortest_ns for label in labels)
+        self._waiting: list[_Waiting] = []
+        self._is_forex = np.zeros(0, bool)
+
+    @property
+    def waiting_bytes(self) -> int:
+        return sum(part.rows.nbytes for part in self._waiting)
+
+    def add_rows(self, table: pa.RecordBatch, beside: Rows, is_kept: Mask) -> None:
+        """`table` holds the kept rows, and `beside` the columns `of_rows` for all."""
+        header, columns = beside.header[is_kept], beside.values[is_kept]
+        if new_names := beside.instruments.names[len(self._is_forex) :]:
+            self._is_forex = np.append(self._is_forex, ["/" in symbol for symbol, _ in new_names])
+        stands = np.empty(len(header), STAND)
+        stands["slot"], stands["session"] = header["instrument"], columns[:, 0]
+        stands["market"] = np.where(
+            columns[:, 1], np.where(self._is_forex[stands["slot"]], FOREX, CRYPTO), EXCHANGE
+        )
+        stands["bar_ns"] = np.where(header["bar_start"] == NO_TIME, 0, header["ts"] - header["bar_start"])
+        stands["ts"] = header["seen_ts"]
+        if self._features.outputs[0].conflate_ns:  # it is known by the grace after its interval's end
+            stands["ts"] = np.maximum(header["seen_ts"], header["known_ts"] - self._features.grace_ns)
+        stands["is_on_its_event"] = (stands["ts"] == header["ts"]) & (stands["bar_ns"] == 0)
+        self._waiting.append(_Waiting(table, stands, np.nan_to_num(columns[:, 2:]).astype(np.int64)))
+
+    def add_values(self, watched_rows: Sequence[Rows]) -> None:
+        for group, rows in zip(self.watched.values(), watched_rows, strict=True):
+            for series, columns in zip(group, np.hsplit(rows.values, len(group)), strict=True):
+                series.add(rows.header, columns)
+
+    def release(self, settled_ts: int, is_end: bool) -> Iterator[pa.RecordBatch]:
+        """The labelled rows, in order. Every series is complete up to `settled_ts`."""
+        for series in self.series.values():
+            series.tidy(min([settled_ts, *(part.stands["ts"].min() for part in self._waiting)]))
+        count = 0
+        while count < len(self._waiting) and (
+            is_end or self._waiting[count].stands["ts"][0] + self._shortest_ns <= settled_ts
+        ):
+            count += 1
+        if not count:
+            return
+        tables, *arrays = zip(*self._waiting[:count], strict=True)
+        rows, (stands, step_counts) = pa.concat_batches(tables), map(np.concatenate, arrays)
+        labelled, is_final = rows, np.ones(len(rows), bool)
+        for label in self._labels:
+            horizon = Horizon(label, self.series[label.series], stands, self.hours, self._zones)
+            values, final_ts = horizon.values(step_counts[:, [*self.series].index(label.series)], settled_ts)
+            labelled = labelled.append_column(label.name, pa.array(values, mask=np.isnan(values)))
+            is_final &= is_end | (final_ts <= settled_ts)
+        done = len(rows) if is_final.all() else int(is_final.argmin())
+        rest = _Waiting(pa.concat_batches([rows[done:]]), stands[done:].copy(), step_counts[done:].copy())
+        self._waiting[:count] = [rest] if done < len(rows) else []
+        if done:
+            yield labelled[:done]
