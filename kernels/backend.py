@@ -43,7 +43,7 @@ def plain_memory(size_bytes: int, is_dense: bool = True) -> NDArray[np.uint8]:
 
 
 class Backend(ABC):
-    """Runs a program on the steps that the sequencer has written to `steps` and `row_indexes`."""
+    """Runs a program on the steps that the sequencer has written to `steps` and the arrays beside it."""
 
     POOL_SHARE = 1 / 8
     """Of the spare memory, for windows at the start. The host's costs nothing until it is touched."""
@@ -51,6 +51,8 @@ class Backend(ABC):
     def __init__(self, program: Program, steps_max: int, instruments_max: int, book_levels_max: int) -> None:
         self.program = program
         self.steps: Records = self._stage(steps_max * STEP.itemsize).view(STEP)
+        self.step_slots = plain_memory(4 * steps_max).view(np.int32)
+        """Each step's instrument again, so that steps can be grouped without being read."""
         self.row_indexes = (
             self._stage(4 * len(program.outputs) * steps_max).view(np.int32).reshape(-1, steps_max)
         )

@@ -92,11 +92,9 @@ class Engine:
         batch_max = min(batch_max, steps_allowed(program.pool_words_per_step))
         steps_max = steps_needed(program, batch_max, instruments.limit)
         self._backend: Backend = backend_type(program, steps_max, instruments.limit, features.book_levels_max)
-        steps, row_indexes = self._backend.steps, self._backend.row_indexes
-        self._sequencer = Sequencer(
-            features, program, steps, row_indexes, batch_max, instruments.limit, rejects
-        )
-        self._exchanges = Exchanges(program, self._models, instruments, steps, self._sequencer.boundaries)
+        self._sequencer = Sequencer(features, program, self._backend, batch_max, instruments.limit, rejects)
+        steps, boundaries = self._backend.steps, self._sequencer.boundaries
+        self._exchanges = Exchanges(program, self._models, instruments, steps, boundaries)
         self._conflaters = {
             index: Conflater(output.schema, output.conflate_ns, features.grace_ns, instruments.limit)
             for index, output in enumerate(program.outputs)

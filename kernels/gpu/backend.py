@@ -78,6 +78,7 @@ class GpuBackend(Backend):
             "batch": self._batch,
             "arguments": np.array([address_of(self._batch)]),
             "launches": self._launches,
+            "step_slots": self.step_slots,
             "group_of": np.zeros(instruments_max, np.int32),
             "members": np.zeros(steps_max + 1, np.int32),
             "groups": np.zeros(steps_max, np.int32),

@@ -4,16 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from warptape.kernels.addresses import call, ints_at, prefetch, record_of, step_at
+from warptape.kernels.addresses import call, ints_at, record_of
 from warptape.kernels.features.compiler import OUTPUTS_MAX
 from warptape.kernels.gpu.source import BLOCK_THREADS
 from warptape.kernels.jit import brief_kernel, kernel, subroutine
-from warptape.kernels.records import STEP
 
 BLOCKS_MAX = 65_535
 PARTS_MAX = 16
 GATHER, BOOKS, FIRST_PHASE = range(3)
-PREFETCH_STEPS, STEP_BYTES = 32, STEP.itemsize
 
 _ARRIVED = ("arrived_steps", "arrived_rows", "arrived_places", "arrived_starts")
 _GROUPED = ("entries", "starts")
@@ -37,6 +35,7 @@ LAUNCHER = np.dtype(
         ("arguments", "i8"),  # of a word that holds `batch`
         ("launches", "i8"),
         ("starts", "i8"),  # of all the groups, on the device
+        ("step_slots", "i8"),
         ("group_of", "i8"),  # an int for each instrument, 0 between batches
         ("members", "i8"),  # an int for each group: its instrument
         ("groups", "i8"),  # an int for each step: its group
@@ -107,7 +106,7 @@ def _launch_each(launcher: Any, batch: Any, first: int, stop: int) -> int:
 @subroutine
 def _group_by_instrument(launcher: Any, batch: Any, first: int, stop: int) -> None:
     """A stable counting sort of some steps. Their groups follow the batch's, in order of first arrival."""
-    steps, places = batch.arrived_steps, ints_at(batch.arrived_places)
+    slots, places = ints_at(launcher.step_slots), ints_at(batch.arrived_places)
     starts = ints_at(batch.arrived_starts + 4 * batch.group_count)
     group_of, members, groups = (
         ints_at(launcher.group_of),
@@ -116,8 +115,7 @@ def _group_by_instrument(launcher: Any, batch: Any, first: int, stop: int) -> No
     )
     group_count, starts[0] = 0, first
     for index in range(first, stop):
-        prefetch(steps + (index + PREFETCH_STEPS) * STEP_BYTES)
-        instrument = step_at(steps, index).instrument
+        instrument = slots[index]
         # Groups are numbered from 1. Whether one is new cannot be predicted, so there is no branch.
         is_new = group_of[instrument] == 0
         members[group_count], starts[group_count + 1] = instrument, 0

@@ -86,9 +86,9 @@ def splice(queue: Queue, first: int, stop: int, instant: float) -> Pointer:
 
 
 @portable
-def drop_oldest(queue: Queue, count: int) -> None:
-    queue.state[HEAD] = float((int(queue.state[HEAD]) + count * queue.item_words) & (ring_words(queue) - 1))
-    queue.state[COUNT] -= count
+def drop_oldest(queue: Queue) -> None:
+    queue.state[HEAD] = float((int(queue.state[HEAD]) + queue.item_words) & (ring_words(queue) - 1))
+    queue.state[COUNT] -= 1.0
     if queue.state[COUNT] > 0.0:
         queue.state[OLDEST] = item(queue, 0)[0]
 

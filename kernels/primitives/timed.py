@@ -46,7 +46,7 @@ def must_drop(window: Queue, start: float, words_max: float) -> bool:
 def drop(window: Queue) -> None:
     state = window.state
     state[LEFT] = state[OLDEST] if state[OLDEST] > state[LEFT] else state[LEFT]
-    drop_oldest(window, 1)
+    drop_oldest(window)
 
 
 @portable

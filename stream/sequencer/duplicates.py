@@ -1,84 +1,94 @@
-"""Recognises a trade that has come before: the same id, exchange, time, price and size."""
+"""Recognises a trade that has come before: the same id, exchange, time, price and size.
+
+Trades are written one after another to a ring, each linked to its instrument's last. A duplicate is never
+later than its instrument's latest trade, so most trades are compared with none.
+"""
 
 from typing import Any
 
-from warptape.kernels.addresses import floats_at, prefetch
-from warptape.kernels.jit import subroutine
-from warptape.kernels.primitives.portable import Queue, at, instant_of, time_of
-from warptape.kernels.primitives.queues import (
-    BLOCK,
-    BLOCK_WORDS,
-    BUFFER_ITEMS,
-    COUNT,
-    HEAD,
-    NEWEST,
-    QUEUE_WORDS,
-    count_until,
-    drop_oldest,
-    is_full,
-    item,
-    shrink,
-    splice,
-)
-from warptape.kernels.records import SECOND_NS
+from warptape.kernels.jit import rare_subroutine, subroutine
+from warptape.kernels.primitives.portable import time_of
+from warptape.stream.sequencer.layout import TRADES_KEPT, kept_trade_at, trader_at
 
-REACH_NS = 60 * SECOND_NS
-TRADES_MIN, TRADES_MAX = 100, 65_536
-"""An instrument's trades of the last minute are remembered, but never fewer or more than these.
-
-At the most, the oldest eighth is forgotten."""
-SIMULTANEOUS_MAX = 4096
-"""Of those with one time, only this many are compared."""
-
-IDENTITY, ITEM_WORDS = 1, 2
-RECENT_WORDS = 8 + BUFFER_ITEMS * ITEM_WORDS
-"""For each instrument: its queue's state, then its buffer."""
-assert QUEUE_WORDS <= 8
+COMPARED_MAX = 4096
+"""Of an instrument's trades of one time, and of those that came out of order."""
+BLOCK_TRADES = 1024
 _MIXER = 0x5851F42D4C957F2D
 
 
 @subroutine
-def fetch_ahead(desk: Any, soon: int, later: int) -> None:
-    """Two instruments that are about to trade: the state of the later, which says where its queue will end."""
-    prefetch(desk.recent_trades + later * 8 * RECENT_WORDS)
-    state = at(floats_at(desk.recent_trades), soon * RECENT_WORDS)
-    end = (int(state[HEAD]) + int(state[COUNT]) * ITEM_WORDS) & (int(state[BLOCK_WORDS]) - 1)
-    prefetch(desk.pool + 8 * (int(state[BLOCK]) + end))
-
-
-@subroutine
 def is_duplicate(desk: Any, trade: Any) -> bool:
-    """Remembers the trade if it is new. Few trades share a time, so most are compared with none."""
-    state = at(floats_at(desk.recent_trades), trade.instrument * RECENT_WORDS)
-    recent = Queue(state, at(state, 8), BUFFER_ITEMS * ITEM_WORDS, floats_at(desk.pool), ITEM_WORDS)
-    desk.has_trade_ids = True
-    instant, identity = instant_of(trade.ts), _identity(trade)
-    if is_full(recent):
-        _forget_old(recent)
-    place = count_until(recent, instant)
-    for index in range(place - 1, max(place - SIMULTANEOUS_MAX, 0) - 1, -1):
-        if instant > state[NEWEST] or item(recent, index)[0] != instant:
+    """Remembers the trade if it is new."""
+    trader, identity = trader_at(desk.traders, trade.instrument), _identity(trade)
+    bit = 1 << (identity >> 58 & 63)
+    if trade.ts < trader.latest_ts:
+        return bool(_is_late_duplicate(desk, trader, trade.ts, identity))
+    bits = trader.identity_bits if trade.ts == trader.latest_ts else 0
+    if bits & bit and _is_in_order(desk, trader.last, trade.ts, identity):
+        return True
+    kept = _keep(desk, trade.ts, identity, trader.last)
+    is_same_block = trader.last // BLOCK_TRADES == desk.trade_count // BLOCK_TRADES
+    kept.link = trader.last_of_earlier_block = trader.last_of_earlier_block if is_same_block else trader.last
+    trader.last, trader.latest_ts, trader.identity_bits = desk.trade_count, trade.ts, bits | bit
+    return False
+
+
+@rare_subroutine
+def _is_late_duplicate(desk: Any, trader: Any, ts: int, identity: int) -> bool:
+    """Trades that came out of order have a chain of their own, in which `link` is the time reached then."""
+    number = trader.last
+    while _is_kept(desk, number) and _kept(desk, number).ts > ts:
+        kept = _kept(desk, number)
+        can_skip = _is_kept(desk, kept.link) and _kept(desk, kept.link).ts > ts
+        number = kept.link if can_skip else kept.earlier
+    if _is_in_order(desk, number, ts, identity):
+        return True
+    number = trader.last_late
+    for _ in range(COMPARED_MAX):
+        if not _is_kept(desk, number) or _kept(desk, number).link <= ts:
             break
-        if item(recent, index)[IDENTITY] == identity:
+        if _kept(desk, number).identity == identity:
             return True
-    splice(recent, place, place, instant)[IDENTITY] = identity
+        number = _kept(desk, number).earlier
+    _keep(desk, ts, identity, trader.last_late).link = trader.latest_ts
+    trader.last_late = desk.trade_count
+    return False
+
+
+@rare_subroutine
+def _is_in_order(desk: Any, number: int, ts: int, identity: int) -> bool:
+    """Whether it is among the trades of that time, from the one with this number back."""
+    for _ in range(COMPARED_MAX):
+        if not _is_kept(desk, number) or _kept(desk, number).ts != ts:
+            break
+        if _kept(desk, number).identity == identity:
+            return True
+        number = _kept(desk, number).earlier
     return False
 
 
 @subroutine
-def _identity(trade: Any) -> float:
-    """A hash that a float holds exactly."""
-    mixed = trade.detail
+def _identity(trade: Any) -> int:
+    mixed = trade.detail + trade.ts * _MIXER
     for value in (trade.values[0], trade.values[1]):
         mixed = (mixed ^ mixed >> 29) * _MIXER + time_of(value)
-    return float((mixed ^ mixed >> 29) * _MIXER >> 11)
+    return int((mixed ^ mixed >> 29) * _MIXER)
 
 
 @subroutine
-def _forget_old(recent: Queue) -> None:
-    """Only when the ring is full, so that other trades need not read its far end."""
-    count = int(recent.state[COUNT])
-    if count > TRADES_MIN:
-        old = count_until(recent, instant_of(max(time_of(recent.state[NEWEST]) - REACH_NS - 1, 0)))
-        drop_oldest(recent, max(min(old, count - TRADES_MIN), TRADES_MAX // 8 * (count == TRADES_MAX)))
-        shrink(recent)
+def _keep(desk: Any, ts: int, identity: int, earlier: int) -> Any:
+    """Trades are numbered from 1."""
+    desk.trade_count += 1
+    kept = _kept(desk, desk.trade_count)
+    kept.ts, kept.identity, kept.earlier = ts, identity, earlier
+    return kept
+
+
+@subroutine
+def _kept(desk: Any, number: int) -> Any:
+    return kept_trade_at(desk.kept_trades, (number - 1) & (TRADES_KEPT - 1))
+
+
+@subroutine
+def _is_kept(desk: Any, number: int) -> bool:
+    return bool(number > max(desk.trade_count - TRADES_KEPT, 0))

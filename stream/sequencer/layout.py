@@ -28,6 +28,7 @@ LASTING = np.dtype(
         ("gap_until_ts", "i8"),
         ("book_count", "i8"),
         ("triggers_seen", "i8"),
+        ("trade_count", "i8"),  # of those with ids
         ("unfilled_count", "i8"),  # of instruments. The rest is their `Filling`
         ("unfilled_until_ts", "i8"),
         ("filling_triggers", "i8", (CLOCKS_MAX,)),
@@ -53,7 +54,6 @@ DESK = np.dtype(
         ("session", "i8"),
         ("first_session", "i8"),  # of all that were looked up
         ("last_session", "i8"),
-        ("has_trade_ids", "i8"),
         # Settings.
         ("grace_ns", "i8"),
         ("session_start_s", "i8"),
@@ -68,6 +68,7 @@ DESK = np.dtype(
         ("place_count", "i8"),  # the same for all lengths and grids
         # Addresses of arrays.
         ("steps", "i8"),
+        ("step_slots", "i8"),
         ("row_indexes", "i8"),
         ("headers", "i8"),
         ("boundaries", "i8"),
@@ -83,8 +84,8 @@ DESK = np.dtype(
         ("series", "i8"),
         ("bars", "i8"),
         ("kept_ends", "i8"),
-        ("recent_trades", "i8"),
-        ("pool", "i8"),
+        ("traders", "i8"),
+        ("kept_trades", "i8"),
     ]
 )
 
@@ -145,12 +146,35 @@ OPEN_BAR = np.dtype(
 KEPT_END = np.dtype([("ts", "i8"), ("flags", "u4"), ("book_faults", "u4")])
 """The end of a bar that an instrument has passed, and its own flags then."""
 
+TRADES_KEPT = 1 << 20
+KEPT_TRADE = np.dtype(
+    [
+        ("ts", "i8"),
+        ("identity", "i8"),
+        ("earlier", "i8"),  # the number of its instrument's trade before it
+        ("link", "i8"),  # that of the last in an earlier block, by which a search skips ahead
+    ]
+)
+
+TRADER = np.dtype(
+    [
+        ("latest_ts", "i8"),
+        ("identity_bits", "i8"),  # each trade of that time sets one
+        ("last", "i8"),  # numbers of trades
+        ("last_of_earlier_block", "i8"),
+        ("last_late", "i8"),
+        ("padding", "i8", (3,)),
+    ]
+)
+"""Where an instrument's kept trades are."""
+
 DUE = np.dtype([("due_ts", "i8"), ("first", "i4"), ("last", "i4")])
 """The instruments with an open bar in one interval, in order of arrival."""
 
 desk_at, instrument_at, length_at = record_of(DESK), record_of(INSTRUMENT), record_of(LENGTH)
 series_at, open_bar_at, due_at = record_of(SERIES), record_of(OPEN_BAR), record_of(DUE)
 interval_at, kept_end_at = record_of(INTERVAL), record_of(KEPT_END)
+kept_trade_at, trader_at = record_of(KEPT_TRADE), record_of(TRADER)
 
 
 @subroutine

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from warptape.kernels import records
 from warptape.kernels.addresses import event_at, ints_at, prefetch
 from warptape.kernels.features.calendar import DAY_S
@@ -16,7 +14,7 @@ from warptape.kernels.primitives.book import SNAPSHOT_STARTS
 from warptape.kernels.records import ADDS_VOLUME, CROSSED, LATE, NO_TIME, SECOND_NS, SETS_HIGH_LOW, SETS_LAST
 from warptape.stream.sequencer.bar_ends import pass_bar_ends
 from warptape.stream.sequencer.bars import add_source_bar, add_trade, close_due_bars
-from warptape.stream.sequencer.duplicates import fetch_ahead, is_duplicate
+from warptape.stream.sequencer.duplicates import is_duplicate
 from warptape.stream.sequencer.layout import (
     DUPLICATE_TRADE,
     INSTRUMENT,
@@ -27,9 +25,11 @@ from warptape.stream.sequencer.layout import (
     SERIES,
     TIME_AHEAD,
     TOO_MANY_BOOKS,
+    TRADER,
     desk_at,
     due_at,
     instrument_at,
+    interval_at,
     length_at,
 )
 from warptape.stream.sequencer.steps import add_rows, add_step
@@ -43,7 +43,7 @@ BOOKS_MAX = 8192
 REGULAR_HOURS_S = (9 * 3600 + 1800, 16 * 3600)
 NO_SUCH_INSTRUMENT = -1
 PREFETCH_EVENTS = 12
-EVENT_BYTES, STEP_BYTES = records.EVENT.itemsize, records.STEP.itemsize
+EVENT_BYTES, STEP_BYTES, TRADER_BYTES = records.EVENT.itemsize, records.STEP.itemsize, TRADER.itemsize
 INSTRUMENT_BYTES, SERIES_BYTES, OPEN_BAR_BYTES = INSTRUMENT.itemsize, SERIES.itemsize, OPEN_BAR.itemsize
 
 
@@ -61,9 +61,6 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
     for index in range(count):
         prefetch(events + (index + 4 * PREFETCH_EVENTS) * EVENT_BYTES)
         _fetch_ahead(desk, event_at(events, min(index + PREFETCH_EVENTS, count - 1)))
-        if desk.has_trade_ids:
-            soon, later = min(index + PREFETCH_EVENTS, count - 1), min(index + 2 * PREFETCH_EVENTS, count - 1)
-            fetch_ahead(desk, _trader(desk, event_at(events, soon)), _trader(desk, event_at(events, later)))
         event = event_at(events, index)
         kind = event.kind
         if _is_ordinary(desk, event):
@@ -117,17 +114,10 @@ def _fetch_ahead(desk: Any, event: Any) -> None:
     prefetch(desk.instruments + event.instrument * INSTRUMENT_BYTES)
     trader = event.instrument * (event.kind == records.TRADE)
     prefetch(desk.series + trader * desk.length_count * SERIES_BYTES)
-    for line in range(3):
-        prefetch(desk.bars + trader * desk.place_count * OPEN_BAR_BYTES + 64 * line)
-
-
-@subroutine
-def _trader(desk: Any, event: Any) -> int:
-    """A trade's instrument; for any other event the first, which is at hand."""
-    return int(
-        event.instrument
-        * ((event.kind == records.TRADE) & (np.uint32(event.instrument) < desk.instrument_count))
-    )
+    prefetch(desk.traders + trader * TRADER_BYTES)
+    bar = desk.bars + (trader * desk.place_count + interval_at(desk.intervals, 0).place) * OPEN_BAR_BYTES
+    prefetch(bar)
+    prefetch(bar + OPEN_BAR_BYTES - 1)
 
 
 @subroutine

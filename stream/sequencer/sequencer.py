@@ -8,22 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of
-from warptape.kernels.backend import RESERVED_STATE_BYTES, plain_memory
+from warptape.kernels.backend import Backend, plain_memory
 from warptape.kernels.features import calendar
 from warptape.kernels.features.intervals import FROM_OPEN
 from warptape.kernels.features.program import Program
 from warptape.kernels.features.spec import FeatureSet
-from warptape.kernels.pools import Memory, Pool
 from warptape.kernels.records import ALL_INSTRUMENTS, ROW, SECOND_NS, STALE_BOOK, Records
 from warptape.stream.rejects import Rejects
-from warptape.stream.sequencer import duplicates, layout
+from warptape.stream.sequencer import layout
 from warptape.stream.sequencer.book_faults import flag_book_faults
 from warptape.stream.sequencer.planning import BOOKS_MAX, NO_SUCH_INSTRUMENT, plan_batch
 from warptape.stream.sequencer.unfilled import flag_unfilled
 
 GAP_FLAG_NS = 60 * SECOND_NS
 """Rows are flagged for this long after a gap, and in any case once for each instrument."""
-_HOST = Memory(lambda words: plain_memory(8 * words).view(np.float64), np.copyto, np.array, address_of)
 
 
 class Plan(NamedTuple):
@@ -52,13 +50,12 @@ class Sequencer:
         self,
         features: FeatureSet,
         program: Program,
-        steps: Records,
-        row_indexes: NDArray[np.int32],
+        backend: Backend,
         batch_max: int,
         instruments_max: int,
         rejects: Rejects,
     ) -> None:
-        self._rejects = rejects
+        self._rejects, steps = rejects, backend.steps
         self._desk = np.zeros(1, layout.DESK)
         self._address = address_of(self._desk)
         self._words = self._desk.view(np.int64)
@@ -77,15 +74,15 @@ class Sequencer:
             "series": _aligned_zeros((instruments_max, lengths), layout.SERIES),
             "bars": _aligned_zeros((instruments_max, place_count), layout.OPEN_BAR),
             "kept_ends": _aligned_zeros((instruments_max, lengths * open_bars), layout.KEPT_END),
-            "recent_trades": _aligned_zeros((instruments_max, duplicates.RECENT_WORDS), np.dtype(float)),
+            "traders": _aligned_zeros((instruments_max,), layout.TRADER),
         }
-        self._pool = Pool(_HOST, duplicates.ITEM_WORDS, RESERVED_STATE_BYTES)
-        self._batch_max, self._instrument_count = batch_max, 0
         zone_starts_s, zone_offsets_s = calendar.zone_offsets(features.calendar)
         counts_from_open = any(length.counting == FROM_OPEN for length in program.bar_lengths)
         self._arrays: dict[str, NDArray[Any]] = self._lasting | {
+            "kept_trades": _aligned_zeros((layout.TRADES_KEPT,), layout.KEPT_TRADE),
             "steps": steps,
-            "row_indexes": row_indexes,
+            "step_slots": backend.step_slots,
+            "row_indexes": backend.row_indexes,
             "headers": self._headers,
             "boundaries": self.boundaries,
             "new_books": np.zeros(BOOKS_MAX, np.int32),
@@ -111,7 +108,6 @@ class Sequencer:
             "length_count": lengths,
             "open_bars_max": open_bars,
             "place_count": place_count,
-            "pool": self._pool.address,
         }
         for name, value in settings.items():
             self._desk[name] = value
@@ -133,11 +129,9 @@ class Sequencer:
         if self["gap_until_ts"]:  # as if known at the gap: when a slot is admitted depends on timing
             newcomers = self._lasting["instruments"][self["instrument_count"] : instrument_count]
             newcomers["gap_outputs"] = (1 << len(self._headers)) - 1
-        self._desk["instrument_count"] = self._instrument_count = instrument_count
+        self._desk["instrument_count"] = instrument_count
 
     def plan(self, events: Records) -> Plan:
-        if self._pool.make_room(min(len(events), self._batch_max), self._instrument_count):
-            self._desk["pool"] = self._pool.address
         records, market_events, last_kind = plan_batch(self._address, address_of(events), len(events))
         if last_kind == NO_SUCH_INSTRUMENT:
             raise ValueError(f"an event names the unknown instrument {events['instrument'][records]}")
@@ -178,19 +172,18 @@ class Sequencer:
         self._lasting["kept_ends"][slot] = 0
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
-        arrays = {name: array[: self._instrument_count].copy() for name, array in self._lasting.items()}
-        return arrays | {
-            "due": self._arrays["due"].copy(),
-            "desk": self._words[: _WORD["step_count"]].copy(),
-            "pool": self._pool.snapshot(),
+        arrays = {name: array[: self["instrument_count"]] for name, array in self._lasting.items()} | {
+            "kept_trades": self._arrays["kept_trades"][: self["trade_count"]],
+            "due": self._arrays["due"],
+            "desk": self._words[: _WORD["step_count"]],
         }
+        # As bytes, which NumPy copies all at once, and not field by field.
+        return {name: array.view(np.uint8).copy().view(array.dtype) for name, array in arrays.items()}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        for name in (*self._lasting, "due"):
+        for name in (*self._lasting, "kept_trades", "due"):
             self._arrays[name][: len(arrays[name])] = arrays[name]
         self._words[: _WORD["step_count"]] = arrays["desk"]
-        self._pool.restore(arrays["pool"])
-        self._desk["pool"] = self._pool.address
         if self["unfilled_count"]:
             self._desk["step_count"] = 0
             flag_unfilled(self._address)  # compiles now, and not on the first event

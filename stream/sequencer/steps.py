@@ -15,6 +15,7 @@ from warptape.stream.sequencer.wall_clock import SHORTEST_DAY_NS, date_of_bar, l
 def add_step(desk: Any, slot: int, moves: int, ts: int, calendar_ts: int, event_flags: int) -> Any:
     """Returns the step, for the caller to fill its values."""
     step = step_at(desk.steps, desk.step_count)
+    ints_at(desk.step_slots)[desk.step_count] = slot
     desk.step_count += 1
     desk.triggers_seen |= moves
     step.ts, step.instrument, step.marks = ts, slot, 0

@@ -5,6 +5,7 @@ import pytest
 
 from support.events import (
     DEVICES,
+    T0,
     assert_same_rows,
     collect,
     feature_set,
@@ -14,8 +15,7 @@ from support.events import (
     trade,
     trades_of,
 )
-from warptape.kernels.records import EVENT
-from warptape.stream.sequencer import duplicates
+from warptape.stream.sequencer.layout import TRADES_KEPT
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -61,23 +61,34 @@ def test_only_a_trade_that_is_the_same_in_all_is_a_duplicate():
     assert engine.rejects.counts() == {"duplicate_trade": 6}
 
 
-@pytest.mark.parametrize(
-    ("step_ms", "resent"), [(10, 6000), (10_000, duplicates.TRADES_MIN), (0, duplicates.SIMULTANEOUS_MAX)]
-)
-def test_trades_that_are_sent_again_after_a_restart_change_no_row(step_ms, resent):
-    events = trades_of(np.arange(9000) + 1.0, step_ns=step_ms * 10**6)
-    events["detail"] = np.arange(len(events)) + 1
+def numbered_trades(count, seed=0):
+    """Three instruments, with ties, and some trades out of order."""
+    draw, events = np.random.default_rng(seed), trades_of(np.arange(count) + 1.0)
+    late_ms = draw.integers(0, 3000, count) * (draw.random(count) < 0.05)
+    events["ts"] = T0 + (draw.choice([0, 1, 50], count).cumsum() - late_ms) * 10**6
+    events["instrument"], events["detail"] = (
+        draw.choice(3, count, p=[0.9, 0.099, 0.001]),
+        np.arange(count) + 1,
+    )
+    return events
+
+
+def test_trades_that_are_sent_again_change_no_row_even_after_a_restart():
+    events, draw = numbered_trades(20_000), np.random.default_rng(1)
     features = feature_set({"total": "accumulate(price)"})
+    places = np.sort(draw.integers(1, len(events), 5000))
+    repeated = np.insert(events, places, events[draw.integers(0, places)])
     first, second = new_engine(features), new_engine(features, batch_max=77)
-    collect(first, events[:8000])
+    expected = collect(new_engine(features), events)
+    assert_same_rows(collect(first, repeated), expected)
+    assert first.rejects.counts() == {"duplicate_trade": 5000}
     second.restore(first.snapshot())
-    expected = collect(first, events[8000:])
-    assert_same_rows(collect(second, np.array(events[8000 - resent :], EVENT)), expected)
+    assert not len(collect(second, events)["total"])
 
 
-def test_the_memory_of_trades_is_bounded():
-    events = trades_of(np.ones(300_000), step_ns=1000)
-    events["detail"] = np.arange(len(events)) + 1
+def test_duplicates_are_found_as_far_back_as_is_stated():
+    events = numbered_trades(TRADES_KEPT + 10)
+    events["ts"].sort()
     engine = new_engine(feature_set({"x": "price"}))
     assert len(collect(engine, events)["x"]) == len(events)
-    assert engine.snapshot()["sequencer/pool"].nbytes < 40 * duplicates.TRADES_MAX
+    assert collect(engine, events[[10, 500_000, 9]])["x"].tolist() == [10]
