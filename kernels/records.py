@@ -59,7 +59,8 @@ ENDS_MESSAGE = 1 << 5  # the last level of a book message, which counts as one e
 ROUND_THE_CLOCK = 1 << 6  # crypto and forex: sessions are UTC days
 WARM_UP = 1 << 7  # history: it moves features but emits no row
 WILD_TIME = 1 << 8  # the source doubts `ts`, so it must not move the clock
-DATED = 1 << 9  # a bar of a day or longer, whose start was written as a date or as midnight in some zone
+DATED = 1 << 9  # its time was written as a date; or, for a bar of a day or longer, as some zone's midnight
+IN_UTC_DAYS = ROUND_THE_CLOCK | DATED
 
 EASTMOST_NS = 13 * 3600 * SECOND_NS
 """Midnight in any market's zone, plus this, falls on its own date in UTC."""

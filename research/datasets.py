@@ -109,7 +109,6 @@ class Dataset:
     ) -> Iterator[pa.RecordBatch]:
         unsorted_bytes = waiting_bytes = 0
         for events in blocks:
-            labeller.hours.note(events)
             for batch in engine.process(self._own_events(events, engine, references)):
                 rows, beside, *watched = batch.rows
                 if (is_own := self._is_own(rows)).any():

@@ -21,14 +21,15 @@ from warptape.kernels.features.needs import warn_of_unmoved
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS, WEEK_NS, length_text
 from warptape.kernels.features.triggers import UTC_SESSION
 from warptape.kernels.primitives import readings
-from warptape.kernels.records import Records
+from warptape.kernels.records import EASTMOST_NS, Records
 from warptape.research.history import BAR_CLOSE, History
 from warptape.research.strategy import Strategy
 
 log = logging.getLogger(__name__)
 
 BASIS_POINT = 1e-4
-_BAR = np.dtype([("slot", "i4"), ("start_ts", "i8"), ("ts", "i8"), ("seen_ts", "i8")])
+_BAR = np.dtype([("slot", "i4"), ("start_ts", "i8"), ("ts", "i8"), ("seen_ts", "i8"), ("paired_ts", "i8")])
+_HEADER_FIELDS = ["instrument", "bar_start", "ts", "seen_ts"]
 
 Floats = NDArray[np.float64]
 
@@ -81,11 +82,15 @@ def read_markets(
 
     `features` are those that the columns come from, by the names that messages should give.
     """
-    inputs, is_round_the_clock = raw_inputs(BAR_CLOSE), ambient(readings.fires, detail=UTC_SESSION)
+    inputs = raw_inputs(BAR_CLOSE)
+    of_calendar = ambient(readings.session), ambient(readings.fires, detail=UTC_SESSION)
     names, heads, values = _bar_rows(
-        history, features, [*map(inputs.__getitem__, fields), *columns, is_round_the_clock]
+        history, features, [*map(inputs.__getitem__, fields), *columns, *of_calendar]
     )
     slots = heads["slot"]
+    # Files write one day's midnight in different zones.
+    is_daily = abs(heads["ts"] - heads["start_ts"] - 3 * DAY_NS // 2) <= DAY_NS // 2 + HOUR_NS
+    heads["paired_ts"] = np.where(is_daily, (values[:, -2].astype(np.int64) + 1) * DAY_NS, heads["ts"])
     order = np.argsort(slots, kind="stable")
     groups = np.split(order, np.cumsum(np.bincount(slots, minlength=len(names)))[:-1])
     rows_by_name = {name: rows for name, rows in zip(names, groups, strict=True) if len(rows)}
@@ -120,8 +125,14 @@ def read_markets(
             field: np.array([leg[:, index] for leg in (own, *aligned)]) for index, field in enumerate(fields)
         }
         is_crypto = bool(own[0, -1]) and "/" not in names[slots[first[0]]]
-        own_columns = np.ascontiguousarray(own[:, len(fields) : -1])
+        own_columns = np.ascontiguousarray(own[:, len(fields) : -len(of_calendar)])
         markets.append(Market(dict(legs), own_heads["ts"].copy(), bars, own_columns, is_crypto))
+        if len(first) > 1 and np.isnan(markets[-1].price("open")[1:]).mean() > 0.5:
+            log.warning(
+                "%s cannot trade at most opens: a leg has no bar there, or it begins before the signal is "
+                "known. If its files are of one market, give --timezone",
+                markets[-1].name,
+            )
     return markets
 
 
@@ -142,10 +153,8 @@ def _bar_rows(
                         f"{room:,} bars of {width:,} values fill the memory: use fewer or longer bars"
                     )
                 new = slice(count - len(rows), count)
-                heads[new], values[new] = (
-                    rows.header[["instrument", "bar_start", "ts", "seen_ts"]],
-                    rows.values,
-                )
+                heads[["slot", "start_ts", "ts", "seen_ts"]][new] = rows.header[_HEADER_FIELDS]
+                values[new] = rows.values
     heads = heads[:count]
     rejected = engine.rejects.counts()
     if repeats := rejected.get("revised_bar"):
@@ -165,13 +174,12 @@ def _bar_rows(
 
 
 def _warn_of_longer_bars(longest_ns: int, bar_ns: int) -> None:
-    """Days and months vary in length."""
-    if longest_ns <= bar_ns:
-        return
-    for unit_ns, error_ns in ((MONTH_NS, WEEK_NS // 2), (DAY_NS, HOUR_NS)):
-        if (units := round(longest_ns / unit_ns)) and abs(longest_ns - units * unit_ns) <= error_ns:
-            longest_ns = units * unit_ns
-            break
+    """Months vary in length, and a day's row may stand at a later midnight than its own."""
+    months = round(longest_ns / MONTH_NS)
+    if months and abs(longest_ns - months * MONTH_NS) <= WEEK_NS // 2:
+        longest_ns = months * MONTH_NS
+    elif longest_ns > max(bar_ns, DAY_NS - HOUR_NS - 1):
+        longest_ns = (longest_ns + HOUR_NS) // DAY_NS * DAY_NS
     if longest_ns > bar_ns:
         log.warning(
             "the input's bars are longer than `bar`: set it to '%s' before going live",
@@ -180,17 +188,20 @@ def _warn_of_longer_bars(longest_ns: int, bar_ns: int) -> None:
 
 
 def _starts_too_soon(starts_ts: NDArray[np.int64], signals: Records) -> NDArray[np.bool_]:
-    """Which opens came before something that the last signal saw. Days may overlap when the clocks change."""
-    overlap_ns = HOUR_NS * (signals["ts"] - signals["start_ts"] >= DAY_NS)
+    """Which opens came before something that the last signal saw.
+
+    Days may overlap when the clocks change, and a date alone stands for a midnight further west too.
+    """
+    is_of_days = signals["ts"] - signals["start_ts"] >= DAY_NS - HOUR_NS
+    overlap_ns = is_of_days * np.where(starts_ts % DAY_NS, HOUR_NS, DAY_NS - EASTMOST_NS)
     return np.append(False, starts_ts[1:] < (signals["seen_ts"] - overlap_ns)[:-1])
 
 
 def _aligned(bars: Floats, heads: Records, wanted: Records, fields: Sequence[str]) -> Floats:
-    latest = np.searchsorted(heads["ts"], wanted["ts"], "right") - 1
+    latest = np.searchsorted(heads["paired_ts"], wanted["paired_ts"], "right") - 1
     found = bars.take(latest, axis=0)
     closes = np.where(latest < 0, 0.0, found[:, fields.index("close")])  # nothing is held before a first bar
-    found[(heads["ts"][latest] != wanted["ts"]) | _starts_too_soon(heads["start_ts"][latest], wanted)] = (
-        np.nan
-    )
+    is_missing = heads["paired_ts"][latest] != wanted["paired_ts"]
+    found[is_missing | _starts_too_soon(heads["start_ts"][latest], wanted)] = np.nan
     found[:, fields.index("close")] = closes
     return found

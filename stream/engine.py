@@ -14,7 +14,8 @@ from warptape.kernels.backend import Backend
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import calendar
 from warptape.kernels.features.compiler import compile_features
-from warptape.kernels.features.needs import warn_of_unmoved
+from warptape.kernels.features.intervals import FROM_OPEN
+from warptape.kernels.features.needs import warn_of_no_rows, warn_of_unmoved
 from warptape.kernels.features.program import nodes_of
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.pools import steps_allowed
@@ -86,7 +87,9 @@ class Engine:
         tables = (
             node.detail for node in nodes_of(program.phases) if isinstance(node.detail, calendar.DayTable)
         )
-        self._watches_calendar = any(table is not calendar.months() for table in tables)
+        self._watches_calendar = any(table is not calendar.months() for table in tables) or any(
+            length.is_used and length.counting == FROM_OPEN for length in program.bar_lengths
+        )
         self._sessions_checked = (0, 0)
 
         batch_max = min(batch_max, steps_allowed(program.pool_words_per_step))
@@ -165,8 +168,10 @@ class Engine:
 
     def warn_of_empty_columns(self) -> None:
         """Call at the end of the input. A misspelt symbol or a missing file would show only as nulls."""
-        for output in self.program.outputs:
+        for output, spec in zip(self.program.outputs, self.features.outputs, strict=True):
             warn_of_unmoved(output.features, self.triggers_seen)
+            if spec.features and not output.triggers & self.triggers_seen:
+                warn_of_no_rows(spec.name, spec.on)
         for (_, name), model in self._models.items():
             if absent := model.absent_symbols():
                 log.warning("the model %r names symbols that had no events: %s", name, ", ".join(absent))

@@ -30,13 +30,6 @@ log = logging.getLogger(__name__)
 
 _CLOSE_TIMEOUT_S = 3600
 _INTERRUPTED_CLOSE_TIMEOUT_S = 10
-_NEEDS = {
-    "event": "trades, quotes, bars or book messages",
-    "trade": "trades",
-    "quote": "quotes or book messages",
-    "book": "book messages",
-    "bar": "a bar to close",
-}
 
 
 class Recording(Protocol):
@@ -163,13 +156,6 @@ async def _until_signal(work: asyncio.Task[None]) -> signal.Signals | None:
 
 def _give_hints(snapshot: Snapshot, settings: Settings) -> None:
     outputs = settings.all_outputs()
-    for name, rows in snapshot.pipeline.rows_by_output.items():
-        if not rows and name in outputs:
-            trigger = outputs[name].on
-            log.warning(
-                "the output %r has no rows: with --on %s, a row needs %s. Try another --on",
-                *(name, trigger, _NEEDS[trigger]),
-            )
     is_kept = settings.kafka.address or any(output.out != NO_FILE for output in outputs.values())
     if not is_kept and "out" not in settings.model_fields_set:
         log.info("the rows were not kept: add --out FILE, or --out - to print them")

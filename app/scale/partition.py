@@ -60,6 +60,12 @@ class Partition:
         await asyncio.to_thread(engine.restore, arrays)
         self.offset, self._position, self._partitions, self._has_gap = description["place"]
         is_upgrade = engine.fingerprint != description["fingerprint"]
+        if is_upgrade:
+            log.warning(
+                "partition %d: the state is from an earlier release, so its rows go on in a new epoch. "
+                "Features that have changed are flagged until they have filled",
+                self.number,
+            )
         await self._publish(engine, description["rows_epoch"] + _UPGRADED * is_upgrade)
 
     async def take(self, messages: Sequence[ConsumerRecord]) -> None:

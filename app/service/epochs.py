@@ -37,8 +37,8 @@ class Epoch(BaseModel):
     """The position of the first entry to give these features. Epochs that share it share their state."""
     state_from: int
     rows_from: int
-    inherits: bool = False
-    """Its state at `state_from` is an earlier release's, so a replay begins at its own first checkpoint."""
+    inherits_from: int | None = None
+    """The `begun_at` of an earlier release's epoch, whose state it has at `state_from`."""
     swapped: Weights = Field(default_factory=dict)
     """Weights that have replaced those in `features`."""
     files: tuple[str, ...] = ()
@@ -67,6 +67,16 @@ class Epoch(BaseModel):
         if isinstance(entry, ModelSwap):
             return self.model_copy(update={"swapped": self.swapped | {entry.name: entry.payload}})
         return self
+
+    @property
+    def inherits(self) -> bool:
+        """If so, a replay begins at its own first checkpoint."""
+        return self.inherits_from is not None
+
+    @property
+    def swaps_from(self) -> int:
+        """Weights that the journal gives up to this position were for other features."""
+        return self.begun_at if self.inherits_from is None else self.inherits_from
 
     @property
     def current_features(self) -> FeatureSet:

@@ -60,7 +60,7 @@ class Playback:
         if not isinstance(entry, Configuration | ModelSwap):
             self._player.play(entry)
             await pipeline.pour(self._player, live=live, pace=None if self._is_muted else pace)
-        elif isinstance(entry, ModelSwap) and position > self.epoch.begun_at:
+        elif isinstance(entry, ModelSwap) and position > self.epoch.swaps_from:
             try:
                 await pipeline.call(partial(self.engine.swap_model, entry.name, entry.payload))
                 log.info("the model %r has new weights", entry.name)

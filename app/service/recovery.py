@@ -1,6 +1,7 @@
 """Where a run begins: at a checkpoint, with a rebuild from the journal, or with nothing."""
 
 import logging
+import math
 import sys
 import time
 from contextlib import closing
@@ -104,21 +105,19 @@ class Recovery:
         epoch = self._new_epoch(
             engine, engine.features, checkpoint.position if checkpoint else newest.epoch.state_from
         )
-        epoch = epoch.model_copy(update={"inherits": True, "swapped": last.swapped})
+        epoch = epoch.model_copy(update={"inherits_from": newest.epoch.begun_at, "swapped": last.swapped})
         playback = Playback(engine, epoch, epoch.state_from, vendor)
         if checkpoint:
             playback.restore(replace(checkpoint, epoch=epoch))
-        for name, onnx in last.swapped.items() - (checkpoint.epoch.swapped.items() if checkpoint else ()):
-            engine.swap_model(name, onnx)
         return playback, epoch
 
     def _upgrade_start(self, engine: Engine, newest: Checkpoint) -> Checkpoint | None:
         """None stands for the empty state with which those features began."""
-        if not (filling := engine.migration.filling()):
+        if (needed_ns := engine.migration.reach_ns()) is None:
             return newest
         journal, checkpoints = self._journal, Checkpoints(self._journal.folder.parent)
         stopped_ns = max(time.time_ns() - checkpoints.saved_ts(newest), 0)
-        reach_ns = stopped_ns + max(self._settings.state.rebuild_max, filling.duration_ns)
+        reach_ns = stopped_ns + max(self._settings.state.rebuild_max, needed_ns)
         wanted = journal.retention_start(sys.maxsize, reach_ns / SECOND_NS)
         places = [
             at
@@ -127,7 +126,11 @@ class Recovery:
         ]
         if checkpoint := checkpoints.first_readable(at for at in reversed(places) if at.position <= wanted):
             return checkpoint
-        return None if newest.epoch.state_from >= journal.start else checkpoints.first_readable(places)
+        if newest.epoch.state_from >= journal.start:
+            return None
+        if needed_ns == math.inf:
+            log.warning("sums and extremes with no period start again if their meaning has changed")
+        return checkpoints.first_readable(places)
 
     def _open_engine(self, features: FeatureSet, instruments: Instruments, rejects: Rejects) -> Engine:
         engine = open_engine(self._settings, features, instruments, rejects)

@@ -11,6 +11,13 @@ from warptape.kernels.primitives import arithmetic, readings, recurrences
 log = logging.getLogger(__name__)
 
 _NAMES_MAX = 12
+_ROWS_NEED = {
+    "event": "trades, quotes, bars or book messages",
+    "trade": "trades",
+    "quote": "quotes or book messages",
+    "book": "book messages",
+    "bar": "a bar to close",
+}
 
 
 def first_on_wall_clock(features: Mapping[str, Expr]) -> str | None:
@@ -21,6 +28,10 @@ def first_on_wall_clock(features: Mapping[str, Expr]) -> str | None:
         if any(x.op in (readings.local_seconds, readings.session) for x in walk([feature]))
     )
     return next(readers, None)
+
+
+def warn_of_no_rows(output: str, on: str) -> None:
+    log.warning("the output %r has no rows: with on = %r, a row needs %s", output, on, _ROWS_NEED[on])
 
 
 def warn_of_unmoved(features: Mapping[str, Expr], triggers_seen: int) -> None:

@@ -15,8 +15,8 @@ from warptape.research.markets import Floats
 STAND = np.dtype([(name, "i8") for name in ("slot", "ts", "session", "market", "bar_ns", "is_on_its_event")])
 """Where a row stands. `bar_ns` is 0 unless it is a bar's."""
 
-_CLOCK_CHANGE_NS = 3 * HOUR_NS
-"""A vendor's daily bars may end in a zone whose clocks change on other days than the exchange's."""
+_MIDNIGHTS_APART_NS = 12 * HOUR_NS
+"""A vendor's daily bars end at midnights that need not keep step with the exchange's."""
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -93,14 +93,17 @@ class Horizon:
         sessions = points.sessions + span.days
         if span.sessions:
             sessions = hours.sessions_later(self._markets, self._slots, points.sessions, span.sessions, steps)
-        ts = hours.days_later(self._markets, points.ts, sessions - points.sessions)
-        is_daily, is_longer = bar_ns >= DAY_NS - HOUR_NS, bar_ns > DAY_NS + HOUR_NS
-        later = self._at(ts, sessions, (is_daily & self._series.is_of_bars) * _CLOCK_CHANGE_NS)
-        # Where the input lacks that session, the last value before it would pass for a flat return.
-        middle_ts = ts - is_daily * (DAY_NS // 2 - _CLOCK_CHANGE_NS)
-        has_session = hours.has_events_between(middle_ts - DAY_NS // 2, middle_ts + DAY_NS // 2)
-        has_moved = steps.index_at(self._slots, later.ts) > steps.index_at(self._slots, points.ts)
-        is_covered = np.where(is_longer, has_moved, has_session)
+        ts = hours.days_later(self._markets, points.ts, points.sessions, sessions - points.sessions)
+        is_on_daily_bars = (bar_ns >= DAY_NS - HOUR_NS) & self._series.is_of_bars
+        later = self._at(ts, sessions, is_on_daily_bars * _MIDNIGHTS_APART_NS)
+        # Where the series lacks that session, the last value before it would pass for a flat return.
+        latest = steps.index_at(self._slots, later.ts)
+        has_moved = latest > steps.index_at(self._slots, points.ts)
+        is_covered = np.select(
+            [bar_ns >= 2 * DAY_NS - HOUR_NS, is_on_daily_bars],
+            [has_moved, has_moved & (steps.values["session"][latest] == sessions)],
+            hours.trades_in_session(self._slots, ts, sessions, steps),
+        )
         final_ts = np.where(is_covered, later.final_ts, ts + DAY_NS)
         return replace(later, ts=ts, values=np.where(is_covered, later.values, np.nan), final_ts=final_ts)
 

@@ -23,24 +23,17 @@ class Hours:
 
     def __init__(self, calendar_name: str) -> None:
         self._calendar = calendar_name
-        self._hours_with_events = np.zeros(0, np.int64)
+        self._has_warned = False
 
-    def note(self, events: Records) -> None:
-        hours = (events["ts"] - 1) // HOUR_NS
-        self._hours_with_events = np.union1d(self._hours_with_events, hours[np.diff(hours, prepend=-1) != 0])
-
-    def has_events_between(self, from_ts: Ints, until_ts: Ints) -> Mask:
-        """Of any instrument, to the hour."""
-        first, stop = (np.searchsorted(self._hours_with_events, ts // HOUR_NS) for ts in (from_ts, until_ts))
-        return stop > first
-
-    def days_later(self, markets: Ints, ts: Ints, days: Ints | int) -> Ints:
+    def days_later(self, markets: Ints, ts: Ints, sessions: Ints, days: Ints | int) -> Ints:
         """The same time on the market's wall clock."""
         later_ts = ts + days * DAY_NS
-        return later_ts + (markets == EXCHANGE) * (self._offset_s(ts) - self._offset_s(later_ts)) * SECOND_NS
+        is_local = (markets == EXCHANGE) & (ts != sessions * DAY_NS)  # a date alone is its midnight in UTC
+        return later_ts + is_local * (self._offset_s(ts) - self._offset_s(later_ts)) * SECOND_NS
 
     def sessions_later(self, markets: Ints, slots: Ints, sessions: Ints, count: int, steps: Timeline) -> Ints:
         """The date of that session, by bisection. If none is known yet, a date beyond any holiday."""
+        self._check_known(markets, sessions)
         market_of = np.zeros(slots.max() + 2, np.int64)
         market_of[slots] = markets
         traded = steps.values[1:-1]
@@ -59,6 +52,10 @@ class Hours:
             before, after = np.where(is_reached, before, middle), np.where(is_reached, middle, after)
         return after
 
+    def trades_in_session(self, slots: Ints, ts: Ints, sessions: Ints, steps: Timeline) -> Mask:
+        """The time lies in the session, or at its end."""
+        return _has_neighbour(slots, ts, steps, lambda step: step["session"] == sessions)
+
     def trades_in_hour(self, slots: Ints, ts: Ints, steps: Timeline) -> Mask:
         """An hour runs up to its end, as a bar does."""
         return _has_neighbour(
@@ -71,10 +68,15 @@ class Hours:
         sessions = ((local_s - calendar.session_start_s(self._calendar)) // DAY_S).clip(0, _DAYS_MAX - 1)
         opens_s, closes_s = calendar.extended_hours(self._calendar).take(sessions, axis=1, mode="clip")
         is_in_hours = (markets == EXCHANGE) & (opens_s <= local_s) & (local_s < closes_s)
-        trades_that_day = _has_neighbour(slots, ts, steps, lambda step: step["session"] == sessions)
+        self._check_known(markets, sessions)
+        trades_that_day = self.trades_in_session(slots, ts, sessions, steps)
         is_open = is_in_hours & (self._is_session(markets, sessions) | trades_that_day)
         is_open |= (markets == FOREX) & ((ts - 1 - _FIRST_MONDAY * DAY_NS) % (7 * DAY_NS) < _FOREX_WEEK_NS)
         return is_open, ts + np.where(is_in_hours, DAY_NS, HOUR_NS)
+
+    def _check_known(self, markets: Ints, sessions: Ints) -> None:
+        if not self._has_warned and len(days := sessions[markets == EXCHANGE]):
+            self._has_warned = calendar.warn_if_unknown(self._calendar, days.min(), days.max())
 
     def _offset_s(self, ts: Ints) -> Ints:
         starts_s, offsets_s = calendar.zone_offsets(self._calendar)

@@ -1,5 +1,6 @@
 """An engine's snapshot of version 1, as one of today's."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from warptape.kernels.features.exchanges import ModelScores, OtherSymbol
 from warptape.kernels.features.intervals import FROM_1970
 from warptape.kernels.features.program import Exchange, Phase, Program
 from warptape.kernels.features.spec import WEEK_NS, FeatureSet
-from warptape.kernels.features.triggers import EVERY_STEP
+from warptape.kernels.features.triggers import EVERY_STEP, bar_close
 from warptape.kernels.records import AFTER_GAP, ROUND_THE_CLOCK, ROW
 from warptape.stream.migration.carrying import Carrying, longest_of
 from warptape.stream.migration.layout import layout_of
@@ -21,6 +22,7 @@ from warptape.stream.sequencer.unfilled import Filling
 
 Arrays = dict[str, NDArray[Any]]
 _MODEL_MEMORY = ("steps", "history", "carried")
+_HOURS_PER_TRADING_HOUR = 6
 
 
 class Migration:
@@ -41,9 +43,18 @@ class Migration:
             True: [index for index, length in lengths if index in days and not length.length_ns % WEEK_NS],
         }
 
-    def filling(self) -> Filling | None:
-        """The most that any instrument needs."""
-        return self._carrying(False).filling()
+    def reach_ns(self) -> float | None:
+        """How far back a rebuild should begin, as far as that can be known. None if none is needed."""
+        carrying = self._carrying(False)  # these instruments need the most
+        if not (filling := carrying.filling()):
+            return None
+        if carrying.has_endless_change():
+            return math.inf
+        bars_ns = (
+            filling.steps.get(bar_close(index), 0) * length.length_ns
+            for index, length in enumerate(self._program.bar_lengths)
+        )
+        return filling.duration_ns + _HOURS_PER_TRADING_HOUR * max(bars_ns, default=0)
 
     def migrate(self, old: Mapping[str, NDArray[Any]], fresh: Mapping[str, NDArray[Any]]) -> Arrays:
         """`fresh` is the snapshot of an engine that has the instruments, and has had no event."""

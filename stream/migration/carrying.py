@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.features import calendar
 from warptape.kernels.features.builtins import extent_of, longest
 from warptape.kernels.features.compiler import digest, stateful_nodes
 from warptape.kernels.features.exchanges import ModelScores
-from warptape.kernels.features.expression import Expr, Form
+from warptape.kernels.features.expression import Expr, Form, walk
 from warptape.kernels.features.program import Exchange, Node, Op, Program
-from warptape.kernels.features.spec import DAY_NS, FeatureSet
+from warptape.kernels.features.spec import DAY_NS, WEEK_NS, FeatureSet
 from warptape.kernels.features.triggers import bar_close
 from warptape.kernels.primitives import readings, recurrences, timed, windows
 from warptape.stream.migration.layout import Layout
@@ -66,14 +67,17 @@ class Carrying:
 
     def filling(self) -> Filling | None:
         """None if nothing that is remembered has changed."""
-        changed = [node.meaning[0] for node in self._nodes if node.meaning and node not in self._origins]
-        changed += [
-            each.meaning[0]
-            for phase in self._program.phases
-            for each in phase.exchanges
-            if not self.origin_of(each)
-        ]
-        return longest_of(map(self._filling, changed)) if changed or self._recut else None
+        return longest_of(map(self._filling, self._changed)) if self._changed or self._recut else None
+
+    def has_endless_change(self) -> bool:
+        """Whether a sum or an extreme has changed that has no period, and so never fills."""
+        return any(x.op in _PERIODIC and not x.inputs[1].changes for x in self._changed)
+
+    @cached_property
+    def _changed(self) -> list[Expr]:
+        exchanges = (each for phase in self._program.phases for each in phase.exchanges)
+        nodes = (node.meaning[0] for node in self._nodes if node.meaning and node not in self._origins)
+        return [*nodes, *(each.meaning[0] for each in exchanges if not self.origin_of(each))]
 
     def _origin(self, node: Node) -> Node | None:
         origin = self._old_nodes.get(self._key(node))
@@ -114,7 +118,7 @@ class Carrying:
         if x.op in timed.ITEM_WORDS:
             duration_ns += extent_of(x)[0]
         elif x.op in _PERIODIC and x.inputs[1].changes:
-            duration_ns += DAY_NS
+            duration_ns += _period_ns(x.inputs[1])
         elif own_steps := self._own_steps(x):
             steps = steps | {x.moves: steps.get(x.moves, 0) + own_steps}
         return Filling(duration_ns, steps)
@@ -141,6 +145,15 @@ def longest_of(fillings: Iterable[Filling]) -> Filling:
         duration_ns = max(duration_ns, filling.duration_ns)
         steps |= {clock: max(count, steps.get(clock, 0)) for clock, count in filling.steps.items()}
     return Filling(duration_ns, steps)
+
+
+def _period_ns(period: Expr) -> int:
+    """How long a period may last, by what it is made of."""
+    parts = list(walk([period]))
+    if any(x.detail is calendar.months() for x in parts):
+        return 31 * DAY_NS
+    is_of_sessions = period.op is not readings.session and any(x.op is readings.session for x in parts)
+    return WEEK_NS if is_of_sessions else DAY_NS
 
 
 def _own_words(state: NDArray[Any], node: Node) -> NDArray[Any]:

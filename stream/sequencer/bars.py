@@ -10,6 +10,7 @@ from warptape.kernels.features.triggers import BAR_CLASSES, BUILT_BAR, PASSED_BA
 from warptape.kernels.jit import rare_subroutine, subroutine
 from warptape.kernels.records import (
     ADDS_VOLUME,
+    DATED,
     LATE,
     NO_PLACE,
     NO_TIME,
@@ -19,13 +20,12 @@ from warptape.kernels.records import (
     WARM_UP,
 )
 from warptape.stream.sequencer.bar_ends import expect_end, forget_next_end, place_of_end
-from warptape.stream.sequencer.intervals import interval_of, interval_of_days, own_interval
+from warptape.stream.sequencer.intervals import interval_of, interval_of_dated, interval_of_days, own_interval
 from warptape.stream.sequencer.layout import (
     FROM_LONGER_BARS,
     FROM_SAME_BARS,
     FROM_SHORTER_BARS,
     FROM_TRADES,
-    GRIDS,
     LATE_BAR,
     NEVER,
     NO_FAULT,
@@ -85,8 +85,10 @@ def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> int:
                 return NO_FAULT
         else:
             desk.boundary += 1
-            flags = LATE if setting.is_shared else 0
-            _close(desk, slot, length, TAKEN_BAR, event, event.detail, event.ts, event.received_ts, flags)
+            flags, end_ts = LATE if setting.is_shared else 0, event.ts
+            _close(
+                desk, slot, length, TAKEN_BAR, event, event.detail, end_ts, end_ts, event.received_ts, flags
+            )
             return NO_FAULT
     ts = event.ts if is_timely else desk.greatest_ts
     step = _add_values(desk, slot, PASSED_BAR << BAR_CLASSES * length, event, event.detail, ts)
@@ -106,7 +108,7 @@ def close_due_bars(desk: Any, received_ts: int) -> bool:
         while due_at(desk.due, place).due_ts != desk.next_due_ts:
             place += 1
         due, length = due_at(desk.due, place), place // desk.open_bars_max % desk.length_count
-        end_ts = NO_TIME
+        compared_ts, last_end_ts = NO_TIME, _last_end(desk, place, length)
         while due.first != NOBODY:
             if desk.step_count >= desk.batch_max and not length_at(desk.lengths, length).is_shared:
                 return False
@@ -114,13 +116,25 @@ def close_due_bars(desk: Any, received_ts: int) -> bool:
             bar = open_bar_of(desk, slot, place)
             due.first, bar.due_ts = bar.next, NO_TIME
             if bar.first_ts != NEVER:
-                desk.boundary += bar.end_ts > end_ts  # no bar is compared with one that ends later
-                end_ts, moves = max(end_ts, bar.end_ts), TAKEN_BAR if bar.is_whole else BUILT_BAR
-                _close(desk, slot, length, moves, bar, bar.start_ts, bar.end_ts, received_ts, 0)
-                _conflate_at_end(desk, bar.end_ts)
+                row_ts = max(bar.end_ts, last_end_ts if bar.flags & DATED else NO_TIME)
+                desk.boundary += row_ts > compared_ts  # no row is compared with a later one
+                compared_ts, moves = max(compared_ts, row_ts), TAKEN_BAR if bar.is_whole else BUILT_BAR
+                _close(desk, slot, length, moves, bar, bar.start_ts, bar.end_ts, row_ts, received_ts, 0)
+                _conflate_at_end(desk, row_ts)
         due.due_ts = NEVER
         _find_next_due(desk)
     return True
+
+
+@subroutine
+def _last_end(desk: Any, place: int, length: int) -> int:
+    """Of the bars that are compared as they close here. The rows of dated ones all stand at that time."""
+    last_end_ts = NO_TIME
+    slot = due_at(desk.due, place).first if length_at(desk.lengths, length).is_shared else NOBODY
+    while slot != NOBODY:
+        bar = open_bar_of(desk, slot, place)
+        last_end_ts, slot = max(last_end_ts, bar.end_ts), bar.next
+    return last_end_ts
 
 
 @subroutine
@@ -143,6 +157,8 @@ def _interval_for(desk: Any, length: int, event: Any, grade: int) -> Any:
     is_daily = event.ts - event.detail >= SHORTEST_DAY_NS and not event.flags & WARM_UP
     if grade == FROM_SHORTER_BARS and is_of_days and is_daily:
         return interval_of_days(desk, length, event)
+    if grade != FROM_SHORTER_BARS and event.flags & DATED:
+        return interval_of_dated(desk, length, event)
     interval = interval_of(desk, length, event.ts - 1, event.flags)
     if grade != FROM_SHORTER_BARS and interval.end_ts != event.ts:
         interval = own_interval(desk, length, interval.number, event.detail, event.ts)
@@ -158,7 +174,7 @@ def _hold(desk: Any, length: int, interval: Any, event: Any, is_whole: bool) -> 
     _set_ends(bar, event.ts, event.values[OPEN], event.values[CLOSE])
     bar.end_ts, bar.is_whole = max(bar.end_ts, event.ts), is_whole
     bar.start_ts = event.detail if is_whole else bar.start_ts
-    expect_end(desk, event.instrument, length, bar, interval.place >= OWN_GRID * desk.place_count // GRIDS)
+    expect_end(desk, event.instrument, length, bar, interval.grid == OWN_GRID)
 
 
 @subroutine
@@ -170,6 +186,7 @@ def _close(
     bar: Any,
     start_ts: int,
     end_ts: int,
+    row_ts: int,
     received_ts: int,
     flags: int,
 ) -> None:
@@ -185,8 +202,8 @@ def _close(
     else:
         flags |= instrument.flags
     if setting.is_shared:
-        instrument.compared_ts = max(instrument.compared_ts, desk.clock_ts if is_late else end_ts)
-    add_rows(desk, step, end_ts, end_ts, received_ts, start_ts, bar.flags, flags)
+        instrument.compared_ts = max(instrument.compared_ts, desk.clock_ts if is_late else row_ts)
+    add_rows(desk, step, row_ts, row_ts, received_ts, start_ts, bar.flags, flags)
 
 
 @subroutine

@@ -4,10 +4,10 @@ from typing import Any
 
 from warptape.kernels.addresses import longs_at
 from warptape.kernels.features.calendar import DAY_S
-from warptape.kernels.features.intervals import FROM_1970, FROM_OPEN, IN_MONTHS
+from warptape.kernels.features.intervals import FROM_1970, FROM_OPEN, IN_DAYS, IN_MONTHS
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS
 from warptape.kernels.jit import rare_subroutine, subroutine
-from warptape.kernels.records import ROUND_THE_CLOCK
+from warptape.kernels.records import EASTMOST_NS, IN_UTC_DAYS
 from warptape.stream.sequencer.layout import EXCHANGE_GRID, GRIDS, OWN_GRID, UTC_GRID, interval_at, length_at
 from warptape.stream.sequencer.wall_clock import (
     date_of_bar,
@@ -24,7 +24,7 @@ DAYS_AFTER_MONDAY = 3
 @subroutine
 def interval_of(desk: Any, length: int, ts: int, flags: int) -> Any:
     """It lasts until the next call. Most events fall in the same one as the last, and so need no division."""
-    is_utc = length_at(desk.lengths, length).counting == FROM_1970 or flags & ROUND_THE_CLOCK
+    is_utc = length_at(desk.lengths, length).counting == FROM_1970 or flags & IN_UTC_DAYS
     grid = UTC_GRID if is_utc else EXCHANGE_GRID
     interval = interval_at(desk.intervals, length * GRIDS + grid)
     if not interval.start_ts <= ts < interval.end_ts:
@@ -39,6 +39,19 @@ def own_interval(desk: Any, length: int, number: int, start_ts: int, end_ts: int
 
 
 @subroutine
+def interval_of_dated(desk: Any, length: int, bar: Any) -> Any:
+    """Bars of one date wait for each other and for the session's, whichever midnights their files have."""
+    next_date = (bar.ts + EASTMOST_NS) // DAY_NS
+    session_end_ts = session_start(desk, next_date)
+    interval = own_interval(desk, length, next_date, bar.detail, bar.ts)
+    interval.due_ts = max(bar.ts, session_end_ts, next_date * DAY_NS)
+    if length_at(desk.lengths, length).counting in (IN_DAYS, IN_MONTHS):
+        of_sessions = interval_of(desk, length, session_end_ts - 1, 0)
+        interval.place = of_sessions.place if of_sessions.end_ts == session_end_ts else interval.place
+    return interval
+
+
+@subroutine
 def interval_of_days(desk: Any, length: int, bar: Any) -> Any:
     """The week or month of a vendor's daily bar, from and to the time of day at which that starts."""
     date, days = date_of_bar(desk, bar.detail, bar.flags), (bar.ts - bar.detail + DAY_NS // 2) // DAY_NS
@@ -49,6 +62,8 @@ def interval_of_days(desk: Any, length: int, bar: Any) -> Any:
         start_ts, end_ts = time_at(desk, first * DAY_S), time_at(desk, stop * DAY_S)
     interval = own_interval(desk, length, number, start_ts, end_ts)
     interval.due_ts += HOUR_NS  # the vendor's clocks may go back meanwhile
+    if length_at(desk.lengths, length).is_shared:
+        interval.due_ts = max(interval.due_ts, session_start(desk, stop), stop * DAY_NS)
     return interval
 
 
@@ -103,6 +118,7 @@ def _period_of(desk: Any, length: int, date: int) -> tuple[int, int, int]:
 def _set_interval(desk: Any, length: int, grid: int, number: int, start_ts: int, end_ts: int) -> Any:
     interval = interval_at(desk.intervals, length * GRIDS + grid)
     interval.start_ts, interval.end_ts, interval.due_ts, interval.number = start_ts, end_ts, end_ts, number
+    interval.grid = grid
     interval.place = (grid * desk.length_count + length) * desk.open_bars_max + (
         number & desk.open_bars_max - 1
     )

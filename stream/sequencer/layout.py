@@ -108,7 +108,7 @@ INSTRUMENT = np.dtype(
 LENGTH = np.dtype([(name, "i8") for name in ("length_ns", "counting", "is_used", "is_shared", "reads_ticks")])
 """The fields of a `BarLength`."""
 
-INTERVAL = np.dtype([(name, "i8") for name in ("start_ts", "end_ts", "due_ts", "number", "place")])
+INTERVAL = np.dtype([(name, "i8") for name in ("start_ts", "end_ts", "due_ts", "number", "grid", "place")])
 """The one last looked up for a length and grid, with its place among an instrument's open bars."""
 
 # What an instrument's bars are made of. The best that it has sent wins.

@@ -66,7 +66,7 @@ def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, in
         if _is_ordinary(desk, event):
             # The general path below would do the same, but take a third longer.
             _move_clock(desk, event.ts, desk.grace_ns)
-            _add_tick(desk, event, kind, event.flags & records.ROUND_THE_CLOCK, True)
+            _add_tick(desk, event, kind, event.flags & records.IN_UTC_DAYS, True)
             market_events += 1
             continue
         if kind == records.GAP or kind == records.RESET:

@@ -6,7 +6,16 @@ from warptape.kernels.addresses import ints_at, row_at, step_at
 from warptape.kernels.features.calendar import DAY_S
 from warptape.kernels.features.triggers import UTC_SESSION
 from warptape.kernels.jit import subroutine
-from warptape.kernels.records import AFTER_GAP, NO_TIME, OF_BAR, ROUND_THE_CLOCK, SECOND_NS, WARM_UP
+from warptape.kernels.records import (
+    AFTER_GAP,
+    DATED,
+    IN_UTC_DAYS,
+    NO_TIME,
+    OF_BAR,
+    ROUND_THE_CLOCK,
+    SECOND_NS,
+    WARM_UP,
+)
 from warptape.stream.sequencer.layout import instrument_at
 from warptape.stream.sequencer.wall_clock import SHORTEST_DAY_NS, date_of_bar, local_seconds, session_start
 
@@ -19,9 +28,10 @@ def add_step(desk: Any, slot: int, moves: int, ts: int, calendar_ts: int, event_
     desk.step_count += 1
     desk.triggers_seen |= moves
     step.ts, step.instrument, step.marks = ts, slot, 0
-    if event_flags & ROUND_THE_CLOCK:
+    if event_flags & IN_UTC_DAYS:
         local_s = calendar_ts // SECOND_NS
-        step.moves, step.local_s, step.session = moves | UTC_SESSION, local_s, local_s // DAY_S
+        step.local_s, step.session = local_s, local_s // DAY_S
+        step.moves = moves | UTC_SESSION if event_flags & ROUND_THE_CLOCK else moves
     else:
         local_s = local_seconds(desk, calendar_ts)
         step.moves, step.local_s, step.session = moves, local_s, desk.session
@@ -31,9 +41,10 @@ def add_step(desk: Any, slot: int, moves: int, ts: int, calendar_ts: int, event_
 @subroutine
 def add_bar_step(desk: Any, slot: int, moves: int, start_ts: int, end_ts: int, event_flags: int) -> Any:
     """On the calendar a bar stands at its start, and one of a day or longer on its own date."""
-    step = add_step(desk, slot, moves, end_ts, start_ts, event_flags)
+    is_of_days = end_ts - start_ts >= SHORTEST_DAY_NS
+    step = add_step(desk, slot, moves, end_ts, start_ts, event_flags & ~(DATED * is_of_days))
     step.marks = OF_BAR
-    if end_ts - start_ts >= SHORTEST_DAY_NS:
+    if is_of_days:
         date = date_of_bar(desk, start_ts, event_flags)
         is_of_session = step.session == date and start_ts >= session_start(desk, date)
         step.session, step.local_s = date, max(step.local_s if is_of_session else 0, date * DAY_S)

@@ -113,6 +113,105 @@ def test_a_vendors_daily_bar_belongs_to_its_date_in_any_zone(tmp_path, zone, cal
         assert_joined(rows, daily["close"], days.tz_localize(None).to_period(period))
 
 
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "Europe/Berlin", "Europe/London"])
+def test_midnights_that_were_saved_in_utc_keep_their_dates(zone):
+    for step, bar in (("B", "1d"), ("W-MON", "1w"), ("MS", "1mo")):
+        starts = pd.date_range("2024-04-01", periods=13, freq=step, tz=zone)
+        bars = bars_at(starts[:-1].tz_convert("UTC"))
+        rows = warptape.replay(bars, {"day": "weekday()"}, on="bar", bar=bar)
+        assert rows["day"].to_pylist() == [*starts[:-1].day_of_week]
+        ends = starts[:-1] + pd.DateOffset(days=1) if bar == "1d" else starts[1:]
+        assert abs(rows["ts"].to_numpy() - ends.as_unit("ns").asi8).max() <= 3600e9
+
+
+def test_a_month_is_one_bar_whichever_day_is_its_stamp():
+    month_ends = bars_at(["2026-01-30", "2026-02-27", "2026-03-31"])
+    rows = warptape.replay(month_ends, BAR, on="bar", bar="1w")
+    assert times_of(rows, "bar_start", "UTC").equals(pd.date_range("2026-01-01", periods=3, freq="MS"))
+    twice = bars_at(["2026-01-01", "2026-02-01", "2026-03-01", "2026-04-01", "2026-04-13"])
+    assert b'"revised_bar": 1' in b"".join(
+        warptape.replay(twice, BAR, on="bar", bar="1mo").schema.metadata.values()
+    )
+
+
+@pytest.mark.parametrize("bar", ["1m", "1d", "1w"])
+@pytest.mark.parametrize("zone", [NEW_YORK, "Asia/Tokyo"])
+def test_bars_of_one_date_are_compared_whichever_midnights_they_have(bar, zone):
+    days = pd.bdate_range("2026-03-02", periods=20)
+    tables = [bars_at(days), bars_at(days.tz_localize(zone), "B").assign(low=1.0, close=2.0)]
+    rows = warptape.dataset(
+        tables,
+        {"c": "close", "place": "rank(close)"},
+        {"next": "forward_return(close, '1d')"},
+        on="bar",
+        bar=bar,
+    ).read_pandas()
+    own, other = (rows[rows["symbol"] == symbol] for symbol in "AB")
+    assert set(own["place"]) == {2} and set(other["place"]) == {1} and not rows["flags"].any()
+    assert [*own["ts"]] == [*other["ts"]]
+    if bar != "1w":
+        assert (
+            own["ts"].to_numpy() >= (days + pd.Timedelta("1D")).tz_localize(zone).as_unit("ns").asi8
+        ).all()
+        np.testing.assert_allclose(own["next"], own["c"].pct_change().shift(-1))
+
+
+def test_a_spread_pairs_daily_bars_by_their_dates(caplog):
+    days = pd.bdate_range("2026-03-02", periods=20)
+    strategy = {
+        "position": "k * sign(close - close['B'] - 0.5)",
+        "legs": {"A": 1, "B": -1},
+        "grid": {"k": [1]},
+    }
+
+    def result(zone):
+        other = bars_at(days[::-1], "B")[::-1].assign(time=days.tz_localize(zone))
+        return warptape.sweep([bars_at(days), other], strategy, bar="1d", device="cpu").to_pylist()[0]
+
+    assert result(NEW_YORK) == result(None) and result(None)["trades"] > 3 and not caplog.text
+    assert result("Pacific/Auckland")["trades"] <= 3 and "A/B cannot trade at most opens" in caplog.text
+
+
+def test_an_output_that_the_input_gives_no_row_is_named(caplog):
+    assert not warptape.replay(bars_at(WITH_ZONE["time"]), {"c": "close"}, on="trade")
+    assert "has no rows: with on = 'trade', a row needs trades" in caplog.text
+
+
+def test_ticks_with_dates_alone_need_no_zone():
+    days = pd.bdate_range("2026-10-26", periods=12)  # the clocks go back on the way
+    trades, labels = trades_at(days), {"next": "forward_return(price, '1d')"}
+    rows = warptape.dataset(trades, {"day": "weekday()"}, labels).read_pandas()
+    assert [*rows["day"]] == [*days.day_of_week] and [*rows["ts"]] == [*days.as_unit("ns").asi8]
+    np.testing.assert_allclose(rows["next"], trades["price"].pct_change().shift(-1))
+    assert_joined(warptape.replay(trades, BAR, on="bar", bar="1w"), trades["price"], days.to_period("W"))
+    assert warptape.replay(trades, {"day": "weekday()"}, on="bar")["day"].to_pylist() == [*days.day_of_week]
+
+
+def test_a_session_that_a_symbol_lacks_gives_no_label_whatever_others_do():
+    days = pd.bdate_range("2026-03-02", periods=5)
+    for table, times in ((bars_at, days), (trades_at, days.tz_localize(NEW_YORK) + pd.Timedelta("10h"))):
+        tables = [table(times), table(times[[0, 1, 3]], "B")]
+        labels = {"next": "forward_return(close, '1d')", "later": "forward_return(close, '2d')"}
+        rows = warptape.dataset(tables, {"c": "close"}, labels, on="bar", bar="1d").read_pandas()
+        assert rows[rows["symbol"] == "B"][[*labels]].notna().to_numpy().tolist() == [[1, 0], [0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("horizon", "options"), [("'3h'", {}), ("'1d'", {}), (1, {"bar": "1h", "bar_origin": "open"})]
+)
+def test_labels_and_bars_beyond_a_calendar_say_so(caplog, horizon, options):
+    times = pd.DatetimeIndex(minutes_of(pd.bdate_range("2060-01-05", periods=3), count=200), tz="UTC")
+    labels = {"next": f"forward_return(close, {horizon})"}
+    warptape.dataset(bars_at(times), {"c": "close"}, labels, on="bar", **options).read_all()
+    assert caplog.text.count("the input goes beyond that") == 1
+
+
+def test_trades_of_other_exchanges_or_with_an_id_of_0_are_not_merged():
+    trades = trades_at(WITH_ZONE["time"][[0, 0, 0]]).assign(price=10.0, id=7, exchange=["N", "P", "N"])
+    assert len(warptape.replay(trades, {"x": "price"})) == 2
+    assert len(warptape.replay(trades.assign(id=0), {"x": "price"})) == 3
+
+
 @pytest.mark.parametrize("time", ["00:00", "09:30", "16:00"])
 def test_a_daily_bar_in_epoch_seconds_belongs_to_the_session_of_its_stamp(time):
     days = pd.DatetimeIndex(
@@ -231,6 +330,8 @@ def minutes_of(days, first="09:30", count=390):
     [
         (minutes_of(pd.bdate_range("2026-03-10", periods=1)), "A", 252 * 390),
         (minutes_of(pd.bdate_range("2026-03-06", periods=2)), "A", 252 * 390),
+        (minutes_of(pd.to_datetime(["2026-03-10", "2026-09-03"])), "A", 252 * 390),
+        (minutes_of(pd.to_datetime(["2026-03-10", "2026-09-03"])), "BTC-USD", 365.25 * 1440),
         (minutes_of(pd.date_range("2026-03-01", periods=2, freq="7D"), "22:00", 7200), "EUR/USD", 252 * 1440),
         (pd.bdate_range("2026-03-02", periods=30, tz=NEW_YORK), "A", 252),
         (pd.date_range("2026-03-02", periods=30), "BTCUSDT", 365.25),

@@ -30,17 +30,18 @@ class TableBars:
     follows_calendar: bool = False
     """Weeks begin on Monday and months on the first, whichever day a holiday leaves as their stamp."""
 
-    def ends(self, starts: Records) -> Records:
-        """A week or month is known only when it is over."""
+    def bounds(self, stamps: Records) -> tuple[Records, Records]:
+        """The bars' starts and ends. A week or month is known only when it is over."""
         if self.length_ns % MONTH_NS and not self.follows_calendar:
-            return starts + self.length_ns
-        dates = self.dates(starts)
+            return stamps, stamps + self.length_ns
+        dates = self.dates(stamps)
         if self.length_ns == WEEK_NS:
-            return starts + WEEK_NS - (dates % 7 == _TUESDAY) * DAY_NS
-        months = dates.astype("M8[D]").astype("M8[M]")
-        first = dates if self.follows_calendar else months.astype("M8[D]").astype(np.int64)
+            return stamps, stamps + WEEK_NS - (dates % 7 == _TUESDAY) * DAY_NS
+        days, months = _days_into_month(dates), dates.astype("M8[D]").astype("M8[M]")
         stop = (months + self.length_ns // MONTH_NS).astype("M8[D]").astype(np.int64)
-        return starts + (stop - first) * DAY_NS
+        if not self.follows_calendar:
+            return stamps, stamps + (stop - dates + days) * DAY_NS
+        return stamps - (days >= 7) * days * DAY_NS, stamps + (stop - dates) * DAY_NS
 
     def dates(self, starts: Records) -> Records:
         return (starts + self.is_dated * EASTMOST_NS) // DAY_NS
@@ -60,12 +61,12 @@ def find_bars(
     if not (bar_ns := bar_ns or reading.bar_ns or 0):
         raise WarptapeError(f"{table.name}: one bar for each symbol does not show their length: give --bar")
     log.info("%s: bars of %s, timed by their starts", table.name, length_text(bar_ns))
-    bars = TableBars(bar_ns, are_midnights and bar_ns >= DAY_NS)
+    bars = TableBars(bar_ns, bar_ns >= DAY_NS and (are_midnights or _are_eastern_midnights(starts, bar_ns)))
     dates = bars.dates(starts)
     if bar_ns == WEEK_NS:
         on_calendar = dates % 7 == _MONDAY
     else:
-        days = dates - dates.astype("M8[D]").astype("M8[M]").astype("M8[D]").astype(np.int64)
+        days = _days_into_month(dates)
         on_calendar = ((days < 7) | (days > 23)) & (bar_ns % MONTH_NS == 0)
     return TableBars(bar_ns, bars.is_dated, 2 * int(on_calendar.sum()) >= max(len(dates), 1))
 
@@ -117,6 +118,23 @@ def _long_step_ns(gaps_days: Records, shortest_days: int, has_many_dates: bool) 
     if are_mostly_whole(7, 1):
         return max(round(shortest_days / 7), 1) * WEEK_NS
     return DAY_NS * (shortest_days if shortest_days > 4 else 1)  # up to four days is a long weekend
+
+
+def _are_eastern_midnights(starts: Records, bar_ns: int) -> bool:
+    """Written in UTC, they fall on the eve of their dates: on Sundays, or on the last days of months."""
+
+    def misfit_share(dates: Records) -> float:
+        if not bar_ns % MONTH_NS:
+            return float(np.mean(_days_into_month(dates) >= 7))
+        return float(np.mean((dates - _MONDAY) % 7 >= (5 if bar_ns % WEEK_NS else 2)))
+
+    return len(starts) > 0 and (
+        misfit_share((starts + EASTMOST_NS) // DAY_NS) <= _COMMON_SHARE < misfit_share(starts // DAY_NS)
+    )
+
+
+def _days_into_month(dates: Records) -> Records:
+    return dates - dates.astype("M8[D]").astype("M8[M]").astype("M8[D]").astype(np.int64)
 
 
 def _is_midnight(ts: int, timezone: str | None) -> bool:

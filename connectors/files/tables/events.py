@@ -32,7 +32,7 @@ from warptape.connectors.files.tables.rows import Columns, TableRows
 from warptape.connectors.files.tables.table import Chunk, Table
 from warptape.connectors.files.tables.times import BAD_TIME, TIME_FAULTS, TimeParser, day_comes_first
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.records import EXTENDED_HOURS, ROUND_THE_CLOCK, Records
+from warptape.kernels.records import DATED, EXTENDED_HOURS, ROUND_THE_CLOCK, Records
 from warptape.stream.instruments import NO_SLOT
 
 log = logging.getLogger(__name__)
@@ -127,6 +127,8 @@ class TableEvents:
         rows.reject("too_many_instruments", slots == NO_SLOT, "symbol")
         markets = self._naming.markets.take(slots)
         rows.fields["flags"] = (markets >= CRYPTO) * np.uint16(ROUND_THE_CLOCK)
+        if not self._bars and self._has_dates_alone():
+            rows.fields["flags"] |= np.uint16(DATED)
         if self._bars:
             values.fill_bars(rows, markets, self._bars)
         elif self.has_books:
@@ -142,9 +144,14 @@ class TableEvents:
     def _is_unzoned(self) -> bool:
         return self._times.saw_no_zone and not self._reading.timezone
 
+    def _has_dates_alone(self) -> bool:
+        if self._bars:
+            return self._bars.is_dated
+        return self._times.are_midnights and self._is_unzoned() and not self._times.saw_zone
+
     def _check_zone(self) -> None:
         """Dates alone have no need of one, and can be put in order with anything."""
-        if self._bars and self._bars.is_dated:
+        if self._has_dates_alone():
             return
         if self._times.saw_zone:
             self._reading.zones.add_zoned(self._table.name)

@@ -1,6 +1,7 @@
 """The prices, sizes and flags of each kind of row."""
 
 import re
+import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -35,13 +36,14 @@ _TRUTHS = dict.fromkeys(["true", "t", "yes", "1", "1.0"], 1)
 _TRUTHS |= dict.fromkeys(["false", "f", "no", "0", "0.0", ""], 0)
 _TAKER_SIDES = {word: 1 - 2 * is_buyer_maker for word, is_buyer_maker in _TRUTHS.items()} | {"": 0}
 _UNKNOWN_WORD = 2
+_ZERO = ord("0")
 _NOT_NEW_TRADES = (10, 11, 12)  # records of a cancellation, an error and a correction
 _CRYPTO_SIDES = {1: -1, 2: 1}  # by condition
 
 
 def fill_bars(rows: TableRows, markets: Records, length: TableBars) -> None:
-    starts = rows.fields["ts"]
-    rows.fields |= {"kind": BAR, "detail": starts, "ts": length.ends(starts)}
+    starts, ends = length.bounds(rows.fields["ts"])
+    rows.fields |= {"kind": BAR, "detail": starts, "ts": ends}
     rows.fields["flags"] |= length.is_dated * np.uint16(DATED)
     rows.values = [_prices(rows, name, markets) for name in BAR_PRICES]
     rows.reject("bad_price", rows.values[1] < rows.values[2], "high")
@@ -125,10 +127,14 @@ def _crypto_side(text: str) -> int:
 
 
 def _codes(column: pa.Array) -> Records:
-    """Small whole numbers, such as exchange ids. Anything else is 0."""
+    """Small whole numbers, such as exchange ids. A name has a number of its own, and an empty cell is 0."""
     if pa.types.is_integer(column.type):
         return to_numpy(column.cast(pa.int64(), safe=False))
-    return translate(column, lambda text: next(iter(_conditions(text)), 0), np.int64)
+    return translate(column, _code, np.int64)
+
+
+def _code(text: str) -> int:
+    return int(float(text)) if re.fullmatch(r"\d{1,9}(\.0*)?", text) else zlib.crc32(text.encode())
 
 
 def _identities(columns: Columns) -> Records:
@@ -146,9 +152,10 @@ def _identities(columns: Columns) -> Records:
 
 @kernel
 def _hash_ids(text: Records, ends: Records, places: Records, identities: Records) -> None:
-    """`trade_identity` for a column."""
+    """`trade_identity` for a column. Files write 0 where a trade has no id."""
     for row in range(len(identities)):
-        if ends[row] < ends[row + 1]:
+        size = ends[row + 1] - ends[row]
+        if size > 1 or (size == 1 and text[ends[row]] != _ZERO):
             identity = IDENTITY_SEED
             for at in range(ends[row], ends[row + 1]):
                 identity = (identity ^ text[at]) * IDENTITY_MULTIPLIER

@@ -11,10 +11,12 @@ import pytest
 
 import warptape
 from support.events import feature_set, new_engine
+from support.models import lstm_model
 from support.service import Feed, Service, read_lines
 from support.upgrade import CHANGED, RUNS_S, UNCHANGED, frames
-from warptape.connectors.live.entries import Frames
+from warptape.connectors.live.entries import Frames, ModelSwap
 from warptape.connectors.live.journal import Journal
+from warptape.kernels.features.spec import DAY_NS
 from warptape.kernels.records import AFTER_GAP
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -85,6 +87,28 @@ def test_unchanged_features_go_on_and_the_others_are_rebuilt_or_flagged(tmp_path
     assert "new epoch" not in served(tmp_path) and rows_of(tmp_path).equals(rows)
     replayed = warptape.replay(tmp_path / "state").to_pandas()[-len(rows) :]
     assert_equal(rows, replayed, [*SAME_COLUMNS, *CHANGED, "flags", "seq"])
+
+
+def test_weights_change_where_the_journal_changed_them(tmp_path):
+    unpacked(tmp_path, 2)
+    (tmp_path / "model.onnx").write_bytes(weights := lstm_model(2, units=(8,), seed=5))
+    with closing(Journal(tmp_path / "state")) as journal:
+        journal.append(ModelSwap(1_800_000_000 * 10**9, "score", weights))
+        for frame in frames(UPGRADED_UNTIL_S, UPGRADED_UNTIL_S + 50):
+            journal.append(Frames("polygon", [1_800_000_000 * 10**9], [frame]))
+    assert "the state is from an earlier release" in served(tmp_path)
+    versions = rows_of(tmp_path)["score_version"]
+    before = versions[: 3 * (UPGRADED_UNTIL_S - RELEASED_UNTIL_S)]
+    assert before.nunique() == 1 and versions.iloc[-1] != before[0]
+
+
+def test_a_rebuild_reaches_back_as_far_as_what_has_changed_needs():
+    def reach_ns(formula):
+        return new_engine(feature_set({"x": formula}, bar="1d")).migration.reach_ns()
+
+    assert reach_ns("ema(last, 9)") is None and reach_ns("accumulate(size * (price >= ask))") == np.inf
+    assert reach_ns("sma(close, 20)") >= 28 * DAY_NS and reach_ns("sma(mid, '3d')") == 3 * DAY_NS
+    assert reach_ns("accumulate(size * (price >= ask), month())") == 31 * DAY_NS
 
 
 def test_rows_that_waited_to_be_conflated_are_published(tmp_path):
