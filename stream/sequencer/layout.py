@@ -60,6 +60,7 @@ DESK = np.dtype(
         ("batch_max", "i8"),
         ("steps_max", "i8"),
         ("instrument_count", "i8"),
+        ("instruments_max", "i8"),
         ("output_count", "i8"),
         ("output_triggers", "i8", (OUTPUTS_MAX,)),
         ("conflated_outputs", "i8"),  # a bit for each
@@ -84,6 +85,7 @@ DESK = np.dtype(
         ("series", "i8"),
         ("bars", "i8"),
         ("kept_ends", "i8"),
+        ("steps_filled", "i8"),
         ("traders", "i8"),
         ("kept_trades", "i8"),
     ]
@@ -101,7 +103,7 @@ INSTRUMENT = np.dtype(
         ("has_book", "u1"),
         ("is_unfilled", "u1"),
         ("seq", "i8", (OUTPUTS_MAX,)),
-        ("steps_filled", "i8", (CLOCKS_MAX,)),
+        ("padding", "i8", (3,)),
     ]
 )
 
@@ -184,7 +186,8 @@ def series_of(desk: Any, slot: int, length: int) -> Any:
 
 @subroutine
 def open_bar_of(desk: Any, slot: int, place: int) -> Any:
-    return open_bar_at(desk.bars, slot * desk.place_count + place)
+    """The bars of one interval lie together, as trades keep to one interval for long."""
+    return open_bar_at(desk.bars, place * desk.instruments_max + slot)
 
 
 @subroutine

@@ -18,6 +18,7 @@ from warptape.stream.sequencer.duplicates import is_duplicate
 from warptape.stream.sequencer.layout import (
     DUPLICATE_TRADE,
     INSTRUMENT,
+    KEPT_TRADE,
     LATE_TRADE,
     NEVER,
     NO_FAULT,
@@ -26,6 +27,7 @@ from warptape.stream.sequencer.layout import (
     TIME_AHEAD,
     TOO_MANY_BOOKS,
     TRADER,
+    TRADES_KEPT,
     desk_at,
     due_at,
     instrument_at,
@@ -44,6 +46,7 @@ REGULAR_HOURS_S = (9 * 3600 + 1800, 16 * 3600)
 NO_SUCH_INSTRUMENT = -1
 PREFETCH_EVENTS = 12
 EVENT_BYTES, STEP_BYTES, TRADER_BYTES = records.EVENT.itemsize, records.STEP.itemsize, TRADER.itemsize
+ROW_BYTES, KEPT_TRADE_BYTES = records.ROW.itemsize, KEPT_TRADE.itemsize
 INSTRUMENT_BYTES, SERIES_BYTES, OPEN_BAR_BYTES = INSTRUMENT.itemsize, SERIES.itemsize, OPEN_BAR.itemsize
 
 
@@ -111,11 +114,13 @@ def _is_ordinary(desk: Any, event: Any) -> bool:
 def _fetch_ahead(desk: Any, event: Any) -> None:
     """A whole market's records do not fit the nearest caches."""
     prefetch(desk.steps + (desk.step_count + PREFETCH_EVENTS) * STEP_BYTES)
+    prefetch(desk.headers + (desk.row_counts[0] + PREFETCH_EVENTS) * ROW_BYTES)
+    prefetch(desk.kept_trades + (desk.trade_count + PREFETCH_EVENTS & TRADES_KEPT - 1) * KEPT_TRADE_BYTES)
     prefetch(desk.instruments + event.instrument * INSTRUMENT_BYTES)
     trader = event.instrument * (event.kind == records.TRADE)
     prefetch(desk.series + trader * desk.length_count * SERIES_BYTES)
     prefetch(desk.traders + trader * TRADER_BYTES)
-    bar = desk.bars + (trader * desk.place_count + interval_at(desk.intervals, 0).place) * OPEN_BAR_BYTES
+    bar = desk.bars + (interval_at(desk.intervals, 0).place * desk.instruments_max + trader) * OPEN_BAR_BYTES
     prefetch(bar)
     prefetch(bar + OPEN_BAR_BYTES - 1)
 

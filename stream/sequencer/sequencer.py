@@ -72,8 +72,9 @@ class Sequencer:
         self._lasting = {
             "instruments": _aligned_zeros((instruments_max,), layout.INSTRUMENT),
             "series": _aligned_zeros((instruments_max, lengths), layout.SERIES),
-            "bars": _aligned_zeros((instruments_max, place_count), layout.OPEN_BAR),
+            "bars": _aligned_zeros((place_count, instruments_max), layout.OPEN_BAR).T,
             "kept_ends": _aligned_zeros((instruments_max, lengths * open_bars), layout.KEPT_END),
+            "steps_filled": np.zeros((instruments_max, layout.CLOCKS_MAX), np.int64),
             "traders": _aligned_zeros((instruments_max,), layout.TRADER),
         }
         zone_starts_s, zone_offsets_s = calendar.zone_offsets(features.calendar)
@@ -101,6 +102,7 @@ class Sequencer:
             "session_start_s": calendar.session_start_s(features.calendar),
             "batch_max": batch_max,
             "steps_max": len(steps),
+            "instruments_max": instruments_max,
             "output_count": len(program.outputs),
             "conflated_outputs": sum(
                 1 << at for at, output in enumerate(program.outputs) if output.conflate_ns
@@ -178,7 +180,7 @@ class Sequencer:
             "desk": self._words[: _WORD["step_count"]],
         }
         # As bytes, which NumPy copies all at once, and not field by field.
-        return {name: array.view(np.uint8).copy().view(array.dtype) for name, array in arrays.items()}
+        return {name: each.view(f"V{each.itemsize}").copy().view(each.dtype) for name, each in arrays.items()}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         for name in (*self._lasting, "kept_trades", "due"):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from warptape.kernels.addresses import step_at
+from warptape.kernels.addresses import longs_at, step_at
 from warptape.kernels.jit import kernel
 from warptape.kernels.records import AFTER_GAP
 from warptape.stream.sequencer.layout import CLOCKS_MAX, desk_at, instrument_at
@@ -20,6 +20,7 @@ class Filling(NamedTuple):
 @kernel
 def flag_unfilled(desk_address: int) -> None:
     desk = desk_at(desk_address, 0)
+    steps_filled = longs_at(desk.steps_filled)
     for index in range(desk.step_count):
         step = step_at(desk.steps, index)
         instrument = instrument_at(desk.instruments, step.instrument)
@@ -28,10 +29,10 @@ def flag_unfilled(desk_address: int) -> None:
         is_early = step.ts <= desk.unfilled_until_ts
         is_wrong = is_unfilled = is_early
         for clock in range(CLOCKS_MAX):
-            filled = instrument.steps_filled[clock]
+            filled = steps_filled[step.instrument * CLOCKS_MAX + clock]
             if filled < desk.filling_steps[clock]:
                 filled += step.moves & desk.filling_triggers[clock] != 0
-                instrument.steps_filled[clock] = min(filled, 1) if is_early else filled
+                steps_filled[step.instrument * CLOCKS_MAX + clock] = min(filled, 1) if is_early else filled
                 is_unfilled = True
                 is_wrong |= filled > 0  # until its first step, which may never come, a feature is null
         if is_wrong:
