@@ -57,6 +57,54 @@ def record_of(dtype: np.dtype[Any]) -> Any:
     return cast
 
 
+def array_of(dtype: np.dtype[Any]) -> Any:
+    """Makes `view(address, count)`, which gives an array of the records that start at that address."""
+
+    @intrinsic
+    def view(_context: Any, address: Any, count: Any) -> Any:
+        kind = numba.from_dtype(dtype)[::1]
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            array, size = context.make_array(kind)(context, builder), cgutils.intp_t(dtype.itemsize)
+            data = builder.inttoptr(args[0], array.data.type)
+            context.populate_array(
+                array, data=data, shape=args[1:], strides=[size], itemsize=size, meminfo=None
+            )
+            return array._getvalue()
+
+        return kind(numba.int64, numba.int64), generate
+
+    return view
+
+
+class Fields:
+    """The integers of one record, which Python reads and writes by name several times as fast this way."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.record = np.zeros(1, dtype)
+        self.address = address_of(self.record)
+        self._words = self.record.view(np.int64).data
+        self._places = {name: field[1] // 8 for name, field in (dtype.fields or {}).items()}
+
+    def __getitem__(self, name: str) -> int:
+        return self._words[self._places[name]]
+
+    def __setitem__(self, name: str, value: int) -> None:
+        self._words[self._places[name]] = value
+
+    def address_of(self, name: str) -> int:
+        return self.address + 8 * self._places[name]
+
+    def update(self, **values: int) -> None:
+        for name, value in values.items():
+            self._words[self._places[name]] = value
+
+
+def integers(*names: str) -> np.dtype[Any]:
+    """A record of these fields."""
+    return np.dtype([(name, "i8") for name in names])
+
+
 @intrinsic
 def call(_context: Any, function: Any, arguments: Any) -> Any:
     """Call the C function at an address, with a tuple of integers, and return its int."""
@@ -85,4 +133,5 @@ def prefetch(_context: Any, address: Any) -> Any:
 
 floats_at, singles_at = pointer_to(numba.float64), pointer_to(numba.float32)
 ints_at, longs_at = pointer_to(numba.int32), pointer_to(numba.int64)
+bytes_at, events_at = pointer_to(numba.uint8), array_of(EVENT)
 event_at, step_at, row_at = record_of(EVENT), record_of(STEP), record_of(ROW)

@@ -27,6 +27,8 @@ RunExchanges = Callable[[Phase, NDArray[np.float64]], None]
 
 Block = tuple[int, int]
 """An address in memory from `Backend.allocate`, and a size in bytes."""
+Stage = tuple[Any, int]
+"""A kernel and the address of its record. It is called with that and a batch's count of steps."""
 
 
 def plain_memory(size_bytes: int, is_dense: bool = True) -> NDArray[np.uint8]:
@@ -59,8 +61,6 @@ class Backend(ABC):
         """For each output and step, the row to write, or -1."""
         self.book_faults = self._stage(steps_max)
         """Row flags, set for the steps that end a book message."""
-        self._overflows = self._stage(1 + self.row_indexes.size)
-        self._overflows[:] = 0
         self.instrument_count = 0
         self.books: dict[int, Any] = {}
         self._instruments_max = instruments_max
@@ -129,13 +129,9 @@ class Backend(ABC):
     @abstractmethod
     def _spare_bytes(self) -> int: ...
 
+    @abstractmethod
     def take_overflows(self) -> NDArray[np.bool_] | None:
         """By output and row of the last run: whether a window has passed its limit. None if none has."""
-        if not self._overflows[0]:
-            return None
-        found = self._overflows[1:].reshape(self.row_indexes.shape) != 0
-        self._overflows[:] = 0
-        return found
 
     def check_room_for(self, instrument_count: int) -> None:
         """Raise if the state could not grow to hold that many instruments."""

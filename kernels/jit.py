@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.types import CompileResultWAP
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.linking import CalledCompiler, InlinedCompiler
@@ -59,6 +60,14 @@ def callback(function: Callable[..., Any], signature: str) -> Any:
     """Compile a function that kernels call by its `address`."""
     with _cache_for(function):
         return numba.cfunc(signature, error_model="numpy", cache=True)(function)
+
+
+@cache
+def entry_of(compiled: Any) -> int:
+    """The address by which other kernels can `call` a kernel of integers, and so need not link it again."""
+    signature = (numba.int64,) * compiled.py_func.__code__.co_argcount
+    compiled.compile(signature)
+    return int(CompileResultWAP(compiled.overloads[signature]).address)
 
 
 def is_cached(compiled: Any) -> bool:

@@ -1,5 +1,6 @@
 """The host's part in a pool: kernels cannot ask for memory, so it must have room for the worst case."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,7 +31,8 @@ class Pool:
     def __init__(self, memory: Memory, words_per_step: int, reserved_bytes: int) -> None:
         """A step puts at most `words_per_step` in its instrument's queues."""
         self._memory, self._words_per_step = memory, words_per_step
-        self._steps_left = 0
+        self.steps_left = 0
+        """For which there is surely room."""
         self._move(max(reserved_bytes // 8 if words_per_step else 0, HEADER_WORDS))
         empty = np.zeros(HEADER_WORDS)
         empty[0] = HEADER_WORDS
@@ -38,8 +40,8 @@ class Pool:
 
     def make_room(self, step_count: int, instrument_count: int) -> bool:
         """Call before each batch. Returns whether the pool has moved. It seldom waits for the device."""
-        self._steps_left -= step_count
-        if self._steps_left >= 0 or not self._words_per_step:
+        self.steps_left -= step_count
+        if self.steps_left >= 0:
             return False
         used = self._used_words()
         # Any ring may be full, and so double at its next item. It may then shrink again, by stages.
@@ -50,7 +52,7 @@ class Pool:
             kept = self._words[:used]
             self._move(2 * (committed + step_count * step_words))
             self._memory.store(self._words[:used], kept)
-        self._steps_left = (len(self._words) - committed) // step_words - step_count
+        self.steps_left = (len(self._words) - committed) // step_words - step_count
         return must_move
 
     def snapshot(self) -> NDArray[np.float64]:
@@ -60,7 +62,7 @@ class Pool:
         if len(words) > len(self._words):
             self._move(len(words))
         self._memory.store(self._words[: len(words)], words)
-        self._steps_left = 0
+        self.steps_left = 0 if self._words_per_step else sys.maxsize
 
     def _used_words(self) -> int:
         return int(self._memory.fetch(self._words[:1])[0])

@@ -14,6 +14,7 @@ from warptape.stream.edges import Sink
 from warptape.stream.latency import Latency
 from warptape.stream.publisher import Delivery, Publisher
 from warptape.stream.ring import Ring
+from warptape.stream.rows import Rows
 
 if TYPE_CHECKING:
     from warptape.stream.engine import Batch, Engine
@@ -76,6 +77,26 @@ class Compute(threading.Thread):
         self._batch_start_ns = 0
         self._claimed_bytes = 0
 
+    @property
+    def is_idle(self) -> bool:
+        return self._given == self._finished and not self._is_stopping
+
+    def publish_now(
+        self, batch: Sequence[Rows], events: int, arrived_ns: int, decoded_ns: int, ready_ns: int
+    ) -> bool:
+        """Event loop, while this thread is idle. Returns whether the rows are acknowledged already."""
+        row_count, acknowledgements = self.publisher.send_now(batch)
+        now_ns = 0 if acknowledgements else self._clock() if row_count else ready_ns
+        self._latency.computed_at_once(events, arrived_ns, decoded_ns, ready_ns, row_count, now_ns)
+        for output, rows in enumerate(batch):
+            self.row_counts[output] += len(rows.header)
+        self.event_count += events
+        self.batch_count += 1
+        if acknowledgements:
+            self.rows_handed_over += row_count
+            self.publisher.expect(acknowledgements, np.array([[arrived_ns, events]]), row_count, ready_ns)
+        return not acknowledgements
+
     def give(self, work: Work) -> None:
         """Event loop: queue the work."""
         self._given += 1
@@ -84,8 +105,7 @@ class Compute(threading.Thread):
     def begin_here(self, stretch: Stretch) -> None:
         """Event loop: run the stretch's first batch on this thread, if it need wait for nothing."""
         start, stop, position = stretch
-        is_idle = self._given == self._finished and not self._is_stopping
-        if is_idle and not self._is_crowded() and self.results.has_room(self._engine.result_bytes_max):
+        if self.is_idle and not self._is_crowded() and self.results.has_room(self._engine.result_bytes_max):
             start = next(self._run_batches(start, stop))
         if start == stop:
             self._events.release(position)

@@ -1,7 +1,7 @@
 """What the stream asks of connectors."""
 
 from collections.abc import Awaitable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from warptape.kernels.records import Records
 from warptape.stream.rows import Rows
@@ -56,4 +56,18 @@ class Sink(Protocol):
 
     async def close(self, timeout_s: float) -> int:
         """Flush and close within the time, and return how many rows were left unacknowledged."""
+        ...
+
+
+@runtime_checkable
+class PromptSink(Sink, Protocol):
+    """One that can take rows without a turn of the event loop."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether to call `send_now`. It stays so for as long as that gives None."""
+        ...
+
+    def send_now(self, rows: Rows) -> Awaitable[None] | None:
+        """As `send`. None means that the rows have been delivered already."""
         ...

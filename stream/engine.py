@@ -10,7 +10,8 @@ import orjson
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of
-from warptape.kernels.backend import Backend
+from warptape.kernels.backend import Backend, plain_memory
+from warptape.kernels.cpu.backend import CpuBackend
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import calendar
 from warptape.kernels.features.compiler import compile_features
@@ -18,10 +19,12 @@ from warptape.kernels.features.intervals import FROM_OPEN
 from warptape.kernels.features.needs import warn_of_no_rows, warn_of_unmoved
 from warptape.kernels.features.program import nodes_of
 from warptape.kernels.features.spec import FeatureSet
+from warptape.kernels.features.triggers import ANY_TICK
 from warptape.kernels.pools import steps_allowed
 from warptape.kernels.records import END, EVENT, GAP, RESET, ROW, WINDOW_OVERFLOW, Records
 from warptape.stream.conflation import Conflater
 from warptape.stream.device import Device, nvtx_range, open_backend
+from warptape.stream.direct import Direct
 from warptape.stream.exchanges import Exchanges
 from warptape.stream.instruments import Instruments
 from warptape.stream.migration.arrays import Migration
@@ -154,6 +157,38 @@ class Engine:
             events = rest
             yield Batch(plan.records, plan.events, rows)
 
+    @cached_property
+    def direct(self) -> Direct | None:
+        """None on a GPU, or where every tick would need Python for a model's score."""
+        if not isinstance(self._backend, CpuBackend) or self._exchanges.triggers & ANY_TICK:
+            return None
+        room = []
+        for schema, header, row_bytes in zip(
+            self.schemas, self._sequencer.all_headers, self._row_bytes, strict=True
+        ):
+            memory = plain_memory(len(header) * row_bytes + 1, is_dense=False)
+            values = np.ndarray((len(header), len(schema.columns)), schema.dtype, memory)
+            room.append(Rows(schema, self.instruments, header, values))
+        return Direct(self._backend, self._sequencer, room, self._exchanges.triggers, self._finish)
+
+    @property
+    def direct_event_count(self) -> int:
+        return self._sequencer["event_count"]
+
+    def begin_direct(self) -> None:
+        assert self.direct
+        self._admit()
+        self.direct.begin()
+
+    def end_direct(self, is_planned: bool) -> None:
+        """If the last batch was only planned, its events must be the next that `process` gets."""
+        assert self.direct
+        self.direct.end()
+        self._sequencer.count_rejects()
+        self._planned = self._sequencer.planned() if is_planned else None
+        if self._watches_calendar:
+            self._check_calendar()
+
     def depth(self, slot: int, levels: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The best bids and asks, as rows of price and size; none for an instrument without depth."""
         bids, asks = self._backend.depth(slot, levels)
@@ -224,7 +259,7 @@ class Engine:
     def _warm_up(self) -> None:
         self._sequencer.plan(np.empty(0, EVENT))
         self._backend.warm_up()
-        self._sequencer.flag_book_faults(self._backend.book_faults)
+        self._sequencer.flag_book_faults(0)
 
     def _admit(self) -> None:
         if (count := len(self.instruments)) > self._backend.instrument_count:
@@ -253,14 +288,14 @@ class Engine:
                 plan.step_count, results, exchange, None if has_books else meanwhile, not plans_ahead
             )
             if has_books:
-                self._sequencer.flag_book_faults(self._backend.book_faults)
-        rows = rows or self._rows_in(memory, places)
+                self._sequencer.flag_book_faults(plan.step_count)
+        return self._finish(rows or self._rows_in(memory, places), plan.clock_ts, plan.last_kind == END)
+
+    def _finish(self, rows: list[Rows], clock_ts: int, is_end: bool) -> tuple[Rows, ...]:
         if (overflows := self._backend.take_overflows()) is not None:
             self._flag_overflows(rows, overflows)
         for index, conflater in self._conflaters.items():
-            kept = conflater.pass_on(
-                rows[index].header, rows[index].values, plan.clock_ts, plan.last_kind == END
-            )
+            kept = conflater.pass_on(rows[index].header, rows[index].values, clock_ts, is_end)
             rows[index] = Rows(self.schemas[index], self.instruments, *kept)
         return tuple(rows)
 

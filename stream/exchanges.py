@@ -37,9 +37,9 @@ class Exchanges:
         self._moves, self._slots, self._boundaries = steps["moves"], steps["instrument"], boundaries
         self._operations: dict[Exchange, Operation] = {}
         self._others: list[_OtherSymbol] = []
-        self._triggers = 0
+        self.triggers = 0
         for exchange in (exchange for phase in program.phases for exchange in phase.exchanges):
-            self._triggers |= exchange.triggers
+            self.triggers |= exchange.triggers
             match exchange.operation:
                 case ModelScores(output, name):
                     self._operations[exchange] = models[output, name]
@@ -50,7 +50,7 @@ class Exchanges:
                     self._operations[exchange] = self._others[-1]
 
     def are_due(self, step_count: int) -> bool:
-        return bool(self._triggers and (self._moves[:step_count] & self._triggers).any())
+        return bool(self.triggers and (self._moves[:step_count] & self.triggers).any())
 
     def run(self, phase: Phase, ports: Values) -> None:
         for exchange in phase.exchanges:

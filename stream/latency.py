@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.jit import brief_kernel, kernel, subroutine
 from warptape.kernels.records import BAR, ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, Records
 
 Times = NDArray[np.int64]
@@ -92,6 +92,7 @@ class Latency:
         self._of_loop = np.zeros((len(STAGES), _BUCKETS), np.int64)
         no_times = np.zeros(0, np.int64)
         self.acknowledged(self.computed(np.zeros(0, EVENT), no_times, no_times, 0, 0, False), 0, 0, 0)
+        self.computed_at_once(0, 0, 0, 0, 0, 0)
 
     def computed(
         self, events: Records, read_ns: Times, decoded_ns: Times, start_ns: int, ready_ns: int, is_done: bool
@@ -105,6 +106,12 @@ class Latency:
             self._of_compute, events, read_ns, decoded_ns, start_ns, ready_ns, is_done, arrivals
         )
         return arrivals[:count].copy()
+
+    def computed_at_once(
+        self, events: int, arrived_ns: int, decoded_ns: int, ready_ns: int, rows: int, now_ns: int
+    ) -> None:
+        """Event loop: count the events of one read. `now_ns` is when their rows were acknowledged, or 0."""
+        _record_at_once(self._of_loop, events, arrived_ns, decoded_ns, ready_ns, rows, now_ns)
 
     def acknowledged(self, arrivals: Times, rows: int, ready_ns: int, now_ns: int) -> None:
         """Event loop: count a batch whose rows the sinks have acknowledged."""
@@ -173,6 +180,18 @@ def _record_computed(
         if is_done:
             counts[_TOTAL, total] += 1
     return runs
+
+
+@brief_kernel
+def _record_at_once(
+    counts: Times, events: int, arrived_ns: int, decoded_ns: int, ready_ns: int, rows: int, now_ns: int
+) -> None:
+    counts[_DECODE, _bucket(decoded_ns - arrived_ns)] += events
+    counts[_QUEUE, 0] += events
+    counts[_COMPUTE, _bucket(ready_ns - decoded_ns)] += events
+    if now_ns:
+        counts[_PUBLISH, _bucket(now_ns - ready_ns)] += rows
+        counts[_TOTAL, _bucket(now_ns - arrived_ns)] += events
 
 
 @kernel

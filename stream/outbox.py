@@ -43,6 +43,10 @@ class Outbox(Generic[Content]):
         """How long the oldest parcel has waited; 0 when there is none."""
         return time.monotonic() - self.parcels[0].queued_s if self.parcels else 0.0
 
+    @property
+    def has_room(self) -> bool:
+        return self.size_bytes < self._bytes_max and not self._error
+
     async def wait_for_room(self) -> None:
         """The bound may then be passed by one parcel, so that none is too large."""
         while self.size_bytes >= self._bytes_max and not self._error:

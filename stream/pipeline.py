@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from warptape.kernels.records import EVENT, NO_TIME, SECOND_NS
+from warptape.kernels.records import EVENT, NO_TIME, SECOND_NS, Records
 from warptape.stream.compute import Compute, EventRing, Stretch
 from warptape.stream.edges import Sink, Source
 from warptape.stream.latency import Latency
@@ -37,6 +37,7 @@ EVENT_RING_BYTES = 8 << 20
 RESULT_RING_BYTES = 32 << 20
 _EVENT_RING_BATCHES_MIN = 4  # with fewer, the source and the engine would take turns
 _READ_RECORDS_MIN = 4096
+_LIVE_RECORDS_MAX = 16_384
 _JOIN_TIMEOUT_S = 2
 _FLUSH_SHARE = 0.75  # of the time to close: one stalled sink must leave the others time to finish their files
 
@@ -109,6 +110,8 @@ class Pipeline:
             lambda error: self._loop.call_soon_threadsafe(self._fail, error),
         )
         self._publisher = self._compute.publisher
+        self.can_publish_now, self.publish_now = self._publisher.can_send_now, self._compute.publish_now
+        self._room_start = 0
         self._open_sinks: list[Sink] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._promises: set[asyncio.Future[Any]] = set()
@@ -166,6 +169,26 @@ class Pipeline:
             if count == len(space) or not is_first_read:
                 await asyncio.sleep(0)  # a long source must not keep the loop from the socket and the sinks
             is_first_read = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the caller may use the engine itself, and give the rows to `publish_now`."""
+        return self._compute.is_idle and self._publisher.is_ready
+
+    @property
+    def is_acknowledged(self) -> bool:
+        return self._publisher.oldest_ready_ns is None
+
+    def room_for_events(self) -> Records | None:
+        """Where live events may be written for `take_events`, while nothing is being poured."""
+        stretch = self._events.claim(_READ_RECORDS_MIN * EVENT.itemsize, _LIVE_RECORDS_MAX * EVENT.itemsize)
+        if stretch is None or self._error:
+            return None
+        self._room_start = stretch[0] // EVENT.itemsize
+        return self._events.records[self._room_start : self._room_start + stretch[1] // EVENT.itemsize]
+
+    def take_events(self, count: int) -> None:
+        self._commit(self._room_start, count, NO_TIME)
 
     def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
         """Run the function on the compute thread, after all events poured so far and before any others.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warptape.kernels.records import ROW
-from warptape.stream.edges import Sink
+from warptape.stream.edges import PromptSink, Sink
 from warptape.stream.latency import Latency, Times
 from warptape.stream.ring import Ring
 from warptape.stream.rows import Rows
@@ -53,6 +53,9 @@ class Publisher:
         self, sinks: Sequence[Sequence[Sink]], ring: Ring, latency: Latency, clock: Callable[[], int]
     ) -> None:
         self.sinks = sinks
+        self._prompt_sinks = [[sink for sink in own if isinstance(sink, PromptSink)] for own in sinks]
+        self._all_prompt_sinks = [sink for own in self._prompt_sinks for sink in own]
+        self.can_send_now = len(self._all_prompt_sinks) == sum(map(len, sinks))
         self.waiting: deque[Delivery | Barrier] = deque()
         self.rows_acknowledged = 0
         self._ring, self._latency, self._clock = ring, latency, clock
@@ -73,6 +76,29 @@ class Publisher:
     def oldest_ready_ns(self) -> int | None:
         """When the oldest unacknowledged row was made."""
         return self._unacknowledged_ready_ns[0] if self._unacknowledged_ready_ns else None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `send_now` would overtake nothing, and wait for nothing."""
+        is_empty = self._is_idle and not self.waiting and not self._receipts.full()
+        return is_empty and all(sink.is_ready for sink in self._all_prompt_sinks)
+
+    def send_now(self, batch: Sequence[Rows]) -> tuple[int, list[Awaitable[None]]]:
+        """Gives the number of rows sent, and what must be awaited for them."""
+        row_count, acknowledgements = 0, []
+        for rows, sinks in zip(batch, self._prompt_sinks, strict=True):
+            if sinks and len(rows.header):
+                row_count += len(rows.header)
+                for sink in sinks:
+                    if acknowledgement := sink.send_now(rows):
+                        acknowledgements.append(acknowledgement)
+        return row_count, acknowledgements
+
+    def expect(
+        self, acknowledgements: list[Awaitable[None]], arrivals: Times, row_count: int, ready_ns: int
+    ) -> None:
+        self._unacknowledged_ready_ns.append(ready_ns)
+        self._receipts.put_nowait(_Receipt(acknowledgements, [(arrivals, row_count, ready_ns)]))
 
     async def send_for_ever(self) -> None:
         while True:

@@ -18,6 +18,8 @@ from warptape.stream.rows import Rows
 class LatestRows:
     """A sink that keeps one row for each instrument."""
 
+    is_ready = True
+
     def __init__(self, schema: RowSchema) -> None:
         self.schema = schema
         self._instruments = Instruments()
@@ -33,11 +35,14 @@ class LatestRows:
         self._keep(self._header, self._values)  # compiles now, and not on the first tick
 
     async def send(self, rows: Rows) -> Awaitable[None]:
+        self.send_now(rows)
+        return self._acknowledged
+
+    def send_now(self, rows: Rows) -> None:
         self._instruments = rows.instruments
         if len(rows.instruments) > len(self._header):
             self._grow(2 * len(rows.instruments) - len(self._header))
         self._keep(rows.header, rows.values)
-        return self._acknowledged
 
     async def close(self, timeout_s: float) -> int:
         return 0

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, closing, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from warptape.connectors.live.entries import Tick
@@ -20,6 +21,7 @@ from warptape.service.files import OutputFiles
 from warptape.service.keeper import Keeper
 from warptape.service.playback import time_of
 from warptape.service.recovery import Recovery
+from warptape.service.turn.turns import Turns
 from warptape.settings import Settings
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
@@ -53,7 +55,7 @@ class LiveRun:
                 return
             tune_interpreter()
             self._monitor.watch(self._pipeline, self._feed_status)
-            recording = _start(self._recorder.run(), stack)
+            recording = _start(self._recorder.run(self._turns), stack)
             playing = _start(self._play(), stack)
             helpers = [_start(self._apply_changes(reread), stack)]
             if self._keeper:
@@ -79,8 +81,8 @@ class LiveRun:
         self._recorder = Recorder(
             settings.feed.connection(*settings.warm_up_bars()), journal, instruments, rejects
         )
-        has_two_to_compile = self._recorder.vendor == "polygon" and settings.role == "all"
-        with compiling_decoder() if has_two_to_compile else nullcontext():
+        is_polygon_in_one_process = self._recorder.vendor == "polygon" and settings.role == "all"
+        with compiling_decoder() if is_polygon_in_one_process else nullcontext():
             # In a thread, so that health checks are answered meanwhile.
             self._playback, epoch = await asyncio.to_thread(
                 recovery.open, instruments, rejects, self._recorder.vendor
@@ -95,6 +97,18 @@ class LiveRun:
         log.info("epoch %s", epoch.name)
         self._changes = Changes(settings, epoch, self._recorder)
         self._follower = stack.enter_context(closing(journal.follow(self._playback.position)))
+        self._turns = await asyncio.to_thread(self._open_turns) if is_polygon_in_one_process else None
+
+    def _open_turns(self) -> Turns:
+        return Turns(
+            self._recorder,
+            self._journal,
+            self._follower,
+            self._playback,
+            self._pipeline,
+            is_between_entries=lambda: not self._between_entries.locked(),
+            on_played=partial(setattr, self, "_has_news", True),
+        )
 
     def _open_recovery(self, journal: Journal) -> Recovery:
         """The ingest role overrides this and `_open_pipeline`."""

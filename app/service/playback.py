@@ -29,7 +29,7 @@ class Playback:
     def __init__(self, engine: Engine, epoch: Epoch, position: int, vendor: str | None = None) -> None:
         """Naming the vendor compiles its decoder now."""
         self.engine, self.epoch, self.position = engine, epoch, position
-        self._player = Player(engine.instruments, engine.rejects, vendor)
+        self.player = Player(engine.instruments, engine.rejects, vendor)
         self._is_muted = False
         self.pause_s = 0.0
         """The processor time that the last capture took from the compute thread."""
@@ -38,7 +38,7 @@ class Playback:
         self.engine.restore(checkpoint.engine)
         for symbol, venue in checkpoint.names:
             self.engine.instruments.slot(symbol, venue)
-        self._player.restore(checkpoint.player)
+        self.player.restore(checkpoint.player)
         self.epoch, self.position = checkpoint.epoch, checkpoint.position
 
     @property
@@ -58,8 +58,8 @@ class Playback:
             self._is_muted = self.is_rebuilding
             pipeline.mute(self._is_muted)
         if not isinstance(entry, Configuration | ModelSwap):
-            self._player.play(entry)
-            await pipeline.pour(self._player, live=live, pace=None if self._is_muted else pace)
+            self.player.play(entry)
+            await pipeline.pour(self.player, live=live, pace=None if self._is_muted else pace)
         elif isinstance(entry, ModelSwap) and position > self.epoch.swaps_from:
             try:
                 await pipeline.call(partial(self.engine.swap_model, entry.name, entry.payload))
@@ -72,7 +72,7 @@ class Playback:
 
     def capture(self, pipeline: Pipeline) -> asyncio.Task[Checkpoint]:
         """Call between entries. Gives the state as it is now, once the sinks have acknowledged its rows."""
-        epoch, position, player = self.epoch, self.position, self._player.snapshot()
+        epoch, position, player = self.epoch, self.position, self.player.snapshot()
         names = list(self.engine.instruments.names)
         engine, acknowledged = pipeline.call(self._copy_state), pipeline.acknowledged()
 

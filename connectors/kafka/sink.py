@@ -69,6 +69,13 @@ class KafkaSink:
 
     async def send(self, rows: Rows) -> Awaitable[None]:
         await self._outbox.wait_for_room()
+        return self.send_now(rows)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._outbox.has_room
+
+    def send_now(self, rows: Rows) -> Awaitable[None]:
         messages = self._encoder.encode(rows)
         return self._outbox.put(messages, len(rows), messages.size_bytes)
 

@@ -21,6 +21,8 @@ class Conversation(ABC):
 
     vendor: str
     """Which decoder reads its data frames."""
+    words_to_heed: tuple[bytes, ...] = ()
+    """If it has any, `receive` passes on unchanged a frame that holds none of them."""
     fault: Fault | None
     _may_subscribe: bool
 

@@ -126,6 +126,9 @@ def encode(entry: Entry) -> bytes:
 def decode(body: bytes) -> Entry:
     line_end = body.index(b"\n")
     name, *fields = orjson.loads(body[:line_end])
+    if name == "Lines":
+        frames = body[line_end + 1 : -1].split(b"\n")
+        return Frames(fields[0], [fields[1]] * len(frames), frames)
     kind = _TYPES[name]
     if kind is Frames:
         vendor, received_ts, lengths = fields
@@ -134,5 +137,10 @@ def decode(body: bytes) -> Entry:
     return kind(*fields, body[line_end + 1 :]) if kind in _ENDS_WITH_BYTES else kind(*fields)
 
 
+def lines_opening(vendor: str) -> bytes:
+    """How the compiled turn begins the frames of one read. Their arrival time, `]` and a line each follow."""
+    return orjson.dumps(("Lines", vendor))[:-1] + b","
+
+
 def holds_frames(body: bytes) -> bool:
-    return body.startswith(b'["Frames"')
+    return body.startswith((b'["Frames"', b'["Lines"'))

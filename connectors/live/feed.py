@@ -1,5 +1,6 @@
 """What a live feed is asked to do, and how it is doing."""
 
+import os
 import time
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,6 +12,7 @@ Dialect = Literal["polygon", "coinbase", "coinbase-advanced"]
 
 _POLYGON_DOMAINS = ("polygon.io", "massive.com")
 _DELAYED_FEED_S = 900.0
+_SPINNING_CORES_MIN = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class FeedSettings:
     """Symbols to warm up besides those that are subscribed to by name."""
     warm_up_s: float = 300.0
     """How long events wait for the warm-up."""
+    spin_s: float = 0.002 if len(os.sched_getaffinity(0)) >= _SPINNING_CORES_MIN else 0.0
+    """How long after a frame the socket is polled without sleeping."""
 
     @property
     def host(self) -> str:

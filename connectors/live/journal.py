@@ -11,10 +11,12 @@ import time
 from bisect import bisect_right
 from collections import deque
 from contextlib import closing, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from warptape.connectors.live.entries import Entry, Frames, decode, encode, holds_frames
 from warptape.connectors.live.reader import JOURNAL_FOLDER, Cursor, GroupingReader
+from warptape.connectors.live.sealing import Sealer
 from warptape.connectors.live.segments import (
     DamagedJournal,
     SegmentReader,
@@ -27,10 +29,11 @@ from warptape.stream.checkpoint import put_on_disk
 
 log = logging.getLogger(__name__)
 
-SEGMENT_BYTES = 8 * 1024**2
+SEGMENT_BYTES = 32 * 1024**2
 SEGMENT_SECONDS = 3600
 TAIL_BYTES = 16 * 1024**2
 SYNC_SECONDS = 1.0
+NO_FILE = -1
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -65,6 +68,7 @@ class Journal:
         except OSError as error:
             raise WarptapeError(f"cannot keep a journal in {self.folder}: {error.strerror}") from None
         self._synced = self._starts[-1] if self._starts else 0
+        self._sealer = Sealer(self.folder)
         self._syncer = threading.Thread(target=self._keep_syncing, name="journal-sync", daemon=True)
         self._syncer.start()
 
@@ -85,6 +89,20 @@ class Journal:
         start, self.end = self.end, self.end + len(body)
         tail.append((start, self.end, entry))
         self._has_grown.set()
+
+    def lend(self) -> int:
+        """The descriptor of the newest file, for a kernel to append blocks to; or NO_FILE. Raises OSError.
+
+        The follower must be at the end, and nothing else may be appended until `take_back`.
+        """
+        return NO_FILE if self.is_temporary else self._writer_at(self.end).file.fileno()
+
+    def take_back(self, entry_bytes: int, has_failed: bool) -> None:
+        self.end += entry_bytes
+        if self._writer and not self.is_temporary:
+            self._writer.end = self.end
+        if has_failed:
+            self._close_writer()
 
     def follow(self, position: int | None = None) -> "Follower":
         """The one reader in this process, from a position or else from the oldest entry."""
@@ -122,7 +140,7 @@ class Journal:
     def delete_before(self, position: int) -> None:
         """Delete the files that end at or before the position, which is that of a retained checkpoint."""
         while len(self._starts) > 1 and self._starts[1] <= position:
-            segment_path(self.folder, self._starts.popleft()).unlink(missing_ok=True)
+            self._sealer.delete(self._starts.popleft())
 
     def close(self) -> None:
         self._closing.set()
@@ -131,6 +149,7 @@ class Journal:
         try:
             self.sync()
             self._lock_file.truncate(0)
+            self._seal()
         finally:
             self._lock_file.close()
         if self.is_temporary:
@@ -181,21 +200,23 @@ class Journal:
 
     def _write(self, position: int, body: bytes) -> None:
         try:
-            writer = self._writer
-            if not (
-                writer
-                and writer.end == position
-                and writer.size_bytes < self._segment_bytes
-                and time.monotonic() < writer.opened_at + SEGMENT_SECONDS
-            ):
-                self._close_writer()
-                writer = self._writer = SegmentWriter(self.folder, position)
-                if not self._starts or self._starts[-1] != position:
-                    self._starts.append(position)
-            writer.append(body)
+            self._writer_at(position).append(body)
         except OSError:
             self._close_writer()
             raise
+
+    def _writer_at(self, position: int) -> SegmentWriter:
+        writer = self._writer
+        if not (
+            writer
+            and writer.end == position < writer.start + self._segment_bytes
+            and time.monotonic() < writer.opened_at + SEGMENT_SECONDS
+        ):
+            self._close_writer()
+            writer = self._writer = SegmentWriter(self.folder, position)
+            if not self._starts or self._starts[-1] != position:
+                self._starts.append(position)
+        return writer
 
     def _close_writer(self) -> None:
         writer, self._writer = self._writer, None
@@ -208,6 +229,12 @@ class Journal:
                 self.sync()
             except OSError as error:
                 log.error("cannot sync the journal in %s: %s", self.folder, error.strerror)
+            self._seal()
+
+    def _seal(self) -> None:
+        """All but the newest file, and for no longer than a sync may wait."""
+        deadline = time.monotonic() + SYNC_SECONDS
+        self._sealer.seal(takewhile(lambda _: time.monotonic() < deadline, list(self._starts)[:-1]))
 
 
 class Follower(GroupingReader):
@@ -226,6 +253,11 @@ class Follower(GroupingReader):
         while self.position == self._journal.end:
             self._journal._has_grown.clear()
             await self._journal._has_grown.wait()
+
+    def skip_to_end(self) -> None:
+        """Past entries that were played as they were written."""
+        self.close()
+        self.position = self._taken = self._journal.end
 
     def close(self) -> None:
         if self._cursor:

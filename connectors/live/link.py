@@ -4,21 +4,17 @@ import asyncio
 import logging
 import random
 import time
-from functools import partial
 from typing import Protocol
 
-from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
 
 from warptape.connectors.live.conversation import Conversation, Fault
 from warptape.connectors.live.feed import FeedSettings, FeedStatus
-from warptape.connectors.live.feed_socket import FeedSocket
-from warptape.connectors.scanning.syntax import FRAME_BYTES_MAX
+from warptape.connectors.live.feed_socket import FeedSocket, Turns
+from warptape.connectors.live.wire import Wire
 from warptape.kernels.errors import WarptapeError
 
 log = logging.getLogger(__name__)
-# At debug level the library logs every frame that it sends, and one of them holds the key.
-_LIBRARY_LOG = logging.Logger("websockets.feed", logging.CRITICAL)
 
 PING_SECONDS = 1.0
 CROWDED_FACTOR = 20
@@ -37,33 +33,30 @@ class Listener(Protocol):
     def on_lost(self, reason: str) -> None: ...
 
 
-class _ConnectHere(connect):
-    """Follows no redirect, as the key would then go to a server that the user did not name."""
-
-    def process_redirect(self, exc: Exception) -> Exception:
-        return exc
-
-
 class Link:
     def __init__(
-        self, settings: FeedSettings, conversation: Conversation, listener: Listener, status: FeedStatus
+        self,
+        settings: FeedSettings,
+        conversation: Conversation,
+        listener: Listener,
+        status: FeedStatus,
+        wire: Wire,
     ) -> None:
         self._settings, self._conversation = settings, conversation
-        self._listener, self._status = listener, status
+        self._listener, self._status, self._wire = listener, status, wire
         self._needs_attention = asyncio.Event()
         self.has_streamed = False
-        self._bug: Exception | None = None
         self._shown: tuple[int, int, list[str]] | None = None
         self.heard_at = 0.0
         """When anything at all, even a pong, last came, by `time.monotonic`."""
 
-    async def run(self) -> None:
+    async def run(self, turns: Turns | None = None) -> None:
         """Run until cancelled, or raise WarptapeError if trying again cannot help."""
         first_s, longest_s = self._settings.retry_s
         wait_s = first_s
         while True:
             began, frames = time.monotonic(), self._status.frames
-            fault = await self._connect_once()
+            fault = await self._connect_once(turns)
             fault = fault._replace(reason=self._conversation.without_key(fault.reason))
             if fault.remedy == "stop":
                 raise WarptapeError(f"{self._settings.address}: {fault.reason}")
@@ -84,51 +77,44 @@ class Link:
         """The conversation has something to send."""
         self._needs_attention.set()
 
-    async def _connect_once(self) -> Fault:
+    async def _connect_once(self, turns: Turns | None) -> Fault:
         self._conversation.open()
         self._shown = None
         try:
-            socket = await _ConnectHere(
-                self._settings.url,
-                create_connection=partial(FeedSocket, on_read=self._on_read),  # type: ignore[arg-type]
-                compression=None,
-                open_timeout=self._settings.handshake_s,
-                ping_interval=None,
-                close_timeout=1,
-                max_size=FRAME_BYTES_MAX,
-                logger=_LIBRARY_LOG,
-            )
+            socket = FeedSocket(self._settings.url, self._wire, self._on_read, turns)
         except InvalidURI:
             return Fault("this is not a ws:// or wss:// address", "stop")
+        socket.closed.add_done_callback(lambda _: self.wake())
+        try:
+            return await self._open(socket) or await self._attend(socket)
+        except asyncio.CancelledError:
+            await socket.close()
+            raise
+        finally:
+            socket.abort()
+
+    async def _open(self, socket: FeedSocket) -> Fault | None:
+        try:
+            async with asyncio.timeout(self._settings.handshake_s):
+                await socket.open()
         except InvalidStatus as error:
             code = error.response.status_code
             is_final = code in (301, 308, 401, 403, 404) and not self.has_streamed
             return Fault(f"the server answered HTTP {code}", "stop" if is_final else "reconnect")
         except (OSError, EOFError, WebSocketException) as error:
             return self._conversation.fault or Fault(f"cannot connect: {str(error) or 'timed out'}")
-        assert isinstance(socket, FeedSocket)
-        closed = asyncio.ensure_future(socket.wait_closed())
-        closed.add_done_callback(lambda _: self.wake())
-        try:
-            return await self._attend(socket, closed)
-        except asyncio.CancelledError:
-            await socket.close()
-            raise
-        finally:
-            socket.transport.abort()
-            closed.cancel()
+        return None
 
-    async def _attend(self, socket: FeedSocket, closed: asyncio.Future[None]) -> Fault:
+    async def _attend(self, socket: FeedSocket) -> Fault:
         """Send what there is to send, and watch the deadlines, until the connection is over."""
         conversation, settings = self._conversation, self._settings
         look_s = min(PING_SECONDS, settings.idle_s / 4, settings.handshake_s / 4)
         # Deadlines count looks, not seconds, so that a pause of this process is not blamed on the server.
         silent_looks = unanswered_looks = 0
         while True:
-            if self._bug:
-                raise self._bug
-            if conversation.fault or closed.done():
-                return conversation.fault or Fault(f"the connection closed: {socket.protocol.close_exc}")
+            reason = socket.closed.result() if socket.closed.done() else None
+            if conversation.fault or reason:
+                return conversation.fault or Fault(f"the connection closed: {reason}")
             if conversation.outbox:
                 unanswered_looks = 0
                 socket.send_now(conversation.outbox)
@@ -158,21 +144,18 @@ class Link:
     def _on_read(self, messages: list[bytes], received_ts: int) -> None:
         self.heard_at = time.monotonic()
         conversation = self._conversation
-        try:
-            frames = conversation.receive(messages)
-            if not self._status.connected and conversation.is_streaming:
-                self._status.connected = self.has_streamed = True
-                log.info("streaming from %s", self._settings.address)
-                self._listener.on_streaming()
-            if conversation.has_skipped:
-                conversation.has_skipped = False
-                self._listener.on_skipped()
-            if frames:
-                self._listener.on_frames(frames, received_ts)
-        except Exception as error:  # the event loop would only log it
-            self._bug = error
+        frames = conversation.receive(messages)
+        if not self._status.connected and conversation.is_streaming:
+            self._status.connected = self.has_streamed = True
+            log.info("streaming from %s", self._settings.address)
+            self._listener.on_streaming()
+        if conversation.has_skipped:
+            conversation.has_skipped = False
+            self._listener.on_skipped()
+        if frames:
+            self._listener.on_frames(frames, received_ts)
         is_news = len(conversation.granted) != len(self._status.subscriptions)
-        if is_news or conversation.outbox or conversation.fault or self._bug:
+        if is_news or conversation.outbox or conversation.fault:
             self.wake()
 
     def _show_subscriptions(self) -> None:

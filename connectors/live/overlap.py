@@ -7,32 +7,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.addresses import address_of, longs_at
+from warptape.kernels.jit import kernel
 from warptape.kernels.records import BAR, EVENT, QUOTE, SECOND_NS, TIE_RANKS, TRADE, Records
+from warptape.kernels.system import copy
 
 RECENT_EVENTS = 65_536
 """How many events are remembered from before a gap. A back-fill's older ones count as seen."""
 LINGER_NS = 30 * SECOND_NS
 """How long the stream may go on repeating what a back-fill has already given."""
 
+_EVENT_BYTES = EVENT.itemsize
 _RAW = np.dtype((np.void, EVENT.itemsize))  # copies much faster than fields do
 
 
 class Overlap:
     def __init__(self) -> None:
         self._recent = np.zeros(RECENT_EVENTS, _RAW)
-        self._count = 0
+        self._count = np.zeros(1, np.int64)
+        self.addresses = address_of(self._recent), address_of(self._count)
+        """The first arguments of `remember_events`."""
         self._early = np.empty(0, EVENT)  # back-filled events that the stream may yet send
         self._early_keys: Counter[Hashable] = Counter()
         self._early_until = 0
 
+    @property
+    def is_expecting_repeats(self) -> bool:
+        return bool(self._early_keys)
+
     def remember(self, events: Records) -> None:
-        raw = events.view(_RAW)[-RECENT_EVENTS:]
-        start = (self._count + len(events) - len(raw)) % RECENT_EVENTS
-        fitting = min(len(raw), RECENT_EVENTS - start)
-        self._recent[start : start + fitting] = raw[:fitting]
-        if fitting < len(raw):
-            self._recent[: len(raw) - fitting] = raw[fitting:]
-        self._count += len(events)
+        remember_events(*self.addresses, address_of(events), len(events))
 
     def merge(self, backfill: Records, held: Records, now: int) -> Records:
         """The held events in their own order, with the back-fill's new ones put among them by time."""
@@ -78,9 +82,20 @@ class Overlap:
         self._early, self._early_keys, self._early_until = events, Counter(_keys(events)), until
 
     def _in_order(self) -> Records:
-        start = self._count % RECENT_EVENTS
-        older = self._recent[start:] if self._count >= RECENT_EVENTS else self._recent[:0]
+        start = self._count[0] % RECENT_EVENTS
+        older = self._recent[start:] if self._count[0] >= RECENT_EVENTS else self._recent[:0]
         return np.concatenate([older, self._recent[:start]]).view(EVENT)
+
+
+@kernel
+def remember_events(recent: int, count_address: int, events: int, event_count: int) -> None:
+    count = longs_at(count_address)
+    while event_count:
+        start = count[0] % RECENT_EVENTS
+        fitting = min(event_count, RECENT_EVENTS - start)
+        copy(recent + start * _EVENT_BYTES, events, fitting * _EVENT_BYTES)
+        events, event_count = events + fitting * _EVENT_BYTES, event_count - fitting
+        count[0] += fitting
 
 
 def _keys(events: Records) -> Iterator[Hashable]:

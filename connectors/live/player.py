@@ -33,24 +33,31 @@ class Player:
         self._instruments, self._rejects = instruments, rejects
         self._decoders: dict[str, FrameDecoder] = {}
         self._feeding: Any = None  # the decoder that has frames to give
-        self._time = Timekeeper()
-        self._overlap: Overlap | None = Overlap()
+        self.time = Timekeeper()
+        self.overlap: Overlap | None = Overlap()
         self._ready: deque[Records] = deque()
         self._doubted = _NO_EVENTS  # a leap in time, which waits for the event after it
         self._held: list[Records] | None = None
         self._backfill: list[Records] = []
         self._topics: list[str] | None = None
         self._scratch = np.zeros(4096, EVENT)
-        self._time.vet(_NO_EVENTS)
+        self.time.vet(_NO_EVENTS)
+        self._note(_NO_EVENTS)
         if vendor:
-            self._decoder(vendor)
+            self.decoder(vendor)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether frames need only be decoded, vetted and remembered, as the compiled turn does it."""
+        expects_repeats = self.overlap is not None and self.overlap.is_expecting_repeats
+        return self._held is None and not len(self._doubted) and not expects_repeats
 
     def play(self, entry: entries.Entry) -> None:
         """Configurations and model swaps make no events, and are passed over."""
         match entry:
             case entries.Frames(vendor, received_ts, frames):
                 if self._held is None and not len(self._doubted):
-                    self._feeding = self._decoder(vendor)
+                    self._feeding = self.decoder(vendor)
                     self._feeding.feed(frames, received_ts)
                 else:
                     events = self._decode(vendor, frames, received_ts)
@@ -59,7 +66,7 @@ class Player:
                 self._tick(now)
             case entries.Gap(now):
                 self._send(self._markers(GAP, [ALL_INSTRUMENTS], now))
-                self._time.restart_silence(now)
+                self.time.restart_silence(now)
             case entries.Hold() if self._held is None:
                 self._settle()
                 self._held = []
@@ -72,14 +79,14 @@ class Player:
             case entries.Release(now, has_gap, filled):
                 self._release(now, has_gap, filled)
             case entries.Split(now, symbols):
-                self._ready.append(self._markers(RESET, self._slots(symbols, self._time.slots_seen), now))
+                self._ready.append(self._markers(RESET, self._slots(symbols, self.time.slots_seen), now))
             case entries.Subscribed(now, topics):
                 self._subscribe(now, list(topics))
             case entries.Started(now, backfills, delay_ns):
                 self._release(now, has_gap=any(map(len, self._held or ())), filled=[])
-                self._time.restart_silence(now)
-                self._time.state[DELAY_NS] = delay_ns
-                self._overlap = (self._overlap or Overlap()) if backfills else None
+                self.time.restart_silence(now)
+                self.time.state[DELAY_NS] = delay_ns
+                self.overlap = (self.overlap or Overlap()) if backfills else None
 
     def read_into(self, events: Records) -> int:
         while self._feeding:
@@ -87,7 +94,7 @@ class Player:
                 self._feeding = None
                 break
             count = self._drop_repeats(events[:count])
-            settled = self._time.vet(events[:count])
+            settled = self.time.vet(events[:count])
             self._note(events[:settled])
             if settled < count:
                 doubted, rest = events[settled:count].copy(), self._drain(self._feeding)
@@ -110,17 +117,17 @@ class Player:
         facts = {
             "version": _SNAPSHOT_VERSION,
             "holds": self._held is not None,
-            "backfills": self._overlap is not None,
+            "backfills": self.overlap is not None,
             "topics": self._topics,
             "decoders": {vendor: decoder.snapshot() for vendor, decoder in self._decoders.items()},
         }
         return {
             "facts": np.frombuffer(orjson.dumps(facts), np.uint8),
-            "time": self._time.state.copy(),
+            "time": self.time.state.copy(),
             "doubted": self._doubted.copy(),
             "held": _joined(self._held or []),
             "backfill": _joined(self._backfill),
-            **(self._overlap.snapshot() if self._overlap else {}),
+            **(self.overlap.snapshot() if self.overlap else {}),
         }
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -128,25 +135,25 @@ class Player:
         facts = orjson.loads(arrays["facts"].tobytes())
         if facts["version"] != _SNAPSHOT_VERSION:
             raise WarptapeError("the checkpoint is from a newer version of warptape")
-        self._time.state[:] = arrays["time"]
+        self.time.state[:] = arrays["time"]
         self._doubted = np.array(arrays["doubted"], EVENT)
         self._held = [np.array(arrays["held"], EVENT)] if facts["holds"] else None
         self._backfill = [np.array(arrays["backfill"], EVENT)]
         self._topics = facts["topics"]
-        self._overlap = Overlap() if facts["backfills"] else None
-        if self._overlap:
-            self._overlap.restore(arrays)
+        self.overlap = Overlap() if facts["backfills"] else None
+        if self.overlap:
+            self.overlap.restore(arrays)
         for vendor, state in facts["decoders"].items():
-            self._decoder(vendor).restore(state)
+            self.decoder(vendor).restore(state)
 
     def _tick(self, now: int) -> None:
         if self._held is not None:
             return
-        if self._overlap:
-            self._overlap.expire(now)
+        if self.overlap:
+            self.overlap.expire(now)
         if len(self._doubted) and now - self._doubted["received_ts"][0] >= WITNESS_WAIT_NS:
             self._settle()
-        if not len(self._doubted) and (ts := self._time.silent_time(now)):
+        if not len(self._doubted) and (ts := self.time.silent_time(now)):
             clock = self._markers(CLOCK, [ALL_INSTRUMENTS], now)
             clock["ts"] = ts
             self._ready.append(clock)
@@ -157,7 +164,7 @@ class Player:
         if earlier is None:
             return
         had = set(map(split_topic, earlier))
-        known = [symbol for symbol, _ in self._instruments.names[: self._time.slots_seen]]
+        known = [symbol for symbol, _ in self._instruments.names[: self.time.slots_seen]]
         missed = (
             symbol
             for channel, name in set(map(split_topic, topics)) - had
@@ -172,16 +179,16 @@ class Player:
             return
         events, backfill = _joined(self._held), _joined(self._backfill)
         self._held, self._backfill = None, []
-        if self._overlap and len(backfill):
-            events = self._overlap.merge(backfill, events, now)
+        if self.overlap and len(backfill):
+            events = self.overlap.merge(backfill, events, now)
         if has_gap and filled:
-            slots = max(self._time.slots_seen, int(events["instrument"].max(initial=-1)) + 1)
+            slots = max(self.time.slots_seen, int(events["instrument"].max(initial=-1)) + 1)
             lacking = sorted(set(range(slots)) - set(self._slots(filled, slots)))
             self._send(self._markers(GAP, lacking, now))
         elif has_gap:
             self._send(self._markers(GAP, [ALL_INSTRUMENTS], now))
         self._send(events)
-        self._time.restart_silence(now)
+        self.time.restart_silence(now)
 
     def _send(self, events: Records, *, is_final: bool = False) -> None:
         """Pass events on, as far as they are neither held nor in doubt."""
@@ -189,7 +196,7 @@ class Player:
             self._held.append(events)
             return
         events = np.concatenate([self._doubted, events])
-        settled = self._time.vet(events, is_final=is_final)
+        settled = self.time.vet(events, is_final=is_final)
         self._note(events[:settled])
         self._ready.append(events[:settled])
         self._doubted = events[settled:]
@@ -198,11 +205,11 @@ class Player:
         self._send(_NO_EVENTS, is_final=True)
 
     def _note(self, events: Records) -> None:
-        if self._overlap:
-            self._overlap.remember(events)
+        if self.overlap:
+            self.overlap.remember(events)
 
     def _drop_repeats(self, events: Records) -> int:
-        return self._overlap.drop_repeats(events) if self._overlap else len(events)
+        return self.overlap.drop_repeats(events) if self.overlap else len(events)
 
     def _slots(self, symbols: Iterable[str], count: int) -> list[int]:
         """The symbols' instruments among the first `count`: a restored `instruments` may know later ones."""
@@ -212,11 +219,11 @@ class Player:
     def _markers(self, kind: int, slots: list[int], now: int) -> Records:
         markers = np.zeros(len(slots), EVENT)
         markers["kind"], markers["instrument"] = kind, slots
-        markers["ts"], markers["received_ts"] = self._time.latest_ts, now
+        markers["ts"], markers["received_ts"] = self.time.latest_ts, now
         return markers
 
     def _decode(self, vendor: str, frames: list[bytes], received_ts: list[int]) -> Records:
-        decoder = self._decoder(vendor)
+        decoder = self.decoder(vendor)
         decoder.feed(frames, received_ts)
         return self._drain(decoder)
 
@@ -226,7 +233,7 @@ class Player:
             parts.append(self._scratch[:count].copy())
         return _joined(parts)
 
-    def _decoder(self, vendor: str) -> FrameDecoder:
+    def decoder(self, vendor: str) -> FrameDecoder:
         if vendor not in self._decoders:
             self._decoders[vendor] = open_decoder(vendor, self._instruments, self._rejects)
         return self._decoders[vendor]

@@ -9,11 +9,13 @@ from warptape.connectors.coinbase.conversation import AdvancedTradeConversation,
 from warptape.connectors.live import entries
 from warptape.connectors.live.conversation import Conversation
 from warptape.connectors.live.feed import FeedSettings, FeedStatus
+from warptape.connectors.live.feed_socket import Turns
 from warptape.connectors.live.journal import Journal
 from warptape.connectors.live.link import PING_SECONDS, Link
 from warptape.connectors.live.mender import Mender
 from warptape.connectors.live.sampler import Sampler
 from warptape.connectors.live.scribe import Scribe
+from warptape.connectors.live.wire import Wire
 from warptape.connectors.polygon.conversation import PolygonConversation
 from warptape.connectors.polygon.history import History, has_history
 from warptape.connectors.polygon.rest import PolygonRest
@@ -25,6 +27,7 @@ from warptape.stream.rejects import Rejects
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
+_FOR_EVER_S = 1e9
 
 
 class Recorder:
@@ -40,8 +43,11 @@ class Recorder:
         self._settings, self._is_restart = settings, bool(journal.earlier_frames)
         self._conversation = _open_conversation(settings)
         self.vendor = self._conversation.vendor
-        self._link = Link(settings, self._conversation, self, self.status)
-        self._write = Scribe(journal, self.status, rejects, self._refresh_books).write
+        self.words_to_heed = self._conversation.words_to_heed
+        self.wire = Wire(round(min(settings.spin_s, _FOR_EVER_S) * SECOND_NS))
+        self._link = Link(settings, self._conversation, self, self.status, self.wire)
+        self._scribe = Scribe(journal, self.status, rejects, self._refresh_books)
+        self._write = self._scribe.write
         self._sampler = Sampler(self._conversation.event_ts, settings.chosen_delay_s())
         for earlier in journal.earlier_frames:
             self._sampler.add(earlier.frames[-1], earlier.received_ts[-1])
@@ -50,7 +56,12 @@ class Recorder:
         self._tasks = asyncio.TaskGroup()
         self._open_gap: str | None = None
 
-    async def run(self) -> None:
+    @property
+    def is_steady(self) -> bool:
+        """Whether ordinary frames need only be journalled and counted."""
+        return self.status.connected and not (self.status.waiting_for or self._scribe.is_owing)
+
+    async def run(self, turns: Turns | None = None) -> None:
         """Record until cancelled, or raise WarptapeError if the feed refuses us."""
         delay_ns = round(self._settings.chosen_delay_s() * SECOND_NS)
         self._write(entries.Started(time.time_ns(), self._backfills, delay_ns))
@@ -64,7 +75,7 @@ class Recorder:
                 if self._mender:
                     self._tasks.create_task(self._mender.watch_splits())
                 self._tasks.create_task(self._keep_ticking())
-                self._tasks.create_task(self._link.run())
+                self._tasks.create_task(self._link.run(turns))
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
@@ -93,12 +104,16 @@ class Recorder:
             self._mender.on_streaming()
 
     def on_frames(self, frames: list[bytes], received_ts: int) -> None:
-        self.status.frames += len(frames)
-        self.status.last_frame_ts = received_ts
-        self._sampler.add(frames[-1], received_ts)
+        self.count_frames(len(frames), frames[-1], received_ts)
         if self._mender:
             self._mender.on_frames(frames)
         self._write(entries.Frames(self.vendor, [received_ts] * len(frames), frames))
+
+    def count_frames(self, count: int, last_frame: bytes, received_ts: int) -> None:
+        self.status.frames += count
+        self.status.last_frame_ts = received_ts
+        self._link.heard_at = time.monotonic()
+        self._sampler.add(last_frame, received_ts)
 
     def on_skipped(self) -> None:
         """The decoder sees the same numbers, and marks the gap in its exact place."""

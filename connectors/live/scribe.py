@@ -28,6 +28,10 @@ class Scribe:
         self._retry_at = 0.0
         self._outage = Outage(log, "the journal is being written again", logging.ERROR)
 
+    @property
+    def is_owing(self) -> bool:
+        return bool(self._owed)
+
     def write(self, entry: Entry) -> None:
         if (not self._owed or self._pay()) and self._append(entry):
             return

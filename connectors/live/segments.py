@@ -1,13 +1,17 @@
 """One file of a journal: a version line, then a checksummed block for each entry.
 
-The blocks of a file continue one zstd stream, so that even a single small frame compresses well.
+In version 2 the blocks are written as they are, and a finished file is sealed: all that follows its
+version line becomes one zstd frame. In version 1 each block's data continues one zstd stream.
 A position counts the uncompressed bytes of all earlier entries, and a file is named by its first.
 """
 
+import io
+import os
 import re
 import struct
 import time
 from pathlib import Path
+from typing import BinaryIO
 from zlib import crc32
 
 import zstandard
@@ -15,10 +19,11 @@ import zstandard
 from warptape.kernels.errors import WarptapeError
 
 _MAGIC = b"warptape journal "
-_VERSION_LINE = _MAGIC + b"1\n"
+_VERSION_1_LINE, _VERSION_LINE = _MAGIC + b"1\n", _MAGIC + b"2\n"
 _SUFFIX = ".journal"
 # The length has its own checksum, which tells a damaged block from one that was cut short.
 _HEADER = struct.Struct("<III")  # length, checksum of the length, checksum of the data
+BLOCK_HEADER_BYTES = _HEADER.size
 
 
 class DamagedJournal(WarptapeError):
@@ -41,19 +46,40 @@ def _length_checksum(length: int) -> int:
 class SegmentWriter:
     def __init__(self, folder: Path, start: int) -> None:
         self.file = segment_path(folder, start).open("wb", buffering=0)
-        self.end, self.size_bytes, self.opened_at = start, 0, time.monotonic()
-        self._zstd = zstandard.ZstdCompressor(level=1).compressobj()
+        self.start, self.end, self.opened_at = start, start, time.monotonic()
+        try:
+            self._write(_VERSION_LINE)
+        except OSError:
+            self.file.close()
+            raise
 
     def append(self, body: bytes) -> None:
         """Hand one entry to the operating system. After an OSError, write no more to this file."""
-        data = self._zstd.compress(body) + self._zstd.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
-        block = _HEADER.pack(len(data), _length_checksum(len(data)), crc32(data)) + data
-        if not self.size_bytes:
-            block = _VERSION_LINE + block
+        self._write(_HEADER.pack(len(body), _length_checksum(len(body)), crc32(body)) + body)
         self.end += len(body)
-        self.size_bytes += len(block)
-        while block:
-            block = block[self.file.write(block) :]
+
+    def _write(self, data: bytes) -> None:
+        while data:
+            data = data[self.file.write(data) :]
+
+
+def write_sealed(path: Path, target: Path) -> bool:
+    """Put a finished file's sealed form on the disk, with the same age. False if it needs none."""
+    with path.open("rb") as plain:
+        if plain.read(len(_VERSION_LINE)) != _VERSION_LINE or _is_compressed(plain):
+            return False
+        with target.open("wb") as sealed:
+            sealed.write(_VERSION_LINE)
+            zstandard.ZstdCompressor(level=1).copy_stream(plain, sealed)
+            sealed.flush()
+            os.utime(target, ns=(time.time_ns(), os.fstat(plain.fileno()).st_mtime_ns))
+            os.fsync(sealed.fileno())
+    return True
+
+
+def _is_compressed(file: io.BufferedReader) -> bool:
+    """As a block's length, zstd's first bytes would be 4 GB."""
+    return file.peek(len(zstandard.FRAME_HEADER)).startswith(zstandard.FRAME_HEADER)
 
 
 class SegmentReader:
@@ -61,46 +87,68 @@ class SegmentReader:
         self.start = start
         self.path = segment_path(folder, start)
         self._file = self.path.open("rb")
+        self._blocks: BinaryIO = self._file
         self._offset = 0
-        self._zstd = zstandard.ZstdDecompressor().decompressobj()
+        self._version_1_stream: zstandard.ZstdDecompressionObj | None = None
+        self._is_spent = False
+        self._damage: DamagedJournal | None = None
 
     def read(self) -> bytes | None:
         """The next entry, or None if no whole one is there yet."""
-        if not self._offset and not self._read_version():
-            return None
-        header = self._file.read(_HEADER.size)
-        if len(header) == _HEADER.size:
-            length, length_checksum, checksum = _HEADER.unpack(header)
-            if length_checksum != _length_checksum(length):
-                self._check_is_last()
-            elif len(data := self._file.read(length)) == length:
-                if crc32(data) == checksum:
-                    self._offset += _HEADER.size + length
-                    return self._zstd.decompress(data)
-                self._check_is_last()
-        self._file.seek(self._offset)
+        if self._damage:
+            raise self._damage
+        try:
+            if not self._is_spent and (self._offset or self._read_version()):
+                return self._read_block()
+        except zstandard.ZstdError:
+            raise self._damaged() from None
         return None
 
     @property
     def unread_bytes(self) -> int:
-        return self._file.seek(0, 2) - self._file.seek(self._offset)
+        return os.fstat(self._file.fileno()).st_size - self._file.tell()
 
     def close(self) -> None:
         self._file.close()
 
+    def _read_block(self) -> bytes | None:
+        header = self._blocks.read(_HEADER.size)
+        if len(header) == _HEADER.size:
+            length, length_checksum, checksum = _HEADER.unpack(header)
+            if length_checksum != _length_checksum(length):
+                self._check_is_last()
+            elif len(data := self._blocks.read(length)) == length:
+                if crc32(data) == checksum:
+                    self._offset += _HEADER.size + length
+                    return self._version_1_stream.decompress(data) if self._version_1_stream else data
+                self._check_is_last()
+        if self._blocks is self._file:
+            self._file.seek(self._offset)  # its writer may go on
+        else:
+            self._is_spent = True
+        return None
+
     def _read_version(self) -> bool:
-        self._file.seek(0)
         line = self._file.read(len(_VERSION_LINE))
-        if line == _VERSION_LINE:
-            self._offset = len(line)
+        if line == _VERSION_1_LINE:
+            self._version_1_stream = zstandard.ZstdDecompressor().decompressobj()
+        elif line == _VERSION_LINE:
+            if _is_compressed(self._file):
+                self._blocks = io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(self._file))
         elif re.fullmatch(_MAGIC + rb"(\d\n|\d\d)", line):
             raise WarptapeError(f"{self.path}: this journal is from a newer version of warptape")
         else:
             self._check_is_last()
-        return line == _VERSION_LINE
+            self._file.seek(0)
+            return False
+        self._offset = len(line)
+        return True
 
     def _check_is_last(self) -> None:
         """A bad block is a torn tail if nothing follows it but the zeros that a power cut leaves."""
-        if self._file.read().strip(b"\0"):
-            self._file.seek(self._offset)
-            raise DamagedJournal(f"{self.path}: the entry at byte {self._offset} fails its checksum")
+        if self._blocks.read().strip(b"\0"):
+            raise self._damaged()
+
+    def _damaged(self) -> DamagedJournal:
+        self._damage = DamagedJournal(f"{self.path}: the entry at byte {self._offset} fails its checksum")
+        return self._damage

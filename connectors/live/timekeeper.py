@@ -26,15 +26,16 @@ SILENT_SINCE = 2  # the wall-clock time from which silence is counted
 DOUBTED_TS = 3  # a leap that found no witness, if no event has come since
 SLOTS_SEEN = 4
 DELAY_NS = 5  # how late the feed is meant to be
+STATE_WORDS = 6
 
 
 class Timekeeper:
     def __init__(self) -> None:
-        self.state = np.zeros(6, np.int64)
+        self.state = np.zeros(STATE_WORDS, np.int64)
 
     def vet(self, events: Records, *, is_final: bool = False) -> int:
         """Mark wild times, and return how many events are settled. The rest need more to follow them."""
-        return _vet(events, self.state, is_final)
+        return vet_events(events, self.state, is_final)
 
     def silent_time(self, now: int) -> int | None:
         """The event time that the feed has reached by keeping silent, if it has."""
@@ -58,7 +59,7 @@ class Timekeeper:
 
 
 @kernel
-def _vet(events: Records, state: NDArray[np.int64], is_final: bool) -> int:
+def vet_events(events: Records, state: NDArray[np.int64], is_final: bool) -> int:
     wild_until = 0
     for index in range(len(events)):
         event = events[index]

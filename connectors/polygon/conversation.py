@@ -26,6 +26,7 @@ class PolygonConversation(Conversation):
     def __init__(self, topics: Iterable[str], api_key: str) -> None:
         self._api_key = api_key
         self._secret = api_key.encode() if len(api_key) >= _REAL_KEY_LENGTH_MIN else None
+        self.words_to_heed = (_STATUS, self._secret) if self._secret else (_STATUS,)
         super().__init__(topics)
 
     def receive(self, frames: list[bytes]) -> list[bytes]:

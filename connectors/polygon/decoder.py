@@ -21,7 +21,8 @@ from warptape.connectors.scanning.polygon_frames import (
 from warptape.connectors.scanning.polygon_layouts import VENUE_NAMES
 from warptape.connectors.scanning.syntax import FRAME_BYTES_MAX
 from warptape.connectors.symbols import canonical_symbol, is_futures_spread, is_option, is_pair
-from warptape.kernels.records import EVENT, ROUND_THE_CLOCK, Records
+from warptape.kernels.addresses import Fields, address_of
+from warptape.kernels.records import EVENT, NO_TIME, ROUND_THE_CLOCK, Records
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 
@@ -41,12 +42,14 @@ class PolygonDecoder:
         self.where = ""
         """What the log calls this source, such as a file's name. The line's number is added."""
         self._instruments, self._rejects = instruments, rejects
-        self._work = np.zeros(1, WORK)
+        self.work = Fields(WORK)
+        self._work = self.work.record
         self._work["null"][0, :4] = list(b"null")
         self._work["condition_effects"] = CONDITION_EFFECTS
         self._rejected = self._work["rejected"][0]
         self._last_name = self._work["index"]["last"]
         self._names = np.zeros(2 * instruments.limit + 1, NAME)  # an instrument can have two spellings
+        self.work.update(names=address_of(self._names), names_max=len(self._names))
         self._named = 0
         self._spilled = np.empty(0, EVENT)
         self._lines_before = self._line = 0
@@ -137,30 +140,24 @@ class PolygonDecoder:
         self, text: bytes, offset: int, end: int, vetted: bool, events: Records, written: int
     ) -> tuple[int, int, int]:
         """Run the kernel, serving it new names and counting its rejects, until anything else stops it."""
+        work, text_address = self.work, address_of(np.frombuffer(text, np.uint8))
+        work.update(offset=offset, line=self._line, written=written, later_arrival=NO_TIME)
+        work.update(arrivals=address_of(self._received_ts), arrival_count=len(self._received_ts))
         while True:
-            stop, offset, self._line, written = scan_frames(
-                text,
-                offset,
-                end,
-                vetted,
-                self._received_ts,
-                self._line,
-                self._work,
-                self._names,
-                events,
-                written,
-            )
+            stop = scan_frames(work.address, text_address, end, int(vetted), address_of(events), len(events))
+            offset, self._line, written = work["offset"], work["line"], work["written"]
             if stop == DONE:
                 return stop, offset, written
             if stop == REJECTED:
                 for reason, count in zip(REASONS, self._rejected.tolist(), strict=True):
                     self._reject(reason, count)
-            self._rejected.fill(0)
-            self._give_slots()
+            self.tidy()
             if stop in (NO_ROOM, ASK_ORJSON):
                 return stop, offset, written
 
-    def _give_slots(self) -> None:
+    def tidy(self) -> None:
+        """After a scan that stopped early: forget its rejects, and give slots to the names that it found."""
+        self._rejected.fill(0)
         names = self._names[self._named + 1 : self._last_name[0] + 1]
         self._named += len(names)
         for name in names:

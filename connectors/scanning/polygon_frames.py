@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from warptape.connectors.scanning.machine import address_of, byte_at
-from warptape.connectors.scanning.names import INDEX
+from warptape.connectors.scanning.machine import byte_at
+from warptape.connectors.scanning.names import INDEX, NAME
 from warptape.connectors.scanning.polygon_events import REASONS, UNKNOWN_EVENT, write_event
 from warptape.connectors.scanning.polygon_layouts import KEYS
 from warptape.connectors.scanning.polygon_objects import find_values
@@ -21,11 +20,20 @@ from warptape.connectors.scanning.syntax import (
     skip_spaces,
     value_end,
 )
+from warptape.kernels.addresses import array_of, events_at, longs_at, record_of
 from warptape.kernels.jit import lean_kernel, subroutine
-from warptape.kernels.records import NO_TIME, Records
+from warptape.kernels.records import Records
 
 WORK = np.dtype(
     [
+        ("offset", "i8"),  # where in the text the scan has got to
+        ("line", "i8"),
+        ("written", "i8"),  # records
+        ("arrivals", "i8"),  # the address of the lines' arrival times
+        ("arrival_count", "i8"),
+        ("later_arrival", "i8"),  # for the lines beyond those
+        ("names", "i8"),
+        ("names_max", "i8"),
         ("starts", "i8", (len(KEYS),)),  # of the values of the event in hand
         ("null", "u1", (32,)),  # the text that absent keys point at
         ("rejected", "i8", (len(REASONS),)),  # in the frame in hand
@@ -38,34 +46,25 @@ WORK = np.dtype(
 # Why the kernel stopped. Only DONE and REJECTED have passed the frame in hand.
 DONE, REJECTED, NO_ROOM, NEW_NAMES, ASK_ORJSON = range(5)
 
+work_at, names_at = record_of(WORK), array_of(NAME)
+
 
 @lean_kernel
-def scan_frames(
-    text: bytes,
-    offset: int,
-    end: int,
-    vetted: bool,
-    received_ts: NDArray[np.int64],
-    line: int,
-    works: Records,
-    names: Records,
-    events: Records,
-    written: int,
-) -> tuple[int, int, int, int]:
-    """Scan the lines of `text[offset:end]`. Gives why it stopped, and the new offset, line and written.
-
-    `received_ts` is by line; lines beyond it have no arrival time.
-    """
-    base, work, stop = address_of(text), works[0], DONE
+def scan_frames(work_address: int, text: int, end: int, vetted: int, events_address: int, room: int) -> int:
+    """Scan the lines of the text from the work's offset to `end`, and say why it stopped."""
+    work, stop = work_at(work_address, 0), DONE
+    names, events = names_at(work.names, work.names_max), events_at(events_address, room)
     last_name = work.index.last
-    while offset < end and stop == DONE:
-        arrival = received_ts[line] if line < len(received_ts) else NO_TIME
-        stop, at, total = _scan_frame(base + offset, vetted, arrival, work, names, events, written)
+    while work.offset < end and stop == DONE:
+        arrival = longs_at(work.arrivals)[work.line] if work.line < work.arrival_count else work.later_arrival
+        stop, at, total = _scan_frame(
+            text + work.offset, vetted != 0, arrival, work, names, events, work.written
+        )
         if work.index.last != last_name:
             stop = NEW_NAMES if stop <= REJECTED else stop
         if stop <= REJECTED:
-            offset, line, written = at - base + 1, line + 1, total
-    return stop, offset, line, written
+            work.offset, work.line, work.written = at - text + 1, work.line + 1, total
+    return stop
 
 
 @subroutine

@@ -3,8 +3,11 @@
 import errno
 import io
 import os
+import select
+import stat
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +25,7 @@ class Destination(io.RawIOBase):
         self._earlier = earlier
         self._path = None if target == STANDARD_OUTPUT else Path(target).expanduser()
         self._file: BinaryIO | None = None
+        self._pipe, self._room = -1, select.poll()
         self.name = target if self._path else "standard output"
 
     def exists(self) -> bool:
@@ -49,6 +53,24 @@ class Destination(io.RawIOBase):
         while rest:
             rest = rest[self._file.write(rest) :]
         return len(whole)
+
+    def is_standard_pipe(self) -> bool:
+        """Whether `write_what_fits` may be called."""
+        with suppress(OSError):
+            if self._path is None and stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
+                self._pipe = sys.stdout.fileno()
+                self._room.register(self._pipe, select.POLLOUT)
+                return True
+        return False
+
+    def write_what_fits(self, data: memoryview) -> memoryview:
+        """Never waits. Gives back the rest, for `write` to wait for, or to fail at."""
+        try:
+            while data and self._room.poll(0):
+                data = data[os.write(self._pipe, data[: select.PIPE_BUF]) :]
+        except OSError:
+            pass
+        return data
 
     def writable(self) -> bool:
         return True

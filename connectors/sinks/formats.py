@@ -36,7 +36,10 @@ class JsonLinesWriter:
         self._encoder.encode(blank_rows(schema))
 
     def write(self, rows: Rows) -> None:
-        self._destination.write(self._encoder.encode(rows).data)
+        self._destination.write(self.encode(rows))
+
+    def encode(self, rows: Rows) -> memoryview:
+        return self._encoder.encode(rows).data.data
 
     def finish(self) -> None:
         self._destination.write(b"")

@@ -1,4 +1,7 @@
-"""A sink that writes on its own thread, so that a slow disk or reader never stalls the event loop."""
+"""A sink that writes on its own thread, so that a slow disk or reader never stalls the event loop.
+
+A few JSON lines that fit in the pipe of standard output are written at once, as waking the thread is slower.
+"""
 
 import asyncio
 import logging
@@ -9,7 +12,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 
 from warptape.connectors.sinks.destination import Destination
-from warptape.connectors.sinks.formats import Writer
+from warptape.connectors.sinks.formats import JsonLinesWriter, Writer
 from warptape.kernels.features.schema import RowSchema
 from warptape.stream.outbox import Outbox
 from warptape.stream.rows import Rows
@@ -17,6 +20,7 @@ from warptape.stream.rows import Rows
 log = logging.getLogger(__name__)
 
 _OUTBOX_BYTES_MAX = 16 << 20
+_AT_ONCE_ROWS_MAX = 2048
 
 
 class FileSink:
@@ -35,7 +39,10 @@ class FileSink:
         self._make_writer = make_writer
         self._schema = schema
         self._outbox: Outbox[None] = Outbox(_OUTBOX_BYTES_MAX)
-        self._work: SimpleQueue[Rows | None] = SimpleQueue()  # bounded by the outbox; None ends it
+        self._work: SimpleQueue[Rows | memoryview | None] = (
+            SimpleQueue()
+        )  # bounded by the outbox; None ends it
+        self._lines: JsonLinesWriter | None = None  # if they may be written without the thread
         self._is_open = False
         self._was_sent_to = False
 
@@ -45,6 +52,10 @@ class FileSink:
         except OSError as error:
             raise self._destination.explain(error) from error
         writer = self._make_writer(self._destination, self._schema)
+        if isinstance(writer, JsonLinesWriter) and self._destination.is_standard_pipe():
+            self._lines = writer
+        self._delivered = asyncio.get_running_loop().create_future()
+        self._delivered.set_result(None)
         # A daemon, as a write to a stalled pipe cannot be interrupted.
         arguments = (writer, asyncio.get_running_loop())
         threading.Thread(target=self._run, args=arguments, name="file sink", daemon=True).start()
@@ -52,8 +63,22 @@ class FileSink:
 
     async def send(self, rows: Rows) -> Awaitable[None]:
         await self._outbox.wait_for_room()
+        return self.send_now(rows) or self._delivered
+
+    @property
+    def is_ready(self) -> bool:
+        """A pipe's thread must finish first, or a busy feed would never let it."""
+        return self._outbox.has_room and not (self._lines and self._outbox.parcels)
+
+    def send_now(self, rows: Rows) -> Awaitable[None] | None:
         self._was_sent_to = True
-        self._work.put(replace(rows, header=rows.header.copy(), values=rows.values.copy()))
+        if self._lines and not self._outbox.parcels and len(rows.header) <= _AT_ONCE_ROWS_MAX:
+            rest = self._destination.write_what_fits(self._lines.encode(rows))
+            if not rest:
+                return None
+            self._work.put(rest)
+        else:
+            self._work.put(replace(rows, header=rows.header.copy(), values=rows.values.copy()))
         return self._outbox.put(None, len(rows), rows.header.nbytes + rows.values.nbytes)
 
     async def close(self, timeout_s: float) -> int:
@@ -72,8 +97,11 @@ class FileSink:
 
         try:
             with self._destination:
-                while (rows := self._work.get()) is not None:
-                    writer.write(rows)
+                while (work := self._work.get()) is not None:
+                    if isinstance(work, Rows):
+                        writer.write(work)
+                    else:
+                        self._destination.write(work)
                     tell(self._outbox.acknowledge, 1)
                 if self._was_sent_to or not self._destination.exists():
                     writer.finish()

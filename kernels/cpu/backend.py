@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import address_of, floats_at, step_at
-from warptape.kernels.backend import Backend, Block, RunExchanges, plain_memory
+from warptape.kernels.addresses import Fields, address_of
+from warptape.kernels.backend import Backend, Block, RunExchanges, Stage, plain_memory
+from warptape.kernels.cpu.books import BOOKS, run_books
 from warptape.kernels.cpu.interpreter import run_table
 from warptape.kernels.cpu.table import Buffers, Table
 from warptape.kernels.features.program import Program
-from warptape.kernels.jit import kernel
-from warptape.kernels.primitives.book import QUOTE_BOOK_WORDS, answer_queries, apply_level
-from warptape.kernels.primitives.portable import at
-from warptape.kernels.records import OF_LEVEL
+from warptape.kernels.primitives.book import QUOTE_BOOK_WORDS
 
 
 class CpuBackend(Backend):
@@ -30,9 +28,35 @@ class CpuBackend(Backend):
             self._ports, self.row_indexes, self._result_addresses, self._pool_address, self._overflowed_steps
         )
         self._tables = [(phase, Table(program, phase, buffers)) for phase in program.phases]
-        self._steps_address = address_of(self.steps)
         self._steps_in_chunk = np.zeros(instruments_max, np.uint8)
-        self._scratch = np.zeros(QUOTE_BOOK_WORDS)
+        for _, table in self._tables:
+            table.fields.update(
+                steps=address_of(self.steps),
+                state_bytes=program.initial_state.nbytes,
+                steps_in_chunk=address_of(self._steps_in_chunk),
+            )
+        self._point_at_state()
+        self._no_book, self._queries = np.zeros(QUOTE_BOOK_WORDS), np.ascontiguousarray(program.book_queries)
+        self._book_fields = Fields(BOOKS)
+        self._book_fields.update(
+            steps=address_of(self.steps),
+            book_addresses=address_of(self.book_addresses),
+            no_book=address_of(self._no_book),
+            queries=address_of(self._queries),
+            query_count=len(self._queries),
+            ports=address_of(ports),
+            port_count=program.port_count,
+            faults=address_of(self.book_faults),
+        )
+
+    def stages(self) -> list[Stage]:
+        """What `run` does when no exchange is due."""
+        books = [(run_books, self._book_fields.address)] if self.books or len(self._queries) else []
+        return [*books, *((run_table, table.fields.address) for _, table in self._tables)]
+
+    def aim_at(self, results: Sequence[Block]) -> None:
+        for index, (address, _) in enumerate(results):
+            self._result_addresses[index] = address
 
     def run(
         self,
@@ -43,33 +67,31 @@ class CpuBackend(Backend):
         keeps_steps: bool = False,
     ) -> None:
         self._make_room(count)
-        steps, queries = self._steps_address, self.program.book_queries
-        if self.books or len(queries) or not count:
-            _run_books(
-                steps, count, self.book_addresses, self._scratch, queries, self._ports, self.book_faults
-            )
-        for index, (address, _) in enumerate(results):
-            self._result_addresses[index] = address
-        state = self.state_address, self.program.initial_state.nbytes
+        if self.books or len(self._queries) or not count:
+            run_books(self._book_fields.address, count)
+        self.aim_at(results)
         for phase, table in self._tables:
-            run_table(steps, count, *state, self._steps_in_chunk, *table.arguments)
+            run_table(table.fields.address, count)
             if exchange and phase.exchanges:
                 exchange(phase, self._ports[:count])
-        if self._overflowed_steps[0]:
-            self._report_overflows()
 
     def warm_up(self) -> None:
         self.run(0, [], None)
 
-    def _report_overflows(self) -> None:
+    def take_overflows(self) -> NDArray[np.bool_] | None:
+        if not self._overflowed_steps[0]:
+            return None
         rows = self.row_indexes[:, np.flatnonzero(self._overflowed_steps[1:])]
         outputs, places = np.nonzero(rows >= 0)
-        self._overflows[1:].reshape(self.row_indexes.shape)[outputs, rows[outputs, places]] = 1
-        self._overflows[0] = len(outputs) > 0
+        found = np.zeros(self.row_indexes.shape, bool)
+        found[outputs, rows[outputs, places]] = True
         self._overflowed_steps[:] = 0
+        return found
 
     def _point_at_state(self) -> None:
         self._pool_address[0] = self.pool.address
+        for _, table in self._tables:
+            table.fields["state"] = self.state_address
 
     def _reserve(self, length: int, dtype: type = np.float64, is_dense: bool = False) -> Any:
         return plain_memory(8 * length, is_dense).view(dtype)
@@ -85,24 +107,3 @@ class CpuBackend(Backend):
 
     def _spare_bytes(self) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
-
-
-@kernel
-def _run_books(
-    steps: int,
-    count: int,
-    book_addresses: NDArray[np.int64],
-    scratch: NDArray[np.float64],
-    queries: NDArray[np.float64],
-    ports: NDArray[np.float64],
-    faults: NDArray[np.uint8],
-) -> None:
-    no_book = floats_at(scratch.ctypes.data)
-    for index in range(count):
-        step = step_at(steps, index)
-        book = floats_at(book_addresses[step.instrument] or np.int64(scratch.ctypes.data))
-        if step.marks & OF_LEVEL:
-            faults[index] = apply_level(book, step)
-        if len(queries):
-            own_ports = at(floats_at(ports.ctypes.data), index * ports.shape[1])
-            answer_queries(book, no_book, step, floats_at(queries.ctypes.data), len(queries), own_ports)

@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from warptape.kernels.addresses import call, prefetch, step_at
+from warptape.kernels.addresses import bytes_at, call, integers, prefetch, record_of, step_at
 from warptape.kernels.cpu.machine import INSTRUCTION, domain_at, instruction_at, member_at
 from warptape.kernels.features.program import HISTORY_SLACK
 from warptape.kernels.features.triggers import EVERY_STEP
@@ -13,22 +12,20 @@ from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.records import STEP
 
 STEP_BYTES, INSTRUCTION_BYTES = STEP.itemsize, INSTRUCTION.itemsize
+TABLE = integers(
+    *("steps", "state", "state_bytes", "steps_in_chunk"),
+    *("instructions", "instruction_count", "domains", "domain_count", "chunk_steps", "history_triggers"),
+)
+table_at = record_of(TABLE)
 
 
 @kernel
-def run_table(
-    steps: int,
-    step_count: int,
-    state: int,
-    state_bytes: int,
-    steps_in_chunk: NDArray[np.uint8],
-    instructions: int,
-    instruction_count: int,
-    domains: int,
-    domain_count: int,
-    chunk_steps: int,
-    history_triggers: int,
-) -> None:
+def run_table(table_address: int, step_count: int) -> None:
+    table = table_at(table_address, 0)
+    steps, state, state_bytes = table.steps, table.state, table.state_bytes
+    domains, domain_count = table.domains, table.domain_count
+    chunk_steps, history_triggers = table.chunk_steps, table.history_triggers
+    steps_in_chunk = bytes_at(table.steps_in_chunk)
     everything, index = domain_at(domains, 0), 0
     while index < step_count:
         members, count, present = everything.room, 0, 0
@@ -51,9 +48,8 @@ def run_table(
         everything.members, everything.count, everything.present = members, count, present
         for narrower in range(1, domain_count):
             _list_members(domains, narrower, domain_at(domains, narrower))
-        for address in range(
-            instructions, instructions + instruction_count * INSTRUCTION_BYTES, INSTRUCTION_BYTES
-        ):
+        for line in range(table.instruction_count):
+            address = table.instructions + line * INSTRUCTION_BYTES
             instruction = instruction_at(address, 0)
             domain = domain_at(domains, instruction.domain)
             if domain.count:

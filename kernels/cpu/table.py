@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import address_of
+from warptape.kernels.addresses import Fields, address_of
 from warptape.kernels.cpu import loops
+from warptape.kernels.cpu.interpreter import TABLE
 from warptape.kernels.cpu.machine import COLUMN, DOMAIN, INSTRUCTION, MEMBER
 from warptape.kernels.features.program import Node, Op, Phase, Program
 from warptape.kernels.primitives.portable import Primitive
@@ -62,12 +63,16 @@ class Table:
         self._domains = np.zeros(len(masks), DOMAIN)
         self._domains["mask"], self._domains["room"] = masks, [address_of(room) for room in self._members]
         self._instructions = self._link(masks)
-        self.arguments = (
-            *(address_of(self._instructions), len(self._instructions)),
-            *(address_of(self._domains), len(self._domains)),
-            *(self._chunk_steps, self._history_triggers),
+        self.fields = Fields(TABLE)
+        """For `run_table`. The back end adds the steps and the state."""
+        self.fields.update(
+            instructions=address_of(self._instructions),
+            instruction_count=len(self._instructions),
+            domains=address_of(self._domains),
+            domain_count=len(self._domains),
+            chunk_steps=self._chunk_steps,
+            history_triggers=self._history_triggers,
         )
-        """The last arguments of `run_table`."""
 
     def _assemble(self, node: Node) -> None:
         ports = self._buffers.ports

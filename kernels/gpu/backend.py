@@ -52,6 +52,8 @@ class GpuBackend(Backend):
         self._cuda = cuda
         self._memory = memory if memory != "auto" else "unified" if cuda.is_coherent else "pinned"
         super().__init__(program, steps_max, instruments_max, book_levels_max)
+        self._overflows = self._stage(1 + self.row_indexes.size)
+        self._overflows[:] = 0
         self._row_bytes = row_bytes = [
             len(output.schema.columns) * np.dtype(output.schema.dtype).itemsize for output in program.outputs
         ]
@@ -135,6 +137,13 @@ class GpuBackend(Backend):
         if meanwhile:
             meanwhile()
         self._check(wait(launcher))
+
+    def take_overflows(self) -> NDArray[np.bool_] | None:
+        if not self._overflows[0]:
+            return None
+        found = self._overflows[1:].reshape(self.row_indexes.shape) != 0
+        self._overflows[:] = 0
+        return found
 
     def _aim(self, results: Sequence[Block]) -> dict[int, Block]:
         """Tell the kernels where to write. Returns the outputs whose rows must be copied from there."""

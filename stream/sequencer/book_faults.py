@@ -1,10 +1,7 @@
 """Only the back end knows if a book is crossed or full, so those flags are added after it has run."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from warptape.kernels import records
-from warptape.kernels.addresses import step_at
+from warptape.kernels.addresses import bytes_at, step_at
 from warptape.kernels.features.triggers import BAR_CLASSES, BAR_END, BOOK_MESSAGE, BUILT_BAR, TAKEN_BAR
 from warptape.kernels.jit import kernel
 from warptape.stream.sequencer.layout import desk_at, instrument_at, kept_end_of
@@ -12,13 +9,13 @@ from warptape.stream.sequencer.steps import flag_rows
 
 
 @kernel
-def flag_book_faults(desk_address: int, faults: NDArray[np.uint8]) -> None:
+def flag_book_faults(desk_address: int, step_count: int) -> None:
     desk = desk_at(desk_address, 0)
-    for index in range(desk.step_count):
+    for index in range(step_count):
         step = step_at(desk.steps, index)
         instrument = instrument_at(desk.instruments, step.instrument)
         if step.moves & BOOK_MESSAGE:
-            instrument.book_faults = faults[index]
+            instrument.book_faults = bytes_at(desk.book_faults)[index]
         if step.moves & BAR_END:
             kept_end_of(
                 desk, step.instrument, int(step.values[0]), step.place

@@ -42,6 +42,9 @@ DESK = np.dtype(
         *LASTING.descr,
         # The batch in hand.
         ("step_count", "i8"),
+        ("record_count", "i8"),  # of the events' records that it has consumed
+        ("event_count", "i8"),  # of the market events among them
+        ("last_kind", "i8"),  # of the record that ended it, if that needs the engine's attention
         ("row_counts", "i8", (OUTPUTS_MAX,)),
         ("new_book_count", "i8"),
         ("boundary", "i8"),  # numbers the groups of bars that close together
@@ -73,6 +76,7 @@ DESK = np.dtype(
         ("row_indexes", "i8"),
         ("headers", "i8"),
         ("boundaries", "i8"),
+        ("book_faults", "i8"),
         ("new_books", "i8"),
         ("zone_starts_s", "i8"),
         ("zone_offsets_s", "i8"),

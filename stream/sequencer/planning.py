@@ -51,12 +51,14 @@ INSTRUMENT_BYTES, SERIES_BYTES, OPEN_BAR_BYTES = INSTRUMENT.itemsize, SERIES.ite
 
 
 @kernel
-def plan_batch(desk_address: int, events: int, count: int) -> tuple[int, int, int]:
-    """Turn events into steps until the batch is full, or a record needs the engine's attention.
-
-    Returns the records consumed, the market events among them, and the kind of that record or 0.
-    """
+def plan_batch(desk_address: int, events: int, count: int) -> None:
+    """Turn events into steps until the batch is full, or a record needs the engine's attention."""
     desk = desk_at(desk_address, 0)
+    desk.record_count, desk.event_count, desk.last_kind = _plan(desk, events, count)
+
+
+@subroutine
+def _plan(desk: Any, events: int, count: int) -> tuple[int, int, int]:
     desk.step_count = desk.new_book_count = desk.boundary = 0
     for output in range(desk.output_count):
         desk.row_counts[output] = 0

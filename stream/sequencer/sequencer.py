@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of
-from warptape.kernels.backend import Backend, plain_memory
+from warptape.kernels.backend import Backend, Stage, plain_memory
 from warptape.kernels.features import calendar
 from warptape.kernels.features.intervals import FROM_OPEN
 from warptape.kernels.features.program import Program
@@ -57,13 +57,15 @@ class Sequencer:
     ) -> None:
         self._rejects, steps = rejects, backend.steps
         self._desk = np.zeros(1, layout.DESK)
-        self._address = address_of(self._desk)
+        self.address = address_of(self._desk)
         self._words = self._desk.view(np.int64)
-        self._batch_words = self._words[: _WORD["zone"]]
+        self._integers = self._words.data
+        self._batch_words = self._words[: _WORD["counted"]]
         self._row_count_words = slice(_WORD["row_counts"], _WORD["row_counts"] + len(program.outputs))
+        self.row_counts = self._integers[self._row_count_words]
         self._counted = self._desk["counted"][0]
-        self._headers = np.zeros((len(program.outputs), len(steps)), ROW)
-        self._header_bytes = self._headers.view(np.uint8)
+        self.all_headers = np.zeros((len(program.outputs), len(steps)), ROW)
+        self._header_bytes = self.all_headers.view(np.uint8)
         self.boundaries = np.zeros(len(steps), np.int32)
         """For the step of each closing bar, a number that it shares with those that close with it."""
 
@@ -84,8 +86,9 @@ class Sequencer:
             "steps": steps,
             "step_slots": backend.step_slots,
             "row_indexes": backend.row_indexes,
-            "headers": self._headers,
+            "headers": self.all_headers,
             "boundaries": self.boundaries,
+            "book_faults": backend.book_faults,
             "new_books": np.zeros(BOOKS_MAX, np.int32),
             "zone_starts_s": zone_starts_s,
             "zone_offsets_s": zone_offsets_s,
@@ -119,7 +122,7 @@ class Sequencer:
 
     def __getitem__(self, name: str) -> int:
         """One of the desk's lasting values, such as `clock_ts`."""
-        return int(self._words[_WORD[name]])
+        return self._integers[_WORD[name]]
 
     def settled_ts(self) -> int:
         """A week of a vendor's days is due a little after its end."""
@@ -130,32 +133,46 @@ class Sequencer:
     def admit(self, instrument_count: int) -> None:
         if self["gap_until_ts"]:  # as if known at the gap: when a slot is admitted depends on timing
             newcomers = self._lasting["instruments"][self["instrument_count"] : instrument_count]
-            newcomers["gap_outputs"] = (1 << len(self._headers)) - 1
+            newcomers["gap_outputs"] = (1 << len(self.all_headers)) - 1
         self._desk["instrument_count"] = instrument_count
 
     def plan(self, events: Records) -> Plan:
-        records, market_events, last_kind = plan_batch(self._address, address_of(events), len(events))
-        if last_kind == NO_SUCH_INSTRUMENT:
-            raise ValueError(f"an event names the unknown instrument {events['instrument'][records]}")
+        plan_batch(self.address, address_of(events), len(events))
+        return self.planned()
+
+    def planned(self) -> Plan:
+        """Finish what `plan_batch` has begun."""
         words = self._batch_words.tolist()
-        if any(counted := words[_WORD["counted"] :]):
+        step_count, records, market_events, last_kind = words[_WORD["step_count"] : _WORD["row_counts"]]
+        if last_kind == NO_SUCH_INSTRUMENT:
+            raise ValueError(f"the event at {records} names an unknown instrument")
+        self.count_rejects()
+        if words[_WORD["unfilled_count"]]:
+            flag_unfilled(self.address, step_count)
+        row_counts, book_count = words[self._row_count_words], words[_WORD["new_book_count"]]
+        new_books = self._arrays["new_books"][:book_count].tolist() if book_count else []
+        return Plan(records, market_events, step_count, row_counts, new_books, self.closed_ts(), last_kind)
+
+    def closed_ts(self) -> int:
+        return min(self["clock_ts"], self["next_due_ts"])
+
+    def count_rejects(self) -> None:
+        if any(counted := self._counted.tolist()):
             for reason, count in zip(layout.COUNTED, counted, strict=True):
                 self._rejects.add(reason, count)
             self._counted[:] = 0
-        if words[_WORD["unfilled_count"]]:
-            flag_unfilled(self._address)
-        row_counts, book_count = words[self._row_count_words], words[_WORD["new_book_count"]]
-        new_books = self._arrays["new_books"][:book_count].tolist() if book_count else []
-        step_count = words[_WORD["step_count"]]
-        clock_ts = min(words[_WORD["clock_ts"]], words[_WORD["next_due_ts"]])
-        return Plan(records, market_events, step_count, row_counts, new_books, clock_ts, last_kind)
+
+    def flagging_stages(self, has_books: bool) -> list[Stage]:
+        """Those that add flags to a batch's rows, once the back end has run."""
+        kernels = [flag_unfilled] * bool(self["unfilled_count"]) + [flag_book_faults] * has_books
+        return [(kernel, self.address) for kernel in kernels]
 
     def headers(self, output: int, count: int) -> NDArray[np.uint8]:
         """As bytes, which NumPy copies all at once, and not field by field."""
         return self._header_bytes[output, : count * ROW.itemsize]
 
-    def flag_book_faults(self, faults: NDArray[np.uint8]) -> None:
-        flag_book_faults(self._address, faults)
+    def flag_book_faults(self, step_count: int) -> None:
+        flag_book_faults(self.address, step_count)
 
     def mark_gap(self, slot: int, ts: int, is_book_stale: bool) -> None:
         until_ts = max(ts, self["greatest_ts"]) + GAP_FLAG_NS
@@ -165,7 +182,7 @@ class Sequencer:
         else:
             affected = affected[slot : slot + 1]
             affected["gap_until_ts"] = until_ts
-        affected["gap_outputs"] = (1 << len(self._headers)) - 1
+        affected["gap_outputs"] = (1 << len(self.all_headers)) - 1
         if is_book_stale:
             affected["flags"] |= affected["has_book"] * np.uint16(STALE_BOOK)
 
@@ -187,8 +204,7 @@ class Sequencer:
             self._arrays[name][: len(arrays[name])] = arrays[name]
         self._words[: _WORD["step_count"]] = arrays["desk"]
         if self["unfilled_count"]:
-            self._desk["step_count"] = 0
-            flag_unfilled(self._address)  # compiles now, and not on the first event
+            flag_unfilled(self.address, 0)  # compiles now, and not on the first event
 
 
 _WORD = {name: field[1] // 8 for name, field in (layout.DESK.fields or {}).items()}

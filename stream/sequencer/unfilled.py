@@ -18,10 +18,10 @@ class Filling(NamedTuple):
 
 
 @kernel
-def flag_unfilled(desk_address: int) -> None:
+def flag_unfilled(desk_address: int, step_count: int) -> None:
     desk = desk_at(desk_address, 0)
     steps_filled = longs_at(desk.steps_filled)
-    for index in range(desk.step_count):
+    for index in range(step_count):
         step = step_at(desk.steps, index)
         instrument = instrument_at(desk.instruments, step.instrument)
         if not instrument.is_unfilled:

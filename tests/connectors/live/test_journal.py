@@ -7,6 +7,7 @@ import time
 from unittest import mock
 
 import pytest
+import zstandard
 
 from support.scripted import frame, trade
 from warptape.connectors.live import entries
@@ -77,11 +78,45 @@ def test_reading_starts_at_any_stored_position_across_files_and_runs(tmp_path):
         read(tmp_path, ends[3] + 1)
 
 
-def test_small_frames_written_one_by_one_are_compressed(tmp_path):
+def test_finished_files_are_compressed_under_a_reader_and_keep_their_age(tmp_path):
     frames = [frame(*(trade(7 * number + n) for n in range(7))) for number in range(1000)]
     write(tmp_path, [Frames("polygon", [1], [one]) for one in frames])
-    assert files(tmp_path)[0].stat().st_size < sum(map(len, frames)) / 3
-    assert [one for entry in read(tmp_path) for one in entry.frames] == frames
+    (path,) = files(tmp_path)
+    assert frames[500] in path.read_bytes()
+    os.utime(path, (0, 1234))
+    reader = JournalReader(tmp_path)
+    write(tmp_path, ticks(1))
+    assert path.stat().st_size < sum(map(len, frames)) / 6 and path.stat().st_mtime == 1234
+    for *recorded, last in (list(iter(reader.read, None)), read(tmp_path)):
+        assert [one for entry in recorded for one in entry.frames] == frames and last == Tick(0)
+    reader.close()
+
+
+def test_a_sealed_file_that_is_damaged_anywhere_gives_no_wrong_entry(tmp_path):
+    write(tmp_path, ticks(9))
+    write(tmp_path, ticks(1, 9))
+    path, errors = files(tmp_path)[0], 0
+    whole = path.read_bytes()
+    for offset in range(len(whole)):
+        for damaged in (whole[:offset], whole[:offset] + bytes([whole[offset] ^ 0x40]) + whole[offset + 1 :]):
+            path.write_bytes(damaged)
+            try:
+                assert read(tmp_path) == ticks(10)
+            except WarptapeError:
+                errors += 1
+    assert errors > 1.8 * len(whole)
+
+
+def test_a_file_that_cannot_be_sealed_stays_whole_and_is_sealed_later(tmp_path, monkeypatch, caplog):
+    write(tmp_path, ticks(200))
+    size_bytes = files(tmp_path)[0].stat().st_size
+    with monkeypatch.context() as full:
+        full.setattr("os.utime", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+        write(tmp_path, ticks(1, 200))
+    assert "cannot compress the journal" in caplog.text and read(tmp_path) == ticks(201)
+    assert files(tmp_path)[0].stat().st_size == size_bytes and not (tmp_path / "journal/sealing").exists()
+    write(tmp_path, [])
+    assert files(tmp_path)[0].stat().st_size < size_bytes and read(tmp_path) == ticks(201)
 
 
 @pytest.mark.parametrize("filler", [b"", bytes(4096)], ids=["cut", "zeros"])
@@ -122,7 +157,7 @@ def test_a_writer_goes_on_from_damage_and_asks_for_a_new_epoch(tmp_path):
     journal.close()
     assert journal.may_have_lost_entries
     assert read(tmp_path)[-1] == Tick(99)
-    assert path.read_bytes() == damaged
+    assert zstandard.decompress(path.read_bytes()[19:], 1 << 20) == damaged[19:]
 
 
 def test_a_missing_file_in_the_middle_is_an_error(tmp_path):
@@ -135,7 +170,7 @@ def test_a_missing_file_in_the_middle_is_an_error(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     write(tmp_path, ticks(1))
     (path,) = files(tmp_path)
-    path.write_bytes(path.read_bytes().replace(b"journal 1\n", b"journal 2\n"))
+    path.write_bytes(path.read_bytes().replace(b"journal 2\n", b"journal 3\n"))
     for attempt in (read, Journal):
         with pytest.raises(WarptapeError, match="newer version"):
             attempt(tmp_path)

@@ -1,0 +1,115 @@
+"""One turn. Until the journal has the frames it changes nothing, so it can leave them to the long way."""
+
+from time import CLOCK_REALTIME
+from typing import Any
+
+import numpy as np
+
+from warptape.connectors.live.journal import NO_FILE
+from warptape.connectors.live.overlap import remember_events
+from warptape.connectors.live.segments import BLOCK_HEADER_BYTES
+from warptape.connectors.live.timekeeper import STATE_WORDS, vet_events
+from warptape.connectors.live.wire import FRAMES, LINE_END, REASON_COUNT, wire_at
+from warptape.connectors.scanning.polygon_frames import DONE, work_at
+from warptape.kernels.addresses import (
+    array_of,
+    bytes_at,
+    call,
+    events_at,
+    integers,
+    ints_at,
+    longs_at,
+    record_of,
+)
+from warptape.kernels.jit import lean_kernel, subroutine
+from warptape.kernels.system import clock_ns, copy, crc32, find_byte, find_bytes, write
+from warptape.stream.direct import compute
+
+# Beyond the wire's reasons. The first three have dealt with the frames.
+COMPUTED, PLANNED, DECODED, NOT_SCANNED, NOT_JOURNALLED = range(REASON_COUNT, REASON_COUNT + 5)
+
+TURN = integers(
+    *("clock_s", "clock_ns"),
+    *("next_frames", "wire"),  # each stage is a kernel's address, and that of its record
+    *("scan_frames", "work"),
+    "direct",  # 0 if another thread is to compute
+    *("words", "word_count"),  # addresses and sizes of what only the conversation may pass on
+    *("events", "events_max", "event_count"),
+    *("time_state", "earlier_time_state", "recent_events", "recent_count"),
+    *("journal", "opening", "opening_bytes"),
+    *("entry_bytes", "frame_count"),  # totals, for the caller to take
+    *("decoded_ns", "ready_ns"),
+)
+turn_at, words_at = record_of(TURN), array_of(np.dtype(np.int64))
+_ZERO, _BRACKET = b"0]"
+
+
+@lean_kernel
+def take_turn(turn_address: int) -> int:
+    turn = turn_at(turn_address, 0)
+    reason = call(turn.next_frames, (turn.wire,))
+    wire = wire_at(turn.wire, 0)
+    if reason != FRAMES or _is_unusual(turn, wire):
+        return int(reason)
+    if not _scan(turn, wire):
+        return NOT_SCANNED
+    events, time_state = events_at(turn.events, turn.event_count), words_at(turn.time_state, STATE_WORDS)
+    copy(turn.earlier_time_state, turn.time_state, time_state.nbytes)
+    is_in_doubt = vet_events(events, time_state, False) < len(events)
+    if is_in_doubt or not _journal(turn, wire):
+        copy(turn.time_state, turn.earlier_time_state, time_state.nbytes)
+        return FRAMES if is_in_doubt else NOT_JOURNALLED
+    turn.frame_count += wire.frame_count
+    if turn.recent_events:
+        remember_events(turn.recent_events, turn.recent_count, turn.events, turn.event_count)
+    turn.decoded_ns = clock_ns(CLOCK_REALTIME, turn_address)
+    if not turn.direct:
+        return DECODED
+    if not compute(turn.direct, turn.events, turn.event_count):
+        return PLANNED
+    turn.ready_ns = clock_ns(CLOCK_REALTIME, turn_address)
+    return COMPUTED
+
+
+@subroutine
+def _is_unusual(turn: Any, wire: Any) -> bool:
+    """Whether a frame has a status, the key, or a line end of its own."""
+    words, ends = longs_at(turn.words), ints_at(wire.frame_ends)
+    for word in range(turn.word_count):
+        if find_bytes(wire.text, wire.text_bytes, words[2 * word], words[2 * word + 1]):
+            return True
+    for frame in range(wire.frame_count):
+        if find_byte(wire.text + ends[frame], LINE_END, ends[frame + 1] - ends[frame] - 1):
+            return True
+    return False
+
+
+@subroutine
+def _scan(turn: Any, wire: Any) -> bool:
+    work = work_at(turn.work, 0)
+    work.offset = work.line = work.written = work.arrival_count = 0
+    work.later_arrival = wire.received_ts
+    stop = call(turn.scan_frames, (turn.work, wire.text, wire.text_bytes, 0, turn.events, turn.events_max))
+    turn.event_count = work.written
+    return bool(stop == DONE)
+
+
+@subroutine
+def _journal(turn: Any, wire: Any) -> bool:
+    """Put the entry's first line and its block's header before the text, last byte first, and write it."""
+    entry, rest = wire.text - 2, wire.received_ts
+    bytes_at(entry)[0], bytes_at(entry)[1] = _BRACKET, LINE_END
+    while rest:
+        entry -= 1
+        rest, bytes_at(entry)[0] = rest // 10, _ZERO + rest % 10
+    entry -= turn.opening_bytes
+    copy(entry, turn.opening, turn.opening_bytes)
+    block, entry_bytes = entry - BLOCK_HEADER_BYTES, wire.text + wire.text_bytes - entry
+    if turn.journal != NO_FILE:
+        header, block_bytes = ints_at(block), BLOCK_HEADER_BYTES + entry_bytes
+        header[0] = entry_bytes
+        header[1], header[2] = crc32(0, block, 4), crc32(0, entry, entry_bytes)
+        if write(turn.journal, block, block_bytes) != block_bytes:
+            return False
+    turn.entry_bytes += entry_bytes
+    return True

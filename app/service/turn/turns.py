@@ -1,0 +1,159 @@
+"""Runs turns on the event loop's thread while the rest of the service is at rest, so nothing is locked."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from warptape.connectors.live.entries import lines_opening
+from warptape.connectors.live.journal import Follower, Journal
+from warptape.connectors.live.recorder import Recorder
+from warptape.connectors.live.wire import FOR_LIBRARY, FRAMES, QUIET, next_frames
+from warptape.connectors.polygon.decoder import PolygonDecoder
+from warptape.connectors.scanning.polygon_frames import scan_frames
+from warptape.kernels.addresses import Fields, address_of
+from warptape.kernels.jit import entry_of
+from warptape.service.playback import Playback
+from warptape.service.turn.kernel import (
+    COMPUTED,
+    DECODED,
+    NOT_JOURNALLED,
+    NOT_SCANNED,
+    PLANNED,
+    TURN,
+    take_turn,
+)
+from warptape.stream.pipeline import Pipeline
+
+HOLD_MAX_NS = 4_000_000
+"""How long one run of turns may keep the event loop."""
+WAIT_MAX_NS = 2_000_000
+"""After something rare, frames wait this long for the service to come to rest. A busy feed never lets it."""
+WAIT_AGAIN_AFTER_NS = 50_000_000
+BEHIND_MAX_NS = 100_000_000
+"""With a backlog in the socket for longer, another thread computes, and this one only reads."""
+_NAP_S = 1e-5
+
+
+class Turns:
+    """`is_between_entries` says whether the playback may be moved on, and `on_played` that it has been."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        journal: Journal,
+        follower: Follower,
+        playback: Playback,
+        pipeline: Pipeline,
+        is_between_entries: Callable[[], bool],
+        on_played: Callable[[], None],
+    ) -> None:
+        self._recorder, self._journal, self._follower = recorder, journal, follower
+        self._playback, self._player, self._pipeline = playback, playback.player, pipeline
+        self._is_between_entries, self._on_played = is_between_entries, on_played
+        decoder = self._player.decoder(recorder.vendor)
+        assert isinstance(decoder, PolygonDecoder)
+        self._decoder, self._wire, self._engine = decoder, recorder.wire, pipeline.engine
+        self._direct = self._engine.direct if pipeline.can_publish_now else None
+        if not self._direct:
+            self._wire["spin_ns"] = 0  # it would take the interpreter from the thread that computes
+        self._last_reason = QUIET
+        self._wait_until_ns = self._wait_again_ns = 0
+
+        opening = lines_opening(recorder.vendor)
+        self._texts = [np.frombuffer(text, np.uint8) for text in (opening, *recorder.words_to_heed)]
+        self._words = np.array([(address_of(word), len(word)) for word in self._texts[1:]], np.int64)
+        self._earlier_time_state = self._player.time.state.copy()
+        self._turn = Fields(TURN)
+        self._turn.update(
+            next_frames=entry_of(next_frames),
+            wire=self._wire.address,
+            scan_frames=entry_of(scan_frames),
+            work=decoder.work.address,
+            words=address_of(self._words),
+            word_count=len(self._words),
+            time_state=address_of(self._player.time.state),
+            earlier_time_state=address_of(self._earlier_time_state),
+            opening=address_of(self._texts[0]),
+            opening_bytes=len(opening),
+        )
+        take_turn(self._turn.address)  # compiles now: there is no socket yet
+
+    def should_wait(self) -> bool:
+        now_ns = time.monotonic_ns()
+        if self._is_at_rest() or now_ns < self._wait_again_ns or self._is_behind():
+            self._wait_until_ns = 0
+            return False
+        self._wait_until_ns = self._wait_until_ns or now_ns + WAIT_MAX_NS
+        if now_ns > self._wait_until_ns or not self._recorder.is_steady:
+            self._wait_until_ns, self._wait_again_ns = 0, now_ns + WAIT_AGAIN_AFTER_NS
+            return False
+        if self._is_caught_up():
+            time.sleep(_NAP_S)  # another thread is at work, and needs the interpreter
+        return True
+
+    def may_spin(self) -> bool:
+        return self._pipeline.is_acknowledged and self._is_at_rest()
+
+    def begin(self) -> bool:
+        if not (self._recorder.is_steady and self._is_caught_up() and self._player.is_plain):
+            return False
+        if (events := self._pipeline.room_for_events()) is None:
+            return False
+        try:
+            self._turn["journal"] = self._journal.lend()
+        except OSError:
+            return False
+        turn, overlap, now_ns = self._turn, self._player.overlap, time.monotonic_ns()
+        turn["events"], turn["events_max"] = address_of(events), len(events)
+        turn["recent_events"], turn["recent_count"] = overlap.addresses if overlap else (0, 0)
+        turn["direct"] = turn["entry_bytes"] = turn["frame_count"] = 0
+        if self._direct and self._pipeline.is_idle and not self._is_behind():
+            self._engine.begin_direct()
+            turn["direct"] = self._direct.address
+            self._wire["read_until_ns"] = now_ns + HOLD_MAX_NS * self._pipeline.is_acknowledged
+        self._last_reason = QUIET
+        return True
+
+    def run(self) -> int:
+        turn, wire, direct, publish = self._turn, self._wire, self._direct, self._pipeline.publish_now
+        while (reason := take_turn(turn.address)) == COMPUTED:
+            assert direct
+            times_ns = wire["received_ts"], turn["decoded_ns"], turn["ready_ns"]
+            if not publish(direct.rows(), self._engine.direct_event_count, *times_ns):
+                return self._stop_after(reason)
+        if reason in (PLANNED, DECODED):
+            return self._stop_after(reason)
+        if reason == NOT_SCANNED:
+            self._decoder.tidy()
+        self._last_reason = reason
+        return FRAMES if reason in (NOT_SCANNED, NOT_JOURNALLED) else int(reason)
+
+    def end(self) -> None:
+        turn, reason = self._turn, self._last_reason
+        self._journal.take_back(turn["entry_bytes"], has_failed=reason == NOT_JOURNALLED)
+        if turn["direct"]:
+            self._engine.end_direct(is_planned=reason == PLANNED)
+        if turn["frame_count"]:
+            self._follower.skip_to_end()
+            self._playback.position = self._journal.end
+            self._recorder.count_frames(
+                turn["frame_count"], self._wire.last_frame(), self._wire["received_ts"]
+            )
+            self._on_played()
+        if reason in (PLANNED, DECODED) and turn["event_count"]:
+            self._pipeline.take_events(turn["event_count"])
+
+    def _stop_after(self, reason: int) -> int:
+        """The frames have been dealt with, and the event loop must now have its turn."""
+        self._last_reason = reason
+        return FOR_LIBRARY if self._wire["owed_bytes"] and self._wire.unread() else QUIET
+
+    def _is_caught_up(self) -> bool:
+        return self._playback.position == self._journal.end and self._is_between_entries()
+
+    def _is_at_rest(self) -> bool:
+        return self._is_caught_up() and (not self._direct or self._pipeline.is_idle)
+
+    def _is_behind(self) -> bool:
+        return self._wire["backlog_ns"] > BEHIND_MAX_NS

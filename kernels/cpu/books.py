@@ -1,0 +1,26 @@
+"""Applies a batch's levels to their books, and answers what the features ask of each step's book."""
+
+from warptape.kernels.addresses import bytes_at, floats_at, integers, longs_at, record_of, step_at
+from warptape.kernels.jit import kernel
+from warptape.kernels.primitives.book import answer_queries, apply_level
+from warptape.kernels.primitives.portable import at
+from warptape.kernels.records import OF_LEVEL
+
+BOOKS = integers(
+    "steps", "book_addresses", "no_book", "queries", "query_count", "ports", "port_count", "faults"
+)
+books_at = record_of(BOOKS)
+
+
+@kernel
+def run_books(books_address: int, step_count: int) -> None:
+    books = books_at(books_address, 0)
+    no_book, queries = floats_at(books.no_book), floats_at(books.queries)
+    for index in range(step_count):
+        step = step_at(books.steps, index)
+        book = floats_at(longs_at(books.book_addresses)[step.instrument] or books.no_book)
+        if step.marks & OF_LEVEL:
+            bytes_at(books.faults)[index] = apply_level(book, step)
+        if books.query_count:
+            ports = at(floats_at(books.ports), index * books.port_count)
+            answer_queries(book, no_book, step, queries, books.query_count, ports)
