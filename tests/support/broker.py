@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.protocol.metadata import MetadataRequest_v1
 
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warptape/test-kafka"
 TOOLS = HOME / "tools/bin"
@@ -143,6 +144,10 @@ class Broker(RunningBroker):
                 assert "NodeExists" in text, f"Kafka stopped:\n{text[-3000:]}"
                 self._kafka = self._launch("kafka.Kafka", self._properties)
             time.sleep(0.2)
+        # It says that it has started before the controller has told it of any broker, even itself.
+        while self._properties["broker.id"] not in self._known_brokers():
+            assert time.monotonic() < deadline, f"Kafka did not join its cluster:\n{log.read_text()[-3000:]}"
+            time.sleep(0.05)
 
     def second(self, folder):
         """Another broker of this one's cluster. Leaving it stops their ZooKeeper too."""
@@ -178,6 +183,16 @@ class Broker(RunningBroker):
         command = ["--zookeeper", self._properties["zookeeper.connect"], "--alter", "--entity-type", "users"]
         command += ["--entity-name", name, "--add-config", f"{mechanism}=[password={password}]"]
         subprocess.run(self.java("kafka.admin.ConfigCommand", *command), check=True, capture_output=True)
+
+    def _known_brokers(self):
+        """Asked without asyncio, as `start` may be called within a loop."""
+        request = MetadataRequest_v1([])
+        message = request.build_request_header(correlation_id=0, client_id="test").encode() + request.encode()
+        host, port = self.address.split(":")
+        with socket.create_connection((host, port), START_TIMEOUT_S) as link, link.makefile("rb") as replies:
+            link.sendall(len(message).to_bytes(4) + message)
+            reply = replies.read(int.from_bytes(replies.read(4)))
+        return [node for node, *_ in request.RESPONSE_TYPE.decode(reply[4:]).brokers]
 
     def _launch(self, main_class, properties):
         name = main_class.rpartition(".")[2]
