@@ -55,7 +55,8 @@ class JsonMessages:
 
     def encode(self, rows: Rows) -> Messages:
         keys = self._keys.by_row(rows.instruments, rows.header)
-        return Messages(self._partitioner.by_row(rows), keys, self._encoder.encode(rows))
+        data, starts = self._encoder.encode(rows)
+        return Messages(self._partitioner.by_row(rows), keys, Texts(data.copy(), starts.copy()))
 
 
 class ArrowMessages:

@@ -26,6 +26,7 @@ class Destination(io.RawIOBase):
         self._path = None if target == STANDARD_OUTPUT else Path(target).expanduser()
         self._file: BinaryIO | None = None
         self._pipe, self._room = -1, select.poll()
+        self._unblocked: io.FileIO | None = None
         self.name = target if self._path else "standard output"
 
     def exists(self) -> bool:
@@ -54,18 +55,21 @@ class Destination(io.RawIOBase):
             rest = rest[self._file.write(rest) :]
         return len(whole)
 
-    def is_standard_pipe(self) -> bool:
-        """Whether `write_what_fits` may be called."""
+    def open_standard_pipe(self) -> bool:
+        """Whether this is a pipe on standard output, so that `write_what_fits` may be called."""
         with suppress(OSError):
             if self._path is None and stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
                 self._pipe = sys.stdout.fileno()
                 self._room.register(self._pipe, select.POLLOUT)
+                self._unblocked = _open_unblocked(self._pipe)
                 return True
         return False
 
     def write_what_fits(self, data: memoryview) -> memoryview:
         """Never waits. Gives back the rest, for `write` to wait for, or to fail at."""
         try:
+            if self._unblocked:
+                return data[self._unblocked.write(data) or 0 :]
             while data and self._room.poll(0):
                 data = data[os.write(self._pipe, data[: select.PIPE_BUF]) :]
         except OSError:
@@ -77,6 +81,8 @@ class Destination(io.RawIOBase):
 
     def close(self) -> None:
         super().close()
+        if self._unblocked:
+            self._unblocked.close()
         if self._file and self._path:
             self._file.close()
 
@@ -94,3 +100,15 @@ class Destination(io.RawIOBase):
             return self._path.open("ab" if self._append else "wb", buffering=0)
         # Below Python's buffer, which at exit would wait on a stalled pipe or complain of a closed one.
         return getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
+
+
+def _open_unblocked(pipe: int) -> io.FileIO | None:
+    """The pipe opened anew, where the system allows. Its own flags are shared with other processes."""
+    try:
+        again = io.FileIO(os.open(f"/proc/self/fd/{pipe}", os.O_WRONLY | os.O_NONBLOCK), "w")
+    except OSError:
+        return None
+    if os.get_blocking(again.fileno()):
+        again.close()
+        return None
+    return again

@@ -32,14 +32,11 @@ class Writer(Protocol):
 class JsonLinesWriter:
     def __init__(self, destination: Destination, schema: RowSchema) -> None:
         self._destination = destination
-        self._encoder = JsonEncoder(schema, separator=b"\n")
-        self._encoder.encode(blank_rows(schema))
+        self.encode = JsonEncoder(schema, separator=b"\n").joined
+        self.encode(blank_rows(schema))
 
     def write(self, rows: Rows) -> None:
         self._destination.write(self.encode(rows))
-
-    def encode(self, rows: Rows) -> memoryview:
-        return self._encoder.encode(rows).data.data
 
     def finish(self) -> None:
         self._destination.write(b"")

@@ -39,9 +39,7 @@ class FileSink:
         self._make_writer = make_writer
         self._schema = schema
         self._outbox: Outbox[None] = Outbox(_OUTBOX_BYTES_MAX)
-        self._work: SimpleQueue[Rows | memoryview | None] = (
-            SimpleQueue()
-        )  # bounded by the outbox; None ends it
+        self._work: SimpleQueue[Rows | bytes | None] = SimpleQueue()  # bounded by the outbox; None ends it
         self._lines: JsonLinesWriter | None = None  # if they may be written without the thread
         self._is_open = False
         self._was_sent_to = False
@@ -52,7 +50,7 @@ class FileSink:
         except OSError as error:
             raise self._destination.explain(error) from error
         writer = self._make_writer(self._destination, self._schema)
-        if isinstance(writer, JsonLinesWriter) and self._destination.is_standard_pipe():
+        if isinstance(writer, JsonLinesWriter) and self._destination.open_standard_pipe():
             self._lines = writer
         self._delivered = asyncio.get_running_loop().create_future()
         self._delivered.set_result(None)
@@ -76,7 +74,7 @@ class FileSink:
             rest = self._destination.write_what_fits(self._lines.encode(rows))
             if not rest:
                 return None
-            self._work.put(rest)
+            self._work.put(bytes(rest))  # a copy, as the encoder uses its memory again
         else:
             self._work.put(replace(rows, header=rows.header.copy(), values=rows.values.copy()))
         return self._outbox.put(None, len(rows), rows.header.nbytes + rows.values.nbytes)

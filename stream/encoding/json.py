@@ -4,12 +4,15 @@ orjson prints a whole batch's values as one array, each as the shortest text tha
 and NaN as null. A kernel then deals them out among the keys.
 """
 
+from typing import Any
+
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from warptape.kernels.addresses import Fields, address_of, array_of, integers, longs_at, record_of
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.kernels.records import NO_TIME, Records
 from warptape.stream.encoding.memory import BLOCK_BYTES, copy_bytes, find_either
 from warptape.stream.encoding.texts import InstrumentTexts, Texts
@@ -22,28 +25,66 @@ _PADDING = " " * BLOCK_BYTES  # so that whole blocks may be read at the last val
 # Places in the table of fixed pieces; the columns' keys follow.
 _RECEIVED_TS, _SEQ, _FLAGS, _BAR_START, _NULL, _ENDING, _FIRST_COLUMN = range(7)
 
+# Numba takes longer to accept an array than to write a row, so those that seldom change go by address.
+_DESK = integers(
+    "on_bars", "pieces", "piece_starts", "piece_count", "openings", "opening_starts", "data", "starts"
+)
+_desk_at, _bytes_from = record_of(_DESK), array_of(np.dtype(np.uint8))
+
 
 class JsonEncoder:
-    """Encodes one output's rows, each followed by `separator`. For one thread at a time."""
+    """Encodes one output's rows, each followed by `separator`. For one thread at a time.
+
+    What it gives is overwritten by the next call. Every call must have the same instruments.
+    """
 
     def __init__(self, schema: RowSchema, separator: bytes = b"") -> None:
         header_keys = [_key(name) for name in ("received_ts", "seq", "flags", "bar_start")]
         pieces = [*header_keys, b"null", b"}" + separator, *map(_key, schema.columns)]
         self._pieces = Texts.of(pieces, padding_bytes=BLOCK_BYTES)
-        self._fixed_bytes_max = sum(map(len, pieces)) + 5 * _INTEGER_BYTES_MAX
+        numbers_bytes_max = 5 * _INTEGER_BYTES_MAX + len(schema.columns) * BLOCK_BYTES
+        self._fixed_bytes_max = sum(map(len, pieces)) + numbers_bytes_max
         self._openings = InstrumentTexts(_opening)
-        self._on_bars = schema.on_bars
+        self._instrument_count = self._rows_max = -1
+        self._data, self._starts = np.empty(0, np.uint8), np.empty(0, np.int64)
+        self._desk = Fields(_DESK)
+        self._desk.update(
+            on_bars=schema.on_bars,
+            pieces=address_of(self._pieces.data),
+            piece_starts=address_of(self._pieces.starts),
+            piece_count=len(pieces),
+        )
 
     def encode(self, rows: Rows) -> Texts:
         """One text a row."""
-        numbers = orjson.dumps((rows.values.reshape(-1), _PADDING), option=orjson.OPT_SERIALIZE_NUMPY)
+        size = len(self.joined(rows))
+        return Texts(self._data[:size], self._starts[: len(rows.header) + 1])
+
+    def joined(self, rows: Rows) -> memoryview:
+        """All the rows as one text."""
+        header = rows.header
+        if len(header) > self._rows_max or len(rows.instruments.names) != self._instrument_count:
+            self._prepare(rows)
+        numbers = orjson.dumps((rows.values.ravel(), _PADDING), option=orjson.OPT_SERIALIZE_NUMPY)
+        return self._text[: _write_rows(self._desk.address, header, numbers)]
+
+    def _prepare(self, rows: Rows) -> None:
+        """Take up new instruments, and make room."""
+        self._instrument_count = len(rows.instruments)  # first, as another thread may be adding to them
         openings = self._openings.by_slot(rows.instruments)
-        row_bytes_max = self._fixed_bytes_max + self._openings.longest_bytes
-        data = np.empty(len(numbers) + len(rows) * row_bytes_max + BLOCK_BYTES, np.uint8)
-        starts = np.empty(len(rows) + 1, np.int64)
-        text = np.frombuffer(numbers, np.uint8)
-        size = _write_rows(rows.header, self._on_bars, text, *openings, *self._pieces, data, starts)
-        return Texts(data[:size], starts)
+        if len(rows) > self._rows_max:
+            self._rows_max = max(len(rows), 2 * self._rows_max)
+            self._starts = np.empty(self._rows_max + 1, np.int64)
+        size_max = self._rows_max * (self._fixed_bytes_max + self._openings.longest_bytes) + BLOCK_BYTES
+        if size_max > len(self._data):
+            self._data = np.empty(size_max, np.uint8)
+            self._text = self._data.data
+        self._desk.update(
+            openings=address_of(openings.data),
+            opening_starts=address_of(openings.starts),
+            data=address_of(self._data),
+            starts=address_of(self._starts),
+        )
 
 
 def _key(name: str) -> bytes:
@@ -54,18 +95,14 @@ def _opening(symbol: str, venue: str | None) -> bytes:
     return orjson.dumps({"symbol": symbol, "venue": venue or None})[:-1] + _key("ts")
 
 
-@kernel
-def _write_rows(
-    header: Records,
-    on_bars: bool,
-    numbers: NDArray,
-    openings: NDArray,
-    opening_starts: NDArray,
-    pieces: NDArray,
-    piece_starts: NDArray,
-    data: NDArray,
-    starts: NDArray,
-) -> int:
+@lean_kernel
+def _write_rows(desk_address: int, header: Records, numbers: bytes) -> int:
+    desk = _desk_at(desk_address, 0)
+    # Nothing reads the lengths of these three.
+    openings, pieces = _bytes_from(desk.openings, 0), _bytes_from(desk.pieces, 0)
+    data = _bytes_from(desk.data, 0)
+    opening_starts, piece_starts = longs_at(desk.opening_starts), longs_at(desk.piece_starts)
+    starts, on_bars, piece_count = longs_at(desk.starts), desk.on_bars, desk.piece_count
     at = starts[0] = 0
     number_at = 2  # past "[["
     for row in range(len(header)):
@@ -74,15 +111,15 @@ def _write_rows(
         at = copy_bytes(data, at, openings, start, opening_starts[head.instrument + 1] - start)
         at = _write_integer(data, at, head.ts)
 
-        integers = (head.received_ts, head.seq, np.int64(head.flags), head.bar_start)
+        fields = (head.received_ts, head.seq, np.int64(head.flags), head.bar_start)
         for field in range(_BAR_START + on_bars):
             at = _write_piece(data, at, pieces, piece_starts, field)
-            if integers[field] == NO_TIME and (field == _RECEIVED_TS or field == _BAR_START):  # noqa: SIM109
+            if fields[field] == NO_TIME and (field == _RECEIVED_TS or field == _BAR_START):  # noqa: SIM109
                 at = _write_piece(data, at, pieces, piece_starts, np.int64(_NULL))
             else:
-                at = _write_integer(data, at, integers[field])
+                at = _write_integer(data, at, fields[field])
 
-        for key in range(_FIRST_COLUMN, len(piece_starts) - 1):
+        for key in range(_FIRST_COLUMN, piece_count):
             at = _write_piece(data, at, pieces, piece_starts, key)
             length = find_either(numbers, number_at, _COMMA, _BRACKET)
             copy_bytes(data, at, numbers, number_at, BLOCK_BYTES)
@@ -93,7 +130,7 @@ def _write_rows(
 
 
 @subroutine
-def _write_piece(data: NDArray, at: int, pieces: NDArray, starts: NDArray, piece: int) -> int:
+def _write_piece(data: NDArray, at: int, pieces: NDArray, starts: Any, piece: int) -> int:
     start = starts[piece]
     length = starts[piece + 1] - start
     if length > BLOCK_BYTES:
@@ -110,7 +147,12 @@ def _write_integer(data: NDArray, at: int, value: int) -> int:
     while power <= rest and end - at < 19:
         end += 1
         power *= ten
-    for place in range(end - 1, at - 1, -1):
-        data[np.uint64(place)] = rest % ten + np.uint64(_ZERO)
-        rest //= ten
+    place = end
+    while rest >= ten:  # two digits at a time, as each division waits for the last
+        rest, pair = divmod(rest, ten * ten)
+        place -= 2
+        data[np.uint64(place)] = pair // ten + np.uint64(_ZERO)
+        data[np.uint64(place + 1)] = pair % ten + np.uint64(_ZERO)
+    if place > at:
+        data[np.uint64(at)] = rest + np.uint64(_ZERO)
     return end

@@ -3,13 +3,14 @@ import csv
 import json
 import os
 import sys
+from itertools import islice
 
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
 from support.rows import as_dicts, batches_of, make_rows, make_schema
-from warptape.connectors.sinks import formats, open_file_sink
+from warptape.connectors.sinks import destination, formats, open_file_sink
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ROW
 from warptape.stream.encoding.arrow import arrow_schema
@@ -40,9 +41,11 @@ def read(path, schema):
     return table.to_pylist()
 
 
-@pytest.fixture
-def stdout_pipe(monkeypatch):
+@pytest.fixture(params=["opened anew", "polled"])
+def stdout_pipe(monkeypatch, request):
     """Call it to make standard output a pipe; it gives the reading end."""
+    if request.param == "polled":
+        monkeypatch.setattr(destination, "_open_unblocked", lambda _: None)
     reading, writing = os.pipe()
     with os.fdopen(writing, "w") as stdout, os.fdopen(reading, "rb") as reader:
         yield lambda: (monkeypatch.setattr(sys, "stdout", stdout), reader)[1]
@@ -120,6 +123,39 @@ def test_a_closed_pipe_is_explained(stdout_pipe):
     stdout_pipe().close()
     with pytest.raises(WarptapeError, match="standard output: its reader has closed the pipe"):
         write("-", make_schema(), [make_rows(10)])
+
+
+def test_a_pipe_that_is_closed_later_is_explained(stdout_pipe):
+    reader, rows = stdout_pipe(), make_rows(10)
+
+    def batches():
+        yield rows
+        reader.close()
+        yield rows
+
+    with pytest.raises(WarptapeError, match="standard output: its reader has closed the pipe"):
+        write("-", rows.schema, batches())
+
+
+def test_lines_leave_at_once_until_the_pipe_is_full_and_none_is_lost_or_cut(stdout_pipe):
+    reader, rows = stdout_pipe(), make_rows(3000)
+
+    async def run():
+        sink = open_file_sink("-", rows.schema)
+        await sink.start()
+        *early, last = batches_of(rows, 50)
+        waits = [sink.send_now(batch) for batch in early]
+        assert waits[0] is None
+        assert not sink.is_ready
+        assert os.get_blocking(sys.stdout.fileno())
+        lines = asyncio.get_running_loop().run_in_executor(None, list, islice(reader, len(rows)))
+        await waits[-1]
+        assert sink.is_ready
+        sink.send_now(last)
+        assert await sink.close(60) == 0
+        return await lines
+
+    assert [json.loads(line) for line in asyncio.run(run())] == as_dicts(rows)
 
 
 def test_closing_gives_up_on_a_stalled_reader_and_counts_the_rows(stdout_pipe):

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from support.rows import as_dicts, make_rows, make_schema
+from support.rows import as_dicts, batches_of, make_rows, make_schema
 from warptape.stream.encoding.json import JsonEncoder
 
 
@@ -55,3 +55,12 @@ def test_integers_of_every_length_are_exact():
     rows = make_rows(len(numbers))
     rows.header["seq"] = numbers
     assert [json.loads(text)["seq"] for text in encoded(rows)] == numbers
+
+
+def test_one_encoder_follows_larger_batches_and_longer_names():
+    rows = make_rows(600, names=[("A", None)])
+    encoder = JsonEncoder(rows.schema, b"\n")
+    for size in (1, 7, 2, 600, 3, 600):
+        rows.header["instrument"] = rows.instruments.slot("\n" * len(rows.instruments) * 10, "venue")
+        batch = next(batches_of(rows, size))
+        assert [json.loads(line) for line in bytes(encoder.joined(batch)).splitlines()] == as_dicts(batch)
