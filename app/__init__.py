@@ -10,14 +10,26 @@ if TYPE_CHECKING:
     from warptape.api import FeatureStream, replay
     from warptape.api.research import backtest, dataset, promote, sweep
     from warptape.connectors.kafka import Consumer
+    from warptape.connectors.shared_memory.reader import RingReader
     from warptape.kernels.errors import WarptapeError
 
-__all__ = ["Consumer", "FeatureStream", "WarptapeError", "backtest", "dataset", "promote", "replay", "sweep"]
+__all__ = [
+    "Consumer",
+    "FeatureStream",
+    "RingReader",
+    "WarptapeError",
+    "backtest",
+    "dataset",
+    "promote",
+    "replay",
+    "sweep",
+]
 
 # Loaded on first use, so that the command line starts without Numba and Arrow.
 _MODULES = {
     "Consumer": "connectors.kafka",
     "FeatureStream": "api",
+    "RingReader": "connectors.shared_memory.reader",
     "WarptapeError": "kernels.errors",
     "replay": "api",
     **dict.fromkeys(("backtest", "dataset", "promote", "sweep"), "api.research"),

@@ -1,7 +1,6 @@
 """A state folder's rows, as a table."""
 
 import asyncio
-from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -31,9 +30,8 @@ class _Collector(NullSink):
     def __init__(self) -> None:
         self.batches: list[pa.RecordBatch] = []
 
-    async def send(self, rows: Rows) -> Awaitable[None]:
+    def send_now(self, rows: Rows) -> None:
         self.batches.append(to_arrow(rows))
-        return await super().send(rows)
 
 
 async def _collect(folder: Path, settings: Settings, output: str | None) -> tuple[pa.Table, dict[str, Any]]:

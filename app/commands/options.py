@@ -47,7 +47,12 @@ FORMAT_OPTION = option(
     "format", Literal["json", "arrow"], None, "The form of Kafka messages. [default: json]"
 )
 OUTPUT_OPTIONS = (
-    option("out", str, "PATH", "A .parquet, .csv or .jsonl file, - for JSON lines on stdout, or none."),
+    option(
+        "out",
+        str,
+        "PATH",
+        "A .parquet, .csv or .jsonl file, - for JSON lines on stdout, shm://NAME for shared memory, or none.",
+    ),
     option("kafka", str, "HOST:PORT", "Publish rows to this broker."),
     option("topic", str, "NAME", "The Kafka topic. [default: warptape.features]"),
     FORMAT_OPTION,

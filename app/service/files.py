@@ -11,7 +11,7 @@ from pathlib import Path
 from warptape.connectors.sinks import EarlierFiles, open_file_sink
 from warptape.kernels.features.schema import RowSchema
 from warptape.settings import Settings
-from warptape.settings.outputs import NO_FILE, STDOUT
+from warptape.settings.outputs import is_path
 from warptape.stream.checkpoint import put_on_disk
 from warptape.stream.edges import Sink
 from warptape.stream.rows import Rows
@@ -27,7 +27,7 @@ class OutputFiles:
 
     def __init__(self, settings: Settings) -> None:
         targets = (output.out for output in settings.all_outputs().values())
-        paths = (Path(target) for target in targets if target not in (STDOUT, NO_FILE))
+        paths = (Path(target) for target in targets if is_path(target))
         self.paths = [path.resolve() for path in paths if path.is_file() or not path.exists()]  # not pipes
         self._parts: list[_ParquetParts] = []
 

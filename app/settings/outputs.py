@@ -1,10 +1,13 @@
 """`[features]`, `[models.NAME]` and `[outputs.NAME]`: what rows hold, and where they go."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationInfo, field_validator
 
+from warptape.connectors.shared_memory.address import Address, is_shared_memory, of_output
 from warptape.connectors.symbols import canonical_symbol
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec, OutputSpec, Trigger
 from warptape.settings.values import BarLengthNs, DurationNs, FilePath, Names, Section, locate
 
@@ -16,8 +19,26 @@ OutputName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 Topic = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 
 
+def is_path(target: str) -> bool:
+    return target not in (STDOUT, NO_FILE) and not is_shared_memory(target)
+
+
+def with_output_name(target: str, name: str) -> str:
+    """Where one of several outputs goes, if it takes its `out` from the top."""
+    if is_path(target):
+        return str(Path(target).with_suffix(f".{name}{Path(target).suffix}"))
+    return of_output(target, name) if is_shared_memory(target) else target
+
+
 def _locate_file(target: Any) -> str:
-    return str(target if target in (STDOUT, NO_FILE) else locate(target))
+    if not isinstance(target, str) or is_path(target):
+        return str(locate(target))
+    if is_shared_memory(target):
+        try:
+            Address.parse(target)
+        except WarptapeError as error:
+            raise ValueError(str(error)) from None
+    return str(target)
 
 
 class ModelSection(Section):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ByteSize, Field, PrivateAttr
@@ -18,12 +17,12 @@ from warptape.settings.feed import FeedSection
 from warptape.settings.kafka import KafkaSection
 from warptape.settings.outputs import (
     MAIN_OUTPUT,
-    NO_FILE,
     SHARED_KEYS,
     STDOUT,
     OutputName,
     OutputSection,
     Topic,
+    with_output_name,
 )
 from warptape.settings.state import StateSection
 from warptape.settings.values import DurationNs, FilePath, Section, host_and_port
@@ -117,8 +116,8 @@ class Settings(OutputSection):
                 defaults["topic"] = f"warptape.{name}"
             elif not is_alone:
                 defaults["topic"] = f"{self.topic}.{name}"
-            if not is_alone and self.out not in (STDOUT, NO_FILE):
-                defaults["out"] = str(Path(self.out).with_suffix(f".{name}{Path(self.out).suffix}"))
+            if not is_alone:
+                defaults["out"] = with_output_name(self.out, name)
             missing = SHARED_KEYS - output.model_fields_set
             outputs[name] = output.model_copy(update={key: defaults[key] for key in missing})
         return outputs

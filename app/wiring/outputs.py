@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from warptape.connectors.shared_memory.address import Address, is_shared_memory
 from warptape.connectors.sinks import open_file_sink
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.schema import RowSchema
@@ -17,12 +18,16 @@ def open_sinks(
     epoch: str,
     open_file: Callable[[str, RowSchema], Sink] = open_file_sink,
 ) -> dict[str, list[Sink]]:
-    """Each output's file and Kafka topic, by output name, for a `Pipeline` to start."""
+    """Each output's file or ring, and its Kafka topic, by output name, for a `Pipeline` to start."""
     outputs = settings.all_outputs()
     sinks: dict[str, list[Sink]] = {schema.name: [] for schema in schemas}
     for schema in schemas:
         output = outputs[schema.name]
-        if output.out != NO_FILE:
+        if is_shared_memory(output.out):
+            from warptape.connectors.shared_memory.sink import SharedMemorySink
+
+            sinks[schema.name].append(SharedMemorySink(Address.parse(output.out), schema, epoch))
+        elif output.out != NO_FILE:
             sinks[schema.name].append(open_file(output.out, schema))
         if settings.kafka.address:
             from warptape.connectors.kafka import KafkaSink
@@ -49,7 +54,8 @@ def check_destinations(settings: Settings, inputs: Sequence[Path] = ()) -> None:
             )
     users = {_identity(path): "an input" for given in inputs for path in (given, *given.rglob("*"))}
     for user, target in targets:
-        identity = STDOUT if target == STDOUT else _identity(Path(target))
+        path = Address.parse(target).path if is_shared_memory(target) else Path(target)
+        identity = STDOUT if target == STDOUT else _identity(path)
         if users.setdefault(identity, user) != user:
             name = "stdout" if target == STDOUT else target
             raise WarptapeError(f"{name} is both {users[identity]} and {user}: give each its own file")

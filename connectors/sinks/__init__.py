@@ -35,10 +35,16 @@ def open_file_sink(
 class NullSink:
     """Discards rows."""
 
+    is_ready = True
+
     async def start(self) -> None:
         pass
 
+    def send_now(self, rows: Rows) -> None:
+        pass
+
     async def send(self, rows: Rows) -> Awaitable[None]:
+        self.send_now(rows)
         acknowledged = asyncio.get_running_loop().create_future()
         acknowledged.set_result(None)
         return acknowledged
