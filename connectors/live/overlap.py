@@ -24,7 +24,7 @@ _RAW = np.dtype((np.void, EVENT.itemsize))  # copies much faster than fields do
 class Overlap:
     def __init__(self) -> None:
         self._recent = np.zeros(RECENT_EVENTS, _RAW)
-        self._count = np.zeros(1, np.int64)
+        self._count = np.array([0, RECENT_EVENTS], np.int64)  # events so far, and how many fit
         self.addresses = address_of(self._recent), address_of(self._count)
         """The first arguments of `remember_events`."""
         self._early = np.empty(0, EVENT)  # back-filled events that the stream may yet send
@@ -91,8 +91,8 @@ class Overlap:
 def remember_events(recent: int, count_address: int, events: int, event_count: int) -> None:
     count = longs_at(count_address)
     while event_count:
-        start = count[0] % RECENT_EVENTS
-        fitting = min(event_count, RECENT_EVENTS - start)
+        start = count[0] % count[1]
+        fitting = min(event_count, count[1] - start)
         copy(recent + start * _EVENT_BYTES, events, fitting * _EVENT_BYTES)
         events, event_count = events + fitting * _EVENT_BYTES, event_count - fitting
         count[0] += fitting
