@@ -21,6 +21,7 @@ from warptape.connectors.live.segments import (
     DamagedJournal,
     SegmentReader,
     SegmentWriter,
+    is_compressed,
     segment_path,
     segment_starts,
 )
@@ -149,7 +150,8 @@ class Journal:
         try:
             self.sync()
             self._lock_file.truncate(0)
-            self._seal()
+            if not self.is_temporary:
+                self._seal()
         finally:
             self._lock_file.close()
         if self.is_temporary:
@@ -173,15 +175,29 @@ class Journal:
 
     def _find_end(self) -> None:
         starts = self._starts
-        # A power cut may keep a new file and lose the end of the one before, which it cannot follow.
-        if self.may_have_lost_entries and len(starts) > 1 and self._scan(starts[-2])[0] < starts[-1]:
-            stranded = segment_path(self.folder, starts.pop())
-            stranded.rename(stranded.with_suffix(".stranded"))
+        if self.may_have_lost_entries:
+            self._set_aside_after_hole()
         for start in reversed(starts):
             end, self.earlier_frames = self._scan(start)
             self.end = max(self.end, end)
             if self.earlier_frames:
                 return
+
+    def _set_aside_after_hole(self) -> None:
+        """A power cut may keep newer files and lose the end of an older one, which they cannot follow.
+
+        A busy feed fills several files between two syncs. A sealed file had reached the disk whole.
+        """
+        starts = self._starts
+        kept_count = len(starts)
+        for index in reversed(range(len(starts) - 1)):
+            if self._scan(starts[index])[0] < starts[index + 1]:
+                kept_count = index + 1
+            if is_compressed(segment_path(self.folder, starts[index])):
+                break
+        while len(starts) > kept_count:
+            stranded = segment_path(self.folder, starts.pop())
+            stranded.rename(stranded.with_suffix(".stranded"))
 
     def _scan(self, start: int) -> tuple[int, list[Frames]]:
         """Where a file's good entries end, and its last few frames."""
@@ -224,7 +240,9 @@ class Journal:
             writer.file.close()
 
     def _keep_syncing(self) -> None:
-        while not self._closing.wait(SYNC_SECONDS):
+        began = time.monotonic()
+        while not self._closing.wait(max(0, began + SYNC_SECONDS - time.monotonic())):
+            began = time.monotonic()  # so that sealing does not put the next sync off
             try:
                 self.sync()
             except OSError as error:

@@ -66,7 +66,7 @@ class SegmentWriter:
 def write_sealed(path: Path, target: Path) -> bool:
     """Put a finished file's sealed form on the disk, with the same age. False if it needs none."""
     with path.open("rb") as plain:
-        if plain.read(len(_VERSION_LINE)) != _VERSION_LINE or _is_compressed(plain):
+        if plain.read(len(_VERSION_LINE)) != _VERSION_LINE or _has_zstd_next(plain):
             return False
         with target.open("wb") as sealed:
             sealed.write(_VERSION_LINE)
@@ -77,7 +77,13 @@ def write_sealed(path: Path, target: Path) -> bool:
     return True
 
 
-def _is_compressed(file: io.BufferedReader) -> bool:
+def is_compressed(path: Path) -> bool:
+    """Whether the file is sealed, or of version 1."""
+    with path.open("rb") as file:
+        return file.read(len(_VERSION_LINE)) == _VERSION_1_LINE or _has_zstd_next(file)
+
+
+def _has_zstd_next(file: io.BufferedReader) -> bool:
     """As a block's length, zstd's first bytes would be 4 GB."""
     return file.peek(len(zstandard.FRAME_HEADER)).startswith(zstandard.FRAME_HEADER)
 
@@ -133,7 +139,7 @@ class SegmentReader:
         if line == _VERSION_1_LINE:
             self._version_1_stream = zstandard.ZstdDecompressor().decompressobj()
         elif line == _VERSION_LINE:
-            if _is_compressed(self._file):
+            if _has_zstd_next(self._file):
                 self._blocks = io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(self._file))
         elif re.fullmatch(_MAGIC + rb"(\d\n|\d\d)", line):
             raise WarptapeError(f"{self.path}: this journal is from a newer version of warptape")

@@ -9,6 +9,7 @@ import shutil
 from functools import partial
 
 import pytest
+from websockets.frames import Frame, Opcode
 
 from support.lockstep import Lockstep
 from support.models import lstm_model
@@ -18,6 +19,7 @@ from support.service import distinct
 from warptape.connectors.live.entries import Frames, Started
 from warptape.connectors.live.feed import FeedStatus
 from warptape.connectors.live.journal import Journal
+from warptape.connectors.live.wire import FRAMES, QUIET, Wire
 from warptape.monitor import Monitor
 from warptape.service import live
 from warptape.service.checkpoints import NEWEST_KEPT, OLDER_KEPT, Checkpoints
@@ -42,6 +44,9 @@ class World:
         self.is_broker_up = True
         monkeypatch.setattr(live, "Recorder", partial(FakeRecorder, self))
         monkeypatch.setattr(live, "Journal", partial(Journal, segment_bytes=1500, tail_bytes=3000))
+        monkeypatch.setattr(
+            "warptape.connectors.live.journal.SYNC_SECONDS", 1e6
+        )  # the seed says when to seal
         monkeypatch.setattr(live, "DIRECT_EVENTS_MAX", self.draw.choice([0, 2, 256]))
         monkeypatch.setattr(live, "tune_interpreter", lambda: None)
         monkeypatch.setattr(
@@ -96,19 +101,40 @@ class World:
 
 
 class FakeRecorder:
-    vendor = "polygon"
+    """Offers most frames to the compiled turn, as a socket does."""
+
+    vendor, words_to_heed, is_steady = "polygon", (b"status",), True
 
     def __init__(self, world, settings, journal, *_):
         self.world, self.record, self.status = world, journal.append, FeedStatus()
+        self.wire, self.seal = Wire(0), journal._seal
 
-    async def run(self):
+    def count_frames(self, *_):
+        pass
+
+    async def run(self, turns):
         world = self.world
         self.record(Started(T0_MS * MS, False))
         while True:
             await asyncio.sleep(world.draw.random())
             first, world.trades = world.trades + 1, world.trades + world.draw.randint(1, 4)
             trades = [trade(n, SYMBOLS[n % 3], s=n) for n in range(first, world.trades + 1)]
-            self.record(Frames("polygon", [trades[-1]["t"] * MS], [frame(*trades)]))
+            self.receive(frame(*trades), trades[-1]["t"] * MS, turns if world.draw.random() < 0.8 else None)
+            if world.draw.random() < 0.5:
+                self.seal()
+
+    def receive(self, text, received_ts, turns):
+        wire, data = self.wire, Frame(Opcode.TEXT, text).serialize(mask=False)
+        wire.room()[: len(data)] = data
+        wire.update(end=len(data), received_ts=received_ts)
+        if turns and turns.begin():
+            reason = turns.run()
+            turns.end()
+        else:
+            reason = wire.next()
+        if reason != QUIET:
+            assert reason == FRAMES
+            self.record(Frames("polygon", [received_ts], wire.frames()))
 
 
 class FakeSink:

@@ -1,21 +1,28 @@
 import errno
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
+from contextlib import closing
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import zstandard
 
+from support import upgrade
+from support.disk import files_limited_to
 from support.scripted import frame, trade
+from support.service import wait_until
 from warptape.connectors.live import entries
 from warptape.connectors.live.entries import Frames, Tick
 from warptape.connectors.live.feed import FeedStatus
 from warptape.connectors.live.journal import Journal
 from warptape.connectors.live.reader import JournalReader, is_state_folder
 from warptape.connectors.live.scribe import Scribe
+from warptape.connectors.live.segments import is_compressed
 from warptape.kernels.errors import WarptapeError
 from warptape.stream.rejects import Rejects
 
@@ -45,6 +52,12 @@ def write(folder, written, **options):
     return ends
 
 
+def write_unsealed(folder, written, **options):
+    """As when the host goes down before the files have reached the disk."""
+    with mock.patch.object(Journal, "_seal"):
+        write(folder, written, **options)
+
+
 def read(folder, position=None):
     reader = JournalReader(folder, position)
     try:
@@ -55,6 +68,10 @@ def read(folder, position=None):
 
 def ticks(count, start=0):
     return [Tick(number) for number in range(start, start + count)]
+
+
+def frames_of(recorded):
+    return [one for entry in recorded for one in entry.frames]
 
 
 def files(folder):
@@ -70,7 +87,7 @@ def test_every_kind_of_entry_comes_back_as_it_was_written(tmp_path):
 
 
 def test_reading_starts_at_any_stored_position_across_files_and_runs(tmp_path):
-    ends = write(tmp_path, ticks(30), segment_bytes=200) + write(tmp_path, ticks(30, 30), segment_bytes=200)
+    ends = write(tmp_path, ticks(30), segment_bytes=80) + write(tmp_path, ticks(30, 30), segment_bytes=80)
     assert len(files(tmp_path)) > 5
     for count, position in enumerate(ends, 1):
         assert read(tmp_path, position) == ticks(60 - count, count)
@@ -161,7 +178,7 @@ def test_a_writer_goes_on_from_damage_and_asks_for_a_new_epoch(tmp_path):
 
 
 def test_a_missing_file_in_the_middle_is_an_error(tmp_path):
-    write(tmp_path, ticks(40), segment_bytes=200)
+    write(tmp_path, ticks(40), segment_bytes=80)
     files(tmp_path)[2].unlink()
     with pytest.raises(WarptapeError, match="entries are missing"):
         read(tmp_path)
@@ -212,7 +229,7 @@ def test_a_killed_process_loses_nothing_but_a_host_that_went_down_may_have(tmp_p
 
 def test_after_a_power_cut_the_journal_goes_on_from_the_first_hole(tmp_path):
     write(tmp_path, ticks(3))
-    write(tmp_path, ticks(3, 3))
+    write_unsealed(tmp_path, ticks(3, 3))
     files(tmp_path)[0].write_bytes(files(tmp_path)[0].read_bytes()[:-1])
     (tmp_path / "journal/lock").write_text("an earlier boot")
     write(tmp_path, [Tick(99)])
@@ -299,3 +316,97 @@ def test_disk_faults_that_take_turns_are_logged_once_in_each_outage(tmp_path, mo
         scribe.write(Tick(0))
         assert [caplog.text.count(words) for words in ("No space", "Input/output", "again")] == [outage] * 3
     journal.close()
+
+
+def test_a_disk_that_fills_while_a_file_is_sealed_keeps_the_file_and_no_part_of_its_copy(tmp_path, caplog):
+    written = [Frames("polygon", [1], [random.Random(seed).randbytes(100_000)]) for seed in range(9)]
+    write(tmp_path, written)
+    whole = files(tmp_path)[0].read_bytes()
+    with files_limited_to(300_000):
+        write(tmp_path, ticks(1))
+    assert "cannot compress the journal" in caplog.text and "File too large" in caplog.text
+    assert files(tmp_path)[0].read_bytes() == whole and not (tmp_path / "journal/sealing").exists()
+    write(tmp_path, [])
+    assert is_compressed(files(tmp_path)[0])
+    assert frames_of(read(tmp_path)[:-1]) == frames_of(written)
+
+
+def test_a_kill_at_any_step_of_sealing_loses_nothing(tmp_path):
+    """A copy of the folder, taken between any two calls, is what a kill there would leave."""
+    write(tmp_path / "state", ticks(300))
+    with files(tmp_path / "state")[0].open("ab") as file:
+        file.write(b"\x10\0\0")  # a torn tail
+    journal = Journal(tmp_path / "state")
+    journal._closing.set()  # sealing is left to `close`, on this thread
+    journal.append(Tick(300))
+    left = {}
+
+    def copy_folder(*_):
+        contents = {path.name: path.read_bytes() for path in journal.folder.iterdir()}
+        left[repr(sorted(contents.items()))] = contents
+
+    sys.setprofile(copy_folder)
+    try:
+        journal.close()
+    finally:
+        sys.setprofile(None)
+    assert len({contents.get("sealing") for contents in left.values()}) >= 3
+    for number, contents in enumerate(left.values()):
+        (folder := tmp_path / str(number) / "journal").mkdir(parents=True)
+        for name, data in contents.items():
+            (folder / name).write_bytes(data)
+        assert read(folder.parent) == ticks(301)
+        write(folder.parent, ticks(1, 301))
+        assert read(folder.parent) == ticks(302) and not (folder / "sealing").exists()
+        assert [is_compressed(path) for path in files(folder.parent)] == [True, True, False]
+
+
+def test_readers_keep_their_places_while_files_are_sealed_under_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("warptape.connectors.live.journal.SYNC_SECONDS", 0.005)
+    journal, chance = Journal(tmp_path, segment_bytes=20_000, tail_bytes=100), random.Random(0)
+    journal.append(Tick(-1))
+    seen = {journal.follow(journal.end): [], JournalReader(tmp_path, journal.end): []}
+    for start in range(0, 24_000, 2000):
+        for entry in ticks(2000, start):
+            journal.append(entry)
+        for reader, given in seen.items():
+            given += filter(None, (reader.read() for _ in range(chance.randrange(3000))))
+        wait_until(lambda: all(map(is_compressed, files(tmp_path)[:-1])))
+    for reader, given in seen.items():
+        assert [*given, *iter(reader.read, None)] == ticks(24_000)
+        reader.close()
+    journal.close()
+
+
+def test_the_size_limit_counts_bytes_on_the_disk_and_sealing_makes_no_file_younger(tmp_path):
+    ends = [write(tmp_path, [Tick(number)] * 5000)[-1] for number in range(4)]
+    os.utime(files(tmp_path)[-1], (0, time.time() - 7200))
+    write(tmp_path, ticks(1))
+    sizes = [path.stat().st_size for path in files(tmp_path)]
+    assert sum(sizes) < ends[0] / 10
+    with closing(Journal(tmp_path)) as journal:
+        assert [journal.retention_start(sum(sizes) - less, 10**6) for less in (0, 1)] == [0, ends[0]]
+        assert journal.retention_start(10**9, 3600) == ends[-1]
+
+
+def test_a_power_cut_may_leave_its_hole_in_any_file_that_was_not_yet_sealed(tmp_path):
+    write(tmp_path, ticks(3))
+    write(tmp_path, ticks(3, 3))
+    write_unsealed(tmp_path, ticks(9, 6), segment_bytes=30)
+    files(tmp_path)[1].write_bytes(files(tmp_path)[1].read_bytes()[:-1])
+    (tmp_path / "journal/lock").write_text("an earlier boot")
+    write(tmp_path, [Tick(99)])
+    assert read(tmp_path) == [*ticks(5), Tick(99)]
+    assert len(list(tmp_path.glob("journal/*.stranded"))) == 3
+
+
+def test_a_journal_of_version_1_opens_whole_goes_on_and_is_left_as_it_is(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[2] / "app/service/version_1/folder.tar.xz", tmp_path)
+    state = tmp_path / "state"
+    old_files, old_entries = {path: path.read_bytes() for path in files(state)}, read(state)
+    assert all(data.startswith(b"warptape journal 1\n") for data in old_files.values())
+    recorded = frames_of(entry for entry in old_entries if type(entry) is Frames)
+    assert recorded == list(upgrade.frames(0, upgrade.RUNS_S[-1][1]))
+    ends = write(state, ticks(30), segment_bytes=200)
+    assert read(state) == old_entries + ticks(30) and read(state, ends[0]) == ticks(29, 1)
+    assert {path: path.read_bytes() for path in old_files} == old_files
