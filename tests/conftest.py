@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["support.broker"]
+pytest_plugins = ["support.broker", "support.network"]
 
 SHARED = Path(os.environ.get("TEST_SHARED_FOLDER", Path(__file__).parents[2] / "shared"))
 

@@ -5,7 +5,8 @@
 The recorder makes every decision that depends on timing, and writes it down. The player only
 obeys what is written, so a live run, a catch-up from disk and a replay give the same records.
 
-recorder   link (feed_socket, conversation), sampler, mender (fetching), scribe
-journal    entries, segments, reader
+recorder   link, sampler, mender (fetching), scribe
+link       conversation, feed_socket (proxies, tls, wire)
+journal    entries, segments, sealing, reader
 player     timekeeper, overlap
 """

@@ -8,21 +8,20 @@ import asyncio
 import logging
 import os
 import socket
-import ssl
 import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
-from websockets.asyncio.client import connect_http_proxy, connect_socks_proxy
 from websockets.client import ClientProtocol
 from websockets.frames import DATA_OPCODES, CloseCode, Frame
 from websockets.http11 import USER_AGENT
 from websockets.protocol import State
-from websockets.proxy import get_proxy, parse_proxy
-from websockets.uri import WebSocketURI, parse_uri
+from websockets.uri import parse_uri
 
+from warptape.connectors.live.proxies import connect
+from warptape.connectors.live.tls import TlsSession
 from warptape.connectors.live.wire import (
     CLOSED,
     ENCRYPTED,
@@ -73,22 +72,21 @@ class FeedSocket(asyncio.Protocol):
         """Gives the reason, or raises what a callback raised."""
         self._transport: asyncio.Transport | None = None
         self._socket: socket.socket | None = None
-        self._tls: ssl.SSLObject | None = None
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls: TlsSession | None = None
+        self._write_error: Exception | None = None
         self._is_greeted = self._is_spinning = False
-        self._fragments: list[bytes] = []
+        self._fragments = bytearray()
 
     async def open(self) -> None:
         """Call `abort` afterwards, whatever this raises."""
-        if self._uri.secure:
-            context = ssl.create_default_context()
-            self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=self._uri.host)
-        transport = self._transport = await _connect(self._uri)
+        self._tls = TlsSession(self._uri.host) if self._uri.secure else None
+        transport = self._transport = await connect(self._uri)
         transport.set_protocol(self)
         if not transport.get_extra_info("ssl_object"):  # an https:// proxy's session is the transport's
             transport.pause_reading()
             self._socket = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
-            self._socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+            with suppress(OSError):  # some sandboxes have no receive times
+                self._socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
             self._loop.add_reader(self._socket.fileno(), self._on_readable)
         self._wire.reset(self._socket.fileno() if self._socket else NO_SOCKET, self._tls is not None)
         self._wire["owed_bytes"] = sys.maxsize
@@ -118,18 +116,16 @@ class FeedSocket(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         """Bytes that the transport has read, and not the wire."""
-        self._wire["received_ts"] = time.time_ns()
         for start in range(0, len(data), READ_BYTES_MAX):
-            self._serve(data[start : start + READ_BYTES_MAX])
+            if not self.closed.done():
+                self._wire["received_ts"] = time.time_ns()
+                self._serve(data[start : start + READ_BYTES_MAX])
 
-    def connection_lost(self, error: Exception | None) -> None:
-        while self._socket and not self.closed.done():  # a write has failed, but the last words may be unread
-            received_ts = self._wire["received_ts"]
-            self._wire["must_read"] = True
-            self._serve()
-            if self._wire["received_ts"] == received_ts:
-                break
-        self._finish(error)
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._socket:  # a write has failed, but the last words may be unread, and reading finds the end
+            self._write_error = exc
+        else:
+            self._finish(exc)
 
     def _on_readable(self) -> None:
         if not (self._turns and self._turns.should_wait()):
@@ -153,8 +149,8 @@ class FeedSocket(asyncio.Protocol):
             while reason != QUIET and not self.closed.done():
                 self._act_on(reason)
                 reason = self._wire.next()
-        except ssl.SSLError as error:
-            self._finish(error)
+            if self._tls and self._tls.has_ended:  # the server may wait for us before it closes the socket
+                self._finish(self._tls.error)
         except Exception as error:  # the event loop would only log it
             if not self.closed.done():
                 self.closed.set_exception(error)
@@ -180,7 +176,8 @@ class FeedSocket(asyncio.Protocol):
         elif reason == ENCRYPTED:
             self._decrypt(wire.encrypted())
         elif reason == CLOSED:
-            self._finish(OSError(wire["error"], os.strerror(wire["error"])) if wire["error"] else None)
+            code = wire["error"]
+            self._finish(OSError(code, os.strerror(code)) if code else self._write_error)
 
     def _take(self, data: bytes) -> None:
         if self._tls:
@@ -189,23 +186,17 @@ class FeedSocket(asyncio.Protocol):
         self._wire["end"] += len(data)
 
     def _decrypt(self, data: bytes | memoryview) -> None:
-        assert self._tls
-        self._incoming.write(data)
-        if not self._is_greeted:
+        tls, wire = self._tls, self._wire
+        assert tls
+        wire["end"] += tls.decrypt(data, wire.room())
+        if tls.has_ended:
+            wire["socket"] = NO_SOCKET
+        elif tls.has_output or not self._is_greeted:
             self._greet()
-        try:
-            while self._incoming.pending and (size := self._tls.read(READ_BYTES_MAX, self._wire.room())):  # type: ignore[arg-type]
-                self._wire["end"] += size
-        except (ssl.SSLWantReadError, ssl.SSLZeroReturnError):
-            pass
-        if self._outgoing.pending:
-            self._flush()
 
     def _greet(self) -> None:
-        """Go on with the TLS handshake, and once it is over begin the websocket's."""
-        with suppress(ssl.SSLWantReadError):
-            if self._tls:
-                self._tls.do_handshake()
+        """Send what TLS has to say, and once its handshake is over begin the websocket's."""
+        if not self._is_greeted and (not self._tls or self._tls.is_open):
             request, self._is_greeted = self._protocol.connect(), True
             request.headers["User-Agent"] = USER_AGENT
             self._protocol.send_request(request)
@@ -223,9 +214,10 @@ class FeedSocket(asyncio.Protocol):
         messages = []
         for event in protocol.events_received():
             if type(event) is Frame and event.opcode in DATA_OPCODES:
-                self._fragments.append(bytes(event.data))
+                self._fragments += event.data
+                wire["is_in_fragments"] = not event.fin
                 if event.fin:
-                    messages.append(b"".join(self._fragments))
+                    messages.append(bytes(self._fragments))
                     self._fragments.clear()
         if not is_opening:
             self._on_read(messages, wire["received_ts"])
@@ -238,10 +230,7 @@ class FeedSocket(asyncio.Protocol):
     def _flush(self) -> None:
         data = b"".join(self._protocol.data_to_send())
         if self._tls:
-            with suppress(ssl.SSLError):  # the session has ended, which reading will show
-                if data:
-                    self._tls.write(data)
-            data = self._outgoing.read()
+            data = self._tls.encrypt(data)
         if data and self._transport and not self._transport.is_closing():
             self._transport.write(data)
 
@@ -252,18 +241,10 @@ class FeedSocket(asyncio.Protocol):
             self._socket, self._wire["socket"] = None, NO_SOCKET
         if self._protocol.state is not State.CLOSED:
             self._protocol.receive_eof()
+            if self._tls:
+                self._tls.close()
+                self._flush()
         if not self._opened.done():
             self._opened.set_result(error or self._protocol.handshake_exc)
         if not self.closed.done():
             self.closed.set_result(str(error or self._protocol.close_exc))
-
-
-async def _connect(uri: WebSocketURI) -> asyncio.Transport:
-    """To the server, or through the proxy that the environment names."""
-    loop = asyncio.get_running_loop()
-    if not (address := get_proxy(uri)):
-        return (await loop.create_connection(asyncio.Protocol, uri.host, uri.port))[0]
-    proxy = parse_proxy(address)
-    if proxy.scheme.startswith("socks"):
-        return (await loop.create_connection(asyncio.Protocol, sock=await connect_socks_proxy(proxy, uri)))[0]
-    return await connect_http_proxy(proxy, uri, user_agent_header=USER_AGENT, ssl=proxy.scheme == "https")

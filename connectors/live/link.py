@@ -11,6 +11,7 @@ from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
 from warptape.connectors.live.conversation import Conversation, Fault
 from warptape.connectors.live.feed import FeedSettings, FeedStatus
 from warptape.connectors.live.feed_socket import FeedSocket, Turns
+from warptape.connectors.live.proxies import UnusableProxy
 from warptape.connectors.live.wire import Wire
 from warptape.kernels.errors import WarptapeError
 
@@ -101,6 +102,8 @@ class Link:
             code = error.response.status_code
             is_final = code in (301, 308, 401, 403, 404) and not self.has_streamed
             return Fault(f"the server answered HTTP {code}", "stop" if is_final else "reconnect")
+        except UnusableProxy as error:
+            return Fault(str(error), "stop")
         except (OSError, EOFError, WebSocketException) as error:
             return self._conversation.fault or Fault(f"cannot connect: {str(error) or 'timed out'}")
         return None

@@ -11,6 +11,7 @@ from time import CLOCK_MONOTONIC, CLOCK_REALTIME
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warptape.kernels.addresses import Fields, address_of, bytes_at, integers, ints_at, record_of
 from warptape.kernels.jit import lean_kernel, subroutine
@@ -49,6 +50,7 @@ WIRE = integers(
     *("encrypted", "encrypted_bytes"),  # an address, or 0 without TLS
     *("inbox", "start", "end"),  # plain bytes that have not been dealt with
     "owed_bytes",  # what is still to come of a frame or a handshake that is the library's
+    "is_in_fragments",  # then a whole frame breaks the protocol
     *("text", "text_bytes", "frame_ends", "frame_count"),  # payloads, each followed by a line end
 )
 wire_at = record_of(WIRE)
@@ -59,10 +61,10 @@ class Wire(Fields):
 
     def __init__(self, spin_ns: int) -> None:
         super().__init__(WIRE)
-        self._buffers = encrypted, inbox, text = np.full((3, HEADROOM_BYTES + _ROOM_BYTES), 0, np.uint8)
+        encrypted, inbox, text = map(_allocate, (READ_BYTES_MAX, _ROOM_BYTES, HEADROOM_BYTES + _ROOM_BYTES))
         self._encrypted, self._inbox, self._text = encrypted.data, inbox.data, text[HEADROOM_BYTES:].data
         self._encrypted_address = address_of(encrypted)
-        self._frame_ends = np.zeros(_ROOM_BYTES // 2 + 1, np.int32)
+        self._frame_ends = _allocate(4 * (_ROOM_BYTES // 2 + 1)).view(np.int32)
         self.update(parts=self.address_of("part"), part_count=1, control=self.address_of("stamp_bytes"))
         self.update(inbox=address_of(inbox), text=address_of(text) + HEADROOM_BYTES)
         self.update(frame_ends=address_of(self._frame_ends), spin_ns=spin_ns)
@@ -72,6 +74,7 @@ class Wire(Fields):
     def reset(self, descriptor: int, is_encrypted: bool) -> None:
         self.update(socket=descriptor, encrypted=self._encrypted_address * is_encrypted, error=0)
         self.update(start=0, end=0, owed_bytes=0, must_read=0, read_until_ns=0, spin_until_ns=0)
+        self.update(is_in_fragments=0, backlog_since_ns=0, backlog_ns=0)
 
     def next(self) -> int:
         return int(next_frames(self.address))
@@ -96,6 +99,11 @@ class Wire(Fields):
     def room(self) -> memoryview:
         """Enough for a read, once all whole frames are cut. Add to `end` what is put here."""
         return self._inbox[self["end"] :]
+
+
+def _allocate(size_bytes: int) -> NDArray[np.uint8]:
+    """Written to now, so that no tick waits for a page."""
+    return np.full(size_bytes, 0, np.uint8)
 
 
 @lean_kernel
@@ -130,7 +138,8 @@ def _cut_frames(wire: Any) -> bool:
         for at in range(wire.start + 2, payload):
             length = min(length * 256 + inbox[at], 1 << 48)
         is_masked = code > _LENGTH_IN_8_BYTES
-        if is_masked or length > PLAIN_FRAME_BYTES_MAX or not _WHOLE_TEXT <= kind <= _WHOLE_BINARY:
+        is_whole = _WHOLE_TEXT <= kind <= _WHOLE_BINARY and not wire.is_in_fragments
+        if is_masked or length > PLAIN_FRAME_BYTES_MAX or not is_whole:
             wire.owed_bytes = payload + length - wire.start
             break
         if payload + length > wire.end:

@@ -63,7 +63,7 @@ async def welcome(socket):
 
 
 @asynccontextmanager
-async def scripted_feed(script, path="/stocks"):
+async def scripted_feed(script, path="/stocks", tls=None):
     """Give the URL of a server that runs `script(socket, number)` for connection 1, 2..., then idles."""
     count, errors = 0, []
 
@@ -77,8 +77,8 @@ async def scripted_feed(script, path="/stocks"):
             errors.append(error)
         await socket.wait_closed()
 
-    async with serve(handle, "127.0.0.1", 0, ping_interval=None, close_timeout=0.1) as server:
-        yield f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}{path}"
+    async with serve(handle, "127.0.0.1", 0, ping_interval=None, close_timeout=0.1, ssl=tls) as server:
+        yield f"{'wss' if tls else 'ws'}://127.0.0.1:{server.sockets[0].getsockname()[1]}{path}"
     assert not errors
 
 

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 import uvloop
 
+from support.network import http_proxy
 from support.scripted import (
     KEY,
     T0_MS,
@@ -265,3 +266,78 @@ def test_a_redirect_is_not_followed_and_is_tried_again(scheme):
         return live.status.last_fault
 
     assert uvloop.run(main()) == "the server answered HTTP 302" and not visits
+
+
+async def one_trade(socket, number):
+    await welcome(socket)
+    await send(socket, trade(number))
+
+
+def has_fault(live):
+    return live.status.last_fault
+
+
+@pytest.mark.parametrize(
+    ("host", "is_trusted", "cause"),
+    [("127.0.0.1", False, "self.signed certificate"), ("localhost", True, "not valid for 'localhost'")],
+)
+def test_a_wrong_certificate_is_named_and_the_key_is_not_sent(tls, monkeypatch, host, is_trusted, cause):
+    visits = []
+    if not is_trusted:
+        monkeypatch.delenv("SSL_CERT_FILE")
+
+    async def script(_, number):
+        visits.append(number)
+
+    async def main():
+        async with scripted_feed(script, tls=tls) as url, LiveRun(url.replace("127.0.0.1", host)) as live:
+            await live.until(lambda: has_fault(live))
+        return live.status.last_fault
+
+    assert re.match(f"cannot connect: .*certificate verify failed: .*{cause}", uvloop.run(main()))
+    assert not visits
+
+
+@pytest.mark.parametrize("proxy_scheme", ["http", "https"])
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_the_environments_proxy_is_used_for_each_connection(tls, monkeypatch, proxy_scheme, is_secure):
+    async def script(socket, number):
+        await welcome(socket)
+        await send(socket, trade(number, padding="x" * 1_000_000))
+        if number == 1:
+            await socket.close()
+
+    async def main():
+        async with (
+            http_proxy(tls if proxy_scheme == "https" else None) as (address, requests),
+            scripted_feed(script, tls=tls if is_secure else None) as url,
+        ):
+            monkeypatch.setenv("https_proxy", f"{proxy_scheme}://user:word@{address}")
+            async with LiveRun(url) as live:
+                await live.until(lambda: has_trades(2)(live))
+        return url, requests
+
+    url, requests = uvloop.run(main())
+    assert [request.split()[:2] for request in requests] == [["CONNECT", url.split("/")[2]]] * 2
+    assert "Proxy-Authorization: Basic dXNlcjp3b3Jk" in requests[0]
+
+
+def test_a_proxys_refusal_is_named_and_no_proxy_goes_round_it(no_proxies, monkeypatch):
+    async def main():
+        async with http_proxy(answer=b"407 Who") as (address, _), scripted_feed(one_trade) as url:
+            monkeypatch.setenv("https_proxy", f"http://{address}")
+            async with LiveRun(url) as live:
+                await live.until(lambda: has_fault(live))
+                monkeypatch.setenv("no_proxy", "127.0.0.1")
+                await live.until(lambda: has_trades(1)(live))
+        return live.status.last_fault
+
+    assert uvloop.run(main()) == "cannot connect: proxy rejected connection: HTTP 407"
+
+
+@pytest.mark.parametrize("proxy", ["ftp://user:hidden@127.0.0.1:1", "http://user:hidden@127.0.0.1:port"])
+def test_a_malformed_proxy_is_fatal_and_shows_no_password(no_proxies, monkeypatch, caplog, proxy):
+    monkeypatch.setenv("https_proxy", proxy)
+    with pytest.raises(WarptapeError, match="the proxy in the environment cannot be used") as raised:
+        run_until(one_trade, never)
+    assert "hidden" not in str(raised.value) + caplog.text
