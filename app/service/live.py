@@ -19,6 +19,7 @@ from warptape.service.checkpoints import Checkpoint
 from warptape.service.epochs import Epoch, models_of
 from warptape.service.files import OutputFiles
 from warptape.service.keeper import Keeper
+from warptape.service.pinning import check_cores, pinned
 from warptape.service.playback import time_of
 from warptape.service.recovery import Recovery
 from warptape.service.turn.turns import Turns
@@ -54,6 +55,7 @@ class LiveRun:
             if stop.is_set():
                 return
             tune_interpreter()
+            stack.enter_context(pinned(self._settings.feed.cores))
             self._monitor.watch(self._pipeline, self._feed_status)
             recording = _start(self._recorder.run(self._turns), stack)
             playing = _start(self._play(), stack)
@@ -72,6 +74,7 @@ class LiveRun:
     async def _open(self, stack: AsyncExitStack) -> None:
         """Everything that can fail or compile, before the socket opens."""
         settings = self._settings
+        check_cores(settings.feed.cores)
         instruments, rejects = Instruments(settings.limits.instruments), Rejects()
         self._journal = journal = stack.enter_context(closing(Journal(settings.state.folder)))
         if settings.state.folder:

@@ -1,16 +1,19 @@
 """`[feed]`: where live events come from."""
 
 import os
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, WrapValidator
+from pydantic_settings import NoDecode
 
 from warptape.connectors.live.feed import Dialect, FeedSettings
 from warptape.kernels.records import SECOND_NS
 from warptape.settings.values import DurationNs, Names, PositiveDurationNs, Section
 
-_DURATIONS = {"delay", "idle", "handshake", "backfill", "warm_up"}
+_DURATIONS = {"delay", "idle", "handshake", "backfill", "warm_up", "spin"}
+_FOR_EVER_NS = 10**18
 
 
 def _key_from_environment() -> SecretStr | None:
@@ -24,7 +27,22 @@ def _check_url(url: str) -> str:
     return url
 
 
+def _read_spin(text: Any, read_duration: Callable[[Any], int]) -> int:
+    try:
+        return _FOR_EVER_NS if text == "always" else read_duration(text)
+    except ValueError:
+        raise ValueError("write 'always', or a duration such as '2ms' or '0s'") from None
+
+
+def _list_cores(cores: Any) -> Any:
+    """A variable gives '2,3' or '[2, 3]'."""
+    if isinstance(cores, str):
+        return cores.strip("[]").replace(",", " ").split()
+    return [cores] if isinstance(cores, int) else cores
+
+
 WARM_UP_BARS_MAX = 50_000
+_Core = Annotated[int, Field(ge=0, lt=1 << 16)]
 
 
 class FeedSection(Section):
@@ -40,6 +58,9 @@ class FeedSection(Section):
     warm_up: PositiveDurationNs | None = None
     warm_up_bars: int = Field(default=FeedSettings.warm_up_bars, ge=0, le=WARM_UP_BARS_MAX)
     warm_up_symbols: Names = ()
+    spin: Annotated[DurationNs, WrapValidator(_read_spin)] | None = None
+    cores: Annotated[tuple[_Core, ...], NoDecode, BeforeValidator(_list_cores)] = ()
+    """For the thread that reads the socket; none leaves it to the operating system."""
 
     def connection(self, bar_ns: int, parts: int = 1) -> FeedSettings:
         """`FeedSettings` holds the defaults, and what each key means.
@@ -48,7 +69,7 @@ class FeedSection(Section):
         """
         durations = self.model_dump(include=_DURATIONS, exclude_none=True)
         return FeedSettings(
-            **self.model_dump(exclude={"api_key", "warm_up_bars", *_DURATIONS}),
+            **self.model_dump(exclude={"api_key", "cores", "warm_up_bars", *_DURATIONS}),
             **{f"{name}_s": length_ns / SECOND_NS for name, length_ns in durations.items()},
             api_key=self.api_key.get_secret_value() if self.api_key else None,
             warm_up_bar_ns=bar_ns,

@@ -1,18 +1,23 @@
 """What a live feed is asked to do, and how it is doing."""
 
-import os
 import time
 from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import urlsplit
 
+from warptape.connectors.live.cores import usable_cores
 from warptape.kernels.records import SECOND_NS
 
 Dialect = Literal["polygon", "coinbase", "coinbase-advanced"]
 
 _POLYGON_DOMAINS = ("polygon.io", "massive.com")
 _DELAYED_FEED_S = 900.0
-_SPINNING_CORES_MIN = 4
+_SPIN_S, _SPINNING_CORES_MIN = 0.002, 4
+
+
+def _usual_spin_s() -> float:
+    """On few cores, spinning takes the time that the outputs and their readers need."""
+    return _SPIN_S if usable_cores() >= _SPINNING_CORES_MIN else 0.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class FeedSettings:
     """Symbols to warm up besides those that are subscribed to by name."""
     warm_up_s: float = 300.0
     """How long events wait for the warm-up."""
-    spin_s: float = 0.002 if len(os.sched_getaffinity(0)) >= _SPINNING_CORES_MIN else 0.0
+    spin_s: float = field(default_factory=_usual_spin_s)
     """How long after a frame the socket is polled without sleeping."""
 
     @property

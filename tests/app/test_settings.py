@@ -163,3 +163,19 @@ def test_a_mistake_elsewhere_is_named_as_it_was_written(monkeypatch):
 def test_errors_do_not_repeat_secrets(config):
     message = refusal(config('[kafka]\npassword = 123456\npasword = "hunter2"'))
     assert "kafka.password" in message and "123456" not in message and "hunter2" not in message
+
+
+@pytest.mark.parametrize(("spin", "spin_s"), [("0s", 0), ("0.5ms", 0.0005), ("always", 1e9)])
+def test_spinning_lasts_a_duration_or_for_ever(spin, spin_s):
+    assert load_settings(feed={"spin": spin}).feed.connection(SECOND_NS).spin_s == spin_s
+
+
+@pytest.mark.parametrize("cores", ["2,3", "[2, 3]"])
+def test_a_variable_lists_cores(monkeypatch, cores):
+    monkeypatch.setenv("WARPTAPE_FEED__CORES", cores)
+    assert load_settings().feed.cores == (2, 3)
+
+
+def test_a_mistake_in_how_to_wait_is_named():
+    assert "write 'always', or a duration" in refusal(feed={"spin": "never"})
+    assert "feed.cores" in refusal(feed={"cores": [-1]})

@@ -11,8 +11,12 @@ from contextlib import asynccontextmanager
 import pytest
 import uvloop
 
-from support.scripted import KEY, rest_trade, scripted_feed, scripted_rest, send, trade, welcome
+import warptape
+from support.disk import files_limited_to
+from support.network import http_proxy
+from support.scripted import KEY, frame, rest_trade, scripted_feed, scripted_rest, send, trade, welcome
 from support.service import PATIENCE_S, read_lines
+from warptape.connectors.live.journal import Journal
 from warptape.connectors.simulator.faults import read_faults
 from warptape.connectors.simulator.market import SimulatedMarket
 from warptape.connectors.simulator.market_feed import MarketFeed
@@ -219,3 +223,82 @@ def test_a_leap_in_time_just_before_a_stop_still_gives_its_row(tmp_path):
         return [row["x"] for row in run.rows]
 
     assert uvloop.run(main()) == [51, 5050]
+
+
+def replayed(folder):
+    return warptape.replay(folder / "state").column("x").to_pylist()
+
+
+@pytest.mark.parametrize("spin", ["0s", "always"])
+@pytest.mark.parametrize("route", ["plain", "TLS", "TLS through an https proxy"])
+def test_turns_take_ordinary_frames_in_order_with_all_the_others(tmp_path, tls, monkeypatch, route, spin):
+    async def script(socket, connection):
+        await welcome(socket)
+        for number in range(200 * connection - 200, 200 * connection):
+            data = frame(trade(number, padding="x" * {7: 200_000, 8: 300_000}.get(number % 50, 0)))
+            await socket.send([data[:9], data[9:]] if number % 30 == 9 else data, text=True)
+            if number % 30 == 10:
+                await socket.ping()
+            if number % 4 == 0:
+                await asyncio.sleep(0.002)
+        if connection == 1:
+            socket.transport.close()
+
+    async def main():
+        async with (
+            http_proxy(tls) as (proxy, _),
+            scripted_feed(script, tls=None if route == "plain" else tls) as url,
+        ):
+            if "proxy" in route:
+                monkeypatch.setenv("https_proxy", f"https://{proxy}")
+            async with Run(tmp_path, url, {"x": "price"}, feed={"spin": spin}) as run:
+                await run.until(lambda now: now.pipeline.rows == 400)
+        return [row["x"] for row in run.rows]
+
+    assert uvloop.run(main()) == list(range(50, 450)) == replayed(tmp_path)
+    assert b'["Lines"' in max(tmp_path.glob("state/journal/*.journal")).read_bytes()
+
+
+@pytest.mark.parametrize("fits_a_new_file", [True, False])
+def test_a_turn_whose_write_is_cut_short_loses_nothing_unflagged(tmp_path, monkeypatch, fits_a_new_file):
+    monkeypatch.setattr("warptape.connectors.live.scribe.RETRY_SECONDS", 0)
+    sockets, failures, take_back = [], [], Journal.take_back
+
+    def spy(journal, entry_bytes, has_failed):
+        failures.append(has_failed)
+        take_back(journal, entry_bytes, has_failed)
+
+    monkeypatch.setattr(Journal, "take_back", spy)
+
+    async def script(socket, _):
+        await welcome(socket)
+        sockets.append(socket)
+
+    async def main():
+        async with scripted_feed(script) as url, Run(tmp_path, url, {"x": "price"}) as run:
+
+            async def deliver(number, padding_bytes):
+                await send(sockets[0], trade(number, padding="x" * padding_bytes))
+                return await run.until(
+                    lambda now: (
+                        now.pipeline.rows + sum(now.rejected.values()) == number + 1
+                        and not now.pipeline.rows_unacknowledged
+                    )
+                )
+
+            await run.until(lambda now: sockets and not now.feed.fault)
+            for number in range(3):
+                await deliver(number, 50_000)
+            with files_limited_to(160_000):
+                during = await deliver(3, 50_000 if fits_a_new_file else 200_000)
+            for number in range(4, 6):
+                after = await deliver(number, 0)
+        return during, after, run.rows
+
+    during, after, rows = uvloop.run(main())
+    assert any(failures) and not after.feed.journal_fault
+    assert during.rejected == after.rejected == ({} if fits_a_new_file else {"frame_not_journalled": 1})
+    expected = [(50, 0), (51, 0), (52, 0)]
+    expected += [(53, 0), (54, 0), (55, 0)] if fits_a_new_file else [(54, AFTER_GAP), (55, AFTER_GAP)]
+    assert [(row["x"], row["flags"]) for row in rows] == expected
+    assert replayed(tmp_path) == [x for x, _ in expected]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -196,3 +197,21 @@ def test_rows_wait_in_the_journal_through_broker_outages(feed, start, own_broker
     rows = distinct(json.loads(message.value) for message in messages)
     assert [row["number"] for row in rows.values()] == list(range(1, 301))
     assert len({dict(message.headers)["epoch"] for message in messages}) == 1
+
+
+def test_a_service_that_spins_for_ever_on_one_core_still_answers_and_stops(feed, start, tmp_path):
+    usual = os.sched_getaffinity(0)
+    waiting = {"WARPTAPE_FEED__SPIN": "always", "WARPTAPE_FEED__CORES": str(max(usual))}
+    service = start(*SUMS, "--out", tmp_path / "rows.jsonl", **waiting)
+    deliver(feed, service, trades(1, 5))
+    process = psutil.Process(service.process.pid)
+    others = [thread.id for thread in process.threads() if thread.id != process.pid]
+    assert os.sched_getaffinity(process.pid) == {max(usual)}
+    service.wait_for(lambda: all(os.sched_getaffinity(thread) == usual for thread in others))
+    service.stop()
+    assert [row["number"] for row in read_lines(tmp_path / "rows.jsonl")] == [1, 2, 3, 4, 5]
+
+
+def test_a_core_that_is_not_there_ends_the_run_before_it_joins_the_feed(feed):
+    with Service(feed.url, *SUMS, WARPTAPE_FEED__CORES="60000") as service:
+        assert "core 60000 is not available" in service.wait(status=1) and not feed.requests
