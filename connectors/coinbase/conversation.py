@@ -26,12 +26,14 @@ _PRODUCT = re.compile(r"[A-Za-z0-9]+(-[A-Za-z0-9]+)+")
 _TIME = re.compile(rb'"time(?:stamp)?": ?"([-\d]{10}T[:\d]{8}(?:\.\d{1,6})?)')
 _SEQUENCE = re.compile(rb'"sequence_num": ?(\d{1,18})')
 # A message names its kind near its start, so the rest of it is not searched.
-_CONTROL = re.compile(rb'"(?:subscriptions|error)"')
+_CONTROL_WORDS = (b'"subscriptions"', b'"error"')
+_CONTROL = re.compile(b"|".join(_CONTROL_WORDS))
 _CONTROL_BYTES = 256
 
 
 class _CoinbaseConversation(Conversation):
     vendor = "coinbase"
+    words_to_heed = _CONTROL_WORDS
     _THEIR_NAMES: ClassVar[dict[str, str]]
 
     def open(self) -> None:
@@ -131,6 +133,7 @@ class AdvancedTradeConversation(_CoinbaseConversation):
     def open(self) -> None:
         super().open()
         self._next_sequence: int | None = None
+        self._last_sequence: int | None = None  # lower than the greatest after a repeat
         self._send({"type": "subscribe", "channel": "heartbeats"})  # or a quiet connection is closed
 
     def receive(self, frames: list[bytes]) -> list[bytes]:
@@ -139,11 +142,19 @@ class AdvancedTradeConversation(_CoinbaseConversation):
             if numbered := _SEQUENCE.search(frame):
                 sequence = int(numbered[1])
                 has_skipped |= self._next_sequence is not None and sequence > self._next_sequence
-                self._next_sequence = max(sequence + 1, self._next_sequence or 0)
+                self._note_sequence(sequence)
         if has_skipped:
             self.has_skipped = True
             self.refresh_books()
         return super().receive(frames)
+
+    def pass_by(self, count: int) -> None:
+        """The scanner accepts a frame only if its number is one more than the last."""
+        if self._last_sequence is not None:
+            self._note_sequence(self._last_sequence + count)
+
+    def _note_sequence(self, sequence: int) -> None:
+        self._last_sequence, self._next_sequence = sequence, max(sequence + 1, self._next_sequence or 0)
 
     def _request(self, action: str, topics: list[str]) -> None:
         for channel, products in self._products(topics).items():

@@ -39,6 +39,9 @@ class Conversation(ABC):
     def receive(self, frames: list[bytes]) -> list[bytes]:
         """Act on control messages, and return the data frames."""
 
+    def pass_by(self, count: int) -> None:  # noqa: B027
+        """So many ordinary frames, which the vendor's scanner accepted, have not come through `receive`."""
+
     @abstractmethod
     def event_ts(self, frame: bytes) -> int | None:
         """The time of an event in a data frame, found cheaply: enough to measure lag."""

@@ -104,12 +104,17 @@ class Recorder:
             self._mender.on_streaming()
 
     def on_frames(self, frames: list[bytes], received_ts: int) -> None:
-        self.count_frames(len(frames), frames[-1], received_ts)
+        self._count(len(frames), frames[-1], received_ts)
         if self._mender:
             self._mender.on_frames(frames)
         self._write(entries.Frames(self.vendor, [received_ts] * len(frames), frames))
 
     def count_frames(self, count: int, last_frame: bytes, received_ts: int) -> None:
+        """Of frames that turns have taken. Call it before any later frame reaches the conversation."""
+        self._conversation.pass_by(count)
+        self._count(count, last_frame, received_ts)
+
+    def _count(self, count: int, last_frame: bytes, received_ts: int) -> None:
         self.status.frames += count
         self.status.last_frame_ts = received_ts
         self._link.heard_at = time.monotonic()

@@ -69,6 +69,27 @@ def test_a_skipped_sequence_number_brings_new_books_once():
     ]
 
 
+@pytest.mark.parametrize(
+    ("earlier", "passed_by", "later", "has_skipped"),
+    [((0, 1), 3, 5, False), ((0, 1), 3, 6, True), ((0, 1, 2, 1), 3, 5, False), ((0, 1, 2, 1), 3, 6, True)],
+)
+def test_frames_that_took_the_turn_neither_make_a_gap_nor_hide_one(earlier, passed_by, later, has_skipped):
+    conversation = opened(AdvancedTradeConversation, "level2.BTC-USD")
+    receive(conversation, *({"channel": "heartbeats", "sequence_num": number} for number in earlier))
+    conversation.pass_by(passed_by)
+    receive(conversation, {"channel": "heartbeats", "sequence_num": later})
+    assert conversation.has_skipped == has_skipped
+
+
+@pytest.mark.parametrize("kind", [ExchangeConversation, AdvancedTradeConversation])
+def test_control_frames_hold_a_word_to_heed(kind):
+    def is_heeded(message):
+        return any(word in json.dumps(message).encode() for word in kind.words_to_heed)
+
+    assert all(map(is_heeded, [{"type": "error"}, {"type": "subscriptions"}, {"channel": "subscriptions"}]))
+    assert not is_heeded({"type": "l2update", "product_id": "BTC-USD"})
+
+
 @pytest.mark.parametrize("topic", ["T.BTC-USD", "level2.*", "level2"])
 def test_topics_that_coinbase_does_not_have_are_refused(topic):
     with pytest.raises(WarptapeError, match=r"as in level2\.BTC-USD"):
