@@ -1,8 +1,9 @@
 """Coinbase's websocket frames, of the Exchange feed or of Advanced Trade, to EVENT records."""
 
+import io
 import math
 import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -20,7 +21,12 @@ from warptape.connectors.coinbase.fields import (
     size_of,
     time_of,
 )
+from warptape.connectors.coinbase.memory import Memory
+from warptape.connectors.coinbase.scanner import QUEUE, keep, scan, scan_queue
+from warptape.connectors.scanning.machine import PADDING
 from warptape.connectors.symbols import trade_identity
+from warptape.kernels.addresses import Fields, address_of
+from warptape.kernels.jit import entry_of
 from warptape.kernels.records import (
     ALL_INSTRUMENTS,
     ENDS_MESSAGE,
@@ -41,8 +47,6 @@ from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer.planning import BORROWED_TIME
 
 VENUE = "coinbase"
-RECENT_TRADES_MAX = 256
-"""How many of a product's trade ids are kept, to know a trade when a second channel reports it."""
 
 _NO_MARKET_DATA = ("subscriptions", "heartbeat", "heartbeats", "status", "error", "candles")
 _TICKER_CHANNELS = ("ticker", "ticker_batch")
@@ -57,34 +61,38 @@ class CoinbaseDecoder:
     A malformed trade, ticker or level is counted by reason and its neighbours survive. A frame that
     is not JSON or is over 32 MiB is counted once and yields nothing. Control frames and candles are
     passed over. A ticker gives a quote only until its product's first book message.
+
+    The scanner takes the ordinary frames, and the methods here take those that it declines.
     """
 
     def __init__(self, instruments: Instruments, rejects: Rejects) -> None:
         self.where = ""
         """What the log calls this source, such as a file's name. The line's number is added."""
         self._instruments, self._rejects = instruments, rejects
-        self._frames: deque[tuple[bytes, int]] = deque()
         self._decoded: deque[Records] = deque()
-        self._line, self._received_ts = 0, NO_TIME
+        self._lines_before, self._received_ts = 0, NO_TIME
+        self._memory, self._queue = Memory(), Fields(QUEUE)
+        self._queue.update(scan=entry_of(scan), keep=entry_of(keep), memory=self._memory.address)
+        self.feed([], [])
         self.restore({})
         Frame(b'{"bids":[]}')  # compile now, not on the first frame
+        scan_queue(self._queue.address, 0, 0, 0)
 
     def feed(self, frames: Sequence[bytes], received_ts: Sequence[int]) -> None:
-        self._frames.extend(zip(frames, received_ts, strict=True))
+        # To JSON, a return is the same as a line end; so each frame can be made one line.
+        self._queue_lines([frame.replace(b"\n", b"\r") for frame in frames], received_ts)
 
     def feed_lines(self, block: bytes) -> None:
         """Queue whole lines, one frame each, with no arrival times."""
-        if block:
-            self._frames.extend((line, NO_TIME) for line in block.removesuffix(b"\n").split(b"\n"))
+        self._queue_lines([block.removesuffix(b"\n")] if block else [], [])
 
     def read_into(self, events: Records) -> int:
-        written = 0
-        while written < len(events) and (self._decoded or self._frames):
+        written, queue = 0, self._queue
+        while written < len(events) and (self._decoded or queue["offset"] < queue["text_bytes"]):
             if not self._decoded:
-                text, self._received_ts = self._frames.popleft()
-                self._line += 1
-                if text and not text.isspace():
-                    self._attempt(self._decode, text)
+                written = scan_queue(queue.address, address_of(events), written, len(events))
+                if written < len(events) and queue["offset"] < queue["text_bytes"]:
+                    self._decode_declined_line()
                 continue
             records = self._decoded.popleft()
             count = min(len(records), len(events) - written)
@@ -94,25 +102,47 @@ class CoinbaseDecoder:
                 self._decoded.appendleft(records[count:])
         return written
 
+    def scanning(self) -> tuple[Any, Any, int]:
+        """The kernels `scan` and `keep`, and their first argument. Use them when `read_into` has given 0."""
+        return scan, keep, self._memory.address
+
+    def tidy(self) -> None:
+        """A scan that was declined leaves nothing behind."""
+
     def snapshot(self) -> dict[str, Any]:
         """What later frames depend on, ready for JSON. Call it when `read_into` has given 0."""
         return {
-            "sequence": self._sequence,
-            "last_ts": self._last_ts,
+            "sequence": self._memory.sequence,
+            "last_ts": self._memory.last_ts,
             "books": sorted(self._books),
             "tickers": sorted(self._tickers),
             "new_tickers": sorted(self._new_tickers),
-            "recent_trades": {product: list(ids) for product, ids in self._recent_trades.items()},
+            "recent_trades": self._memory.recent_trades(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._sequence: int | None = state.get("sequence")
-        self._last_ts: int = state.get("last_ts", NO_TIME)
+        self._memory.clear()
+        self._memory.sequence, self._memory.last_ts = state.get("sequence"), state.get("last_ts", NO_TIME)
         self._books = set(state.get("books", ()))
         self._tickers, self._new_tickers = set(state.get("tickers", ())), set(state.get("new_tickers", ()))
-        self._recent_trades: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=RECENT_TRADES_MAX))
         for product, ids in state.get("recent_trades", {}).items():
-            self._recent_trades[product].extend(ids)
+            self._memory.restore_trades(product, ids)
+
+    def _queue_lines(self, lines: list[bytes], received_ts: Sequence[int]) -> None:
+        queue = self._queue
+        self._text, self._arrivals = b"\n".join([*lines, PADDING]), np.array(received_ts, np.int64)
+        self._lines_before += queue["line"]
+        queue.update(offset=0, line=0, arrivals=address_of(self._arrivals), arrival_count=len(received_ts))
+        queue["text"] = address_of(np.frombuffer(self._text, np.uint8))
+        queue["text_bytes"] = len(self._text) - len(PADDING)
+
+    def _decode_declined_line(self) -> None:
+        start, line = self._queue["offset"], self._queue["line"]
+        text = self._text[start : self._text.index(b"\n", start)]
+        self._queue.update(offset=start + len(text) + 1, line=line + 1)
+        self._received_ts = int(self._arrivals[line]) if len(self._arrivals) else NO_TIME
+        if text and not text.isspace():
+            self._attempt(self._decode, text)
 
     def _decode(self, text: bytes) -> None:
         frame = Frame(text)
@@ -158,12 +188,15 @@ class CoinbaseDecoder:
         }
         self._new_tickers = (tickers & self._new_tickers) | (tickers - self._tickers)
         self._tickers = tickers
+        self._memory.dismiss(self._new_tickers)
 
     def _borrowed_ts(self) -> int:
         """For what has no time of its own: the feed's last, else its arrival, else a file's next."""
-        if ts := self._last_ts or self._received_ts:
+        if ts := self._memory.last_ts or self._received_ts:
             return ts
-        for text, _ in islice(self._frames, _LOOK_AHEAD_FRAMES):
+        later_lines = io.BytesIO(self._text)
+        later_lines.seek(self._queue["offset"])
+        for text in islice(later_lines, _LOOK_AHEAD_FRAMES):
             if b'"l2update"' in text and (found := _ANY_TIME.search(text)):
                 with suppress(Malformed):
                     return time_of(found[1].decode())
@@ -197,19 +230,17 @@ class CoinbaseDecoder:
         """Frames are numbered across channels, from 0 on each connection."""
         if not isinstance(sequence := message.get("sequence_num"), int):
             return
-        if self._sequence is not None and sequence > self._sequence + 1:
+        if (last := self._memory.sequence) is not None and sequence > last + 1:
             self._emit(GAP, ALL_INSTRUMENTS, self._borrowed_ts(), (), WILD_TIME)
-        self._sequence = sequence
+        self._memory.sequence = sequence
 
     def _trade(self, trade: Any, size_key: str, is_makers_side: bool) -> None:
         product, ts = product_of(trade), time_of(trade.get("time"))
         values = price_of(trade.get("price")), size_of(trade.get(size_key))
         slot, trade_id = self._slot(product), str(trade.get("trade_id") or "")
-        if trade_id:
-            if trade_id in self._recent_trades[product]:
-                return
-            self._recent_trades[product].append(trade_id)
-        self._last_ts = ts
+        if trade_id and not self._memory.add_trade(product, trade_id):
+            return
+        self._memory.last_ts = ts
         side = SIDES.get(str(trade.get("side")).lower(), 0) * (-1 if is_makers_side else 1)
         self._emit(TRADE, slot, ts, values, REGULAR_TRADE, side, trade_identity(0, 0, trade_id))
 
@@ -232,9 +263,8 @@ class CoinbaseDecoder:
 
     def _book(self, event: Any, ts: int, parts: list[Records], first_flags: int, flags: int = 0) -> None:
         product = product_of(event)
-        slot, parts = self._slot(product), [part for part in parts if len(part)]
-        self._books.add(product)
-        self._last_ts, detail = (self._last_ts, BORROWED_TIME) if flags & WILD_TIME else (ts, 0)
+        slot, parts = self._slot(product, has_book=True), [part for part in parts if len(part)]
+        self._memory.last_ts, detail = (self._memory.last_ts, BORROWED_TIME) if flags & WILD_TIME else (ts, 0)
         if not parts:
             if first_flags:
                 self._emit(LEVEL, slot, ts, (), flags | first_flags | ENDS_MESSAGE, detail=detail)
@@ -260,9 +290,12 @@ class CoinbaseDecoder:
         record = (ts, self._received_ts, slot, kind, side, flags | ROUND_THE_CLOCK, detail, padded)
         self._decoded.append(np.array([record], EVENT))
 
-    def _slot(self, product: str) -> int:
+    def _slot(self, product: str, has_book: bool = False) -> int:
         if (slot := self._instruments.slot(product, VENUE)) == NO_SLOT:
             raise Malformed("too_many_instruments")
+        if has_book:
+            self._books.add(product)
+        self._memory.admit(product, slot, product in self._books, product in self._new_tickers)
         return slot
 
     def _attempt(self, step: Callable[..., None], *arguments: Any, **options: Any) -> None:
@@ -273,4 +306,5 @@ class CoinbaseDecoder:
 
     def _reject(self, reason: str, count: int) -> None:
         if count:
-            self._rejects.add(reason, count, f"{self.where} line {self._line}" if self.where else "the feed")
+            line = self._lines_before + self._queue["line"]
+            self._rejects.add(reason, count, f"{self.where} line {line}" if self.where else "the feed")

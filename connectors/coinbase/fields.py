@@ -79,7 +79,8 @@ def _level(item: Any, form: int) -> tuple[int, float, float] | None:
         return None
     side = 0 if form == PAIRS else SIDES.get(str(item[0]))
     try:
-        return None if side is None else (side, price_of(item[-2]), size_of(item[-1]))
+        # The kernel reads a size of -0 as 0.
+        return None if side is None else (side, price_of(item[-2]), size_of(item[-1]) + 0.0)
     except Malformed:
         return None
 

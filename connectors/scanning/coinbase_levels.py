@@ -18,7 +18,7 @@ from warptape.connectors.scanning.syntax import (
     string_end,
 )
 from warptape.connectors.scanning.values import quoted_number_at
-from warptape.kernels.jit import lean_kernel, rare_subroutine
+from warptape.kernels.jit import lean_kernel, rare_subroutine, subroutine
 from warptape.kernels.records import Records
 
 # `[price, size]`, `[side, price, size]`, and an object with those three.
@@ -32,18 +32,24 @@ _KNOWN_MASKS = np.array([divmod(256 ** len(text) - 1, 2**64)[::-1] for text in _
 
 @lean_kernel
 def scan_levels(text: bytes, offset: int, form: int, levels: Records) -> tuple[int, int]:
-    """Read the array at `offset` into the side, price and size of `levels`.
+    """`read_levels` for Python, with offsets in place of addresses."""
+    end, count = read_levels(address_of(text) + offset, form, levels)
+    return NOT_PLAIN if end == NOT_PLAIN else end - address_of(text), count
 
-    Gives the offset after it and the count; or NOT_PLAIN unless it is all good levels, and they fit.
+
+@subroutine
+def read_levels(at: int, form: int, levels: Records) -> tuple[int, int]:
+    """Read an array into the side, price and size of `levels`.
+
+    Gives the address after it and the count; or NOT_PLAIN unless it is all good levels, and they fit.
     """
-    at = address_of(text) + offset
     for count in range(len(levels)):
         at = _read_level(skip_spaces(at + 1), form, levels[count])
         if at == NOT_PLAIN:
             break
         at = skip_spaces(at)
         if byte_at(at) == CLOSE_ARRAY:
-            return at + 1 - address_of(text), count + 1
+            return at + 1, count + 1
         if byte_at(at) != COMMA:
             break
     return NOT_PLAIN, 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.decoding import Event, damage, drain
-from warptape.connectors.coinbase import fields
+from warptape.connectors.coinbase import decoder, fields
 from warptape.connectors.coinbase.decoder import CoinbaseDecoder
 from warptape.kernels.records import (
     ENDS_MESSAGE,
@@ -164,6 +164,7 @@ def test_damaged_frames_give_the_same_with_and_without_the_kernel(monkeypatch):
     frames = [damage(random.choice(texts), random) for _ in range(15_000)]
     compiled, plain = Feed(), Feed()
     events = compiled(*frames)
+    monkeypatch.setattr(decoder, "scan_queue", lambda _, __, written, ___: written)
     monkeypatch.setattr(fields.Frame, "_without_levels", lambda _, text: text)
     assert len(events) > 2000 and events == plain(*frames)
     assert compiled.rejects.counts() == plain.rejects.counts()
