@@ -8,10 +8,10 @@ import sys
 
 from warptape.stream.device import gpu_obstacle
 
-ANYWHERE = ["job_f", "kafka", "live_feed", "depth", "flat_files", "start", "memory", "paced", "page"]
+ANYWHERE = ["job_f", "kafka", "live_feed", "depth", "flat_files", "start", "memory", "wire", "page"]
 ANYWHERE += ["scale_out", "lstm_cpu", "sweep_cpu"]
 ON_A_GPU = ["throughput", "small_batch", "crossover", "indicators", "start --device gpu"]
-ON_A_GPU += ["paced --device gpu", "lstm_latency", "lstm_throughput", "lstm_service", "sweep_gpu"]
+ON_A_GPU += ["lstm_latency", "lstm_throughput", "sweep_gpu"]
 
 cases = [*ANYWHERE, *([] if gpu_obstacle() else ON_A_GPU), "charts"]
 failed = [case for case in cases if subprocess.call([sys.executable, "-m", *f"benchmarks.{case}".split()])]
