@@ -38,13 +38,14 @@ clock_gettime.argtypes = [ctypes.c_int, ctypes.c_void_p]
 @numba.njit(nogil=True)
 def timed_requests(words, inputs, scores, times):
     """For each request: when it was sent, answered, and prepared beyond, as seconds and nanoseconds."""
-    mailbox.await_prepared(words)
+    mailbox.await_prepared(words, mailbox.SPINS_MAX)
     for request in range(len(times)):
         clock_gettime(time.CLOCK_MONOTONIC, times[request, 0].ctypes.data)
-        if mailbox.ask(words, 0, inputs[request % len(inputs)], scores) != mailbox.ANSWERED:
+        mailbox.post(words, 0, inputs[request % len(inputs)])
+        if mailbox.collect(words, 0, scores, mailbox.SPINS_MAX) != mailbox.ANSWERED:
             raise RuntimeError("the kernel stopped")
         clock_gettime(time.CLOCK_MONOTONIC, times[request, 1].ctypes.data)
-        mailbox.await_prepared(words)
+        mailbox.await_prepared(words, mailbox.SPINS_MAX)
         clock_gettime(time.CLOCK_MONOTONIC, times[request, 2].ctypes.data)
 
 
@@ -74,7 +75,7 @@ def timed_calls(call, count, pause_seconds=0.0):
 
 def empty_round_trip(count=20_000):
     words, inputs = mapped(mailbox.request_start(1) + 1, np.int64), np.zeros((1, 1))
-    words[[mailbox.SERIAL, mailbox.PREPARED]] = 1, 2**62
+    words[[mailbox.SERIAL, mailbox.PREPARED, mailbox.REQUEST]] = 1, 2**62, len(words) - 1
     timed_requests(words, inputs, np.zeros(1, np.float32), np.zeros((0, 3, 2), np.int64))
     with cupy.cuda.Stream(non_blocking=True) as stream:
         arguments = address(words[mailbox.ANSWER :]), address(words[-1:]), np.int32(count)

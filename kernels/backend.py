@@ -3,6 +3,7 @@
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from warptape.kernels.features.program import Phase, Program
 from warptape.kernels.pools import Memory, Pool
 from warptape.kernels.primitives import book
 from warptape.kernels.records import STEP, Records
+from warptape.kernels.stages import Stage
 
 RESERVED_STATE_BYTES = 1 << 30
 """Room for this much state is set aside at the start. Beyond it, state moves to a larger block."""
@@ -21,14 +23,13 @@ SMALLER_STATE = "use fewer symbols, shorter windows, smaller grids or fewer book
 SMALLER_WINDOWS = "give long windows a step, as in rolling_sum(size, '1d', step='1m'), or lower --max-batch"
 SMALLER_BATCH = "use a lower --max-batch or fewer features"
 
-RunExchanges = Callable[[Phase, NDArray[np.float64]], None]
-"""Fills the result ports of a phase's exchanges, in an array of steps by ports."""
-
+RunExchanges = Callable[[Phase, int], None]
+"""Fills the result ports of a phase's exchanges, for that many steps."""
+ExchangeStages = Callable[[Phase, NDArray[np.float64]], list[Stage] | None]
+"""The same for ticks, compiled, in an array of steps by ports. None if that cannot be."""
 
 Block = tuple[int, int]
 """An address in memory from `Backend.allocate`, and a size in bytes."""
-Stage = tuple[Any, int]
-"""A kernel and the address of its record. It is called with that and a batch's count of steps."""
 
 
 def plain_memory(size_bytes: int, is_dense: bool = True) -> NDArray[np.uint8]:
@@ -49,6 +50,8 @@ class Backend(ABC):
 
     POOL_SHARE = 1 / 8
     """Of the spare memory, for windows at the start. The host's costs nothing until it is touched."""
+    overflow_address: int
+    """Of a byte that is set while `take_overflows` has something to give."""
 
     def __init__(self, program: Program, steps_max: int, instruments_max: int, book_levels_max: int) -> None:
         self.program = program
@@ -102,6 +105,22 @@ class Backend(ABC):
         A device that works by itself calls `meanwhile` while it does: at once if that `keeps_steps` as they
         are, and otherwise when it has read them.
         """
+
+    @abstractmethod
+    def stages(self, exchanges: ExchangeStages) -> list[Stage] | None:
+        """What `run` does with ticks, for compiled callers. None if that needs Python."""
+
+    @abstractmethod
+    def aim_stages(self, results: Sequence[Block], row_counts_address: int) -> None:
+        """Say where the stages write, and where they find each output's count of rows. `run` undoes this."""
+
+    @abstractmethod
+    def host_ports(self, step_count: int) -> AbstractContextManager[NDArray[np.float64]]:
+        """Within an exchange: an array of steps by ports, to read and write."""
+
+    def gpu_ports(self) -> int | None:
+        """Within an exchange: the address of the ports, if they are on a GPU."""
+        return None
 
     @abstractmethod
     def warm_up(self) -> None:

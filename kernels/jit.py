@@ -63,9 +63,9 @@ def callback(function: Callable[..., Any], signature: str) -> Any:
 
 
 @cache
-def entry_of(compiled: Any) -> int:
-    """The address by which other kernels can `call` a kernel of integers, and so need not link it again."""
-    signature = (numba.int64,) * compiled.py_func.__code__.co_argcount
+def entry_of(compiled: Any, first: Any = numba.int64) -> int:
+    """The address by which other kernels can `call` a kernel. It takes integers, after its `first` type."""
+    signature = (first, *[numba.int64] * (compiled.py_func.__code__.co_argcount - 1))
     compiled.compile(signature)
     return int(CompileResultWAP(compiled.overloads[signature]).address)
 

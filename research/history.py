@@ -36,6 +36,7 @@ class History:
     reading: Mapping[str, Any] = field(default_factory=dict)
     """Options of `open_files`."""
     instruments_max: int = INSTRUMENTS_MAX
+    model_devices: Mapping[str, Device] = field(default_factory=dict)
 
     @property
     def output(self) -> OutputSpec:
@@ -56,7 +57,8 @@ class History:
 
     def engine(self, outputs: Sequence[OutputSpec], device: Device = "cpu") -> Engine:
         features = replace(self.features, outputs=tuple(outputs))
-        return Engine(features, Instruments(self.instruments_max), Rejects(), device=device)
+        instruments = Instruments(self.instruments_max)
+        return Engine(features, instruments, Rejects(), device=device, model_devices=self.model_devices)
 
     def events(self, engine: Engine, **options: Any) -> Iterator[Records]:
         """Blocks that last until the next is asked for, which is read meanwhile."""

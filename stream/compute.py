@@ -14,7 +14,6 @@ from warptape.stream.edges import Sink
 from warptape.stream.latency import Latency
 from warptape.stream.publisher import Delivery, Publisher
 from warptape.stream.ring import Ring
-from warptape.stream.rows import Rows
 
 if TYPE_CHECKING:
     from warptape.stream.engine import Batch, Engine
@@ -66,7 +65,7 @@ class Compute(threading.Thread):
         self._room: SimpleQueue[None] = SimpleQueue()
         self.results = Ring(engine.allocate(result_ring_bytes), lambda: self._room.put(None))
         self.publisher = Publisher(sinks, self.results, latency, clock)
-        self.event_count = 0
+        self.event_count = self.direct_event_count = 0
         self.batch_count = 0
         self.row_counts = [0] * len(sinks)
         self.rows_handed_over = 0
@@ -81,21 +80,25 @@ class Compute(threading.Thread):
     def is_idle(self) -> bool:
         return self._given == self._finished and not self._is_stopping
 
-    def publish_now(
-        self, batch: Sequence[Rows], events: int, arrived_ns: int, decoded_ns: int, ready_ns: int
-    ) -> bool:
+    def publish_now(self, batch: "Batch", arrived_ns: int, decoded_ns: int, ready_ns: int) -> bool:
         """Event loop, while this thread is idle. Returns whether the rows are acknowledged already."""
-        row_count, acknowledgements = self.publisher.send_now(batch)
+        row_count, acknowledgements = self.publisher.send_now(batch.rows)
+        events = batch.events
         now_ns = 0 if acknowledgements else self._clock() if row_count else ready_ns
         self._latency.computed_at_once(events, arrived_ns, decoded_ns, ready_ns, row_count, now_ns)
-        for output, rows in enumerate(batch):
-            self.row_counts[output] += len(rows.header)
-        self.event_count += events
-        self.batch_count += 1
+        self.count(events, 1, [len(rows.header) for rows in batch.rows])
         if acknowledgements:
             self.rows_handed_over += row_count
             self.publisher.expect(acknowledgements, np.array([[arrived_ns, events]]), row_count, ready_ns)
         return not acknowledgements
+
+    def count(self, events: int, batches: int, row_counts: Sequence[int]) -> None:
+        """Event loop, while this thread is idle: add work that was done there to the totals."""
+        for output, row_count in enumerate(row_counts):
+            self.row_counts[output] += row_count
+        self.event_count += events
+        self.direct_event_count += events
+        self.batch_count += batches
 
     def give(self, work: Work) -> None:
         """Event loop: queue the work."""

@@ -26,6 +26,11 @@ def gpu_obstacle() -> str | None:
     return None
 
 
+def require_gpu(subject: str = "") -> None:
+    if obstacle := gpu_obstacle():
+        raise WarptapeError(f"{subject}device gpu: {obstacle}")
+
+
 def gpu_name() -> str:
     import cupy
 
@@ -53,8 +58,7 @@ def open_backend(device: Device, memory: str, gpu_memory_share: float) -> Callab
         from warptape.kernels.cpu.backend import CpuBackend
 
         return CpuBackend
-    if obstacle := gpu_obstacle():
-        raise WarptapeError(f"device gpu: {obstacle}")
+    require_gpu()
     from warptape.kernels.gpu.backend import GpuBackend
     from warptape.kernels.gpu.cuda import Cuda
 

@@ -1,79 +1,117 @@
-"""An engine's ordinary batch as one compiled call: sequencing, books, features and flags."""
+"""An engine's ordinary batch as one compiled call: sequencing, books, features, scores and flags."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from warptape.kernels.addresses import Fields, address_of, call, integers, longs_at, record_of, step_at
-from warptape.kernels.cpu.backend import CpuBackend
+from warptape.kernels.addresses import (
+    Fields,
+    address_of,
+    bytes_at,
+    call,
+    integers,
+    longs_at,
+    record_of,
+    step_at,
+)
+from warptape.kernels.backend import Backend
 from warptape.kernels.jit import entry_of, subroutine
+from warptape.kernels.stages import UNFINISHED, Stage, table_of
+from warptape.stream.exchanges import Exchanges
 from warptape.stream.rows import Rows
 from warptape.stream.sequencer.layout import desk_at
 from warptape.stream.sequencer.planning import plan_batch
 from warptape.stream.sequencer.sequencer import Sequencer
 
-DIRECT = integers("plan", "desk", "stages", "stage_count", "exchange_triggers", "pool_steps_left")
+DIRECT = integers(
+    *("plan", "desk", "stages", "stage_count"),
+    *("steps_max", "pool_steps_left", "bar_triggers"),  # a batch beyond these needs Python
+    *("unfinished_stage", "overflow"),
+)
 direct_at = record_of(DIRECT)
+NO_STAGE = -1
 
 
 class Direct(Fields):
     """Between `begin` and `end`, `compute` stands in for `Engine.process`, which must not be called."""
 
     def __init__(
-        self,
-        backend: CpuBackend,
-        sequencer: Sequencer,
-        room: Sequence[Rows],
-        exchange_triggers: int,
-        finish: Callable[[list[Rows], int, bool], tuple[Rows, ...]],
+        self, backend: Backend, sequencer: Sequencer, exchanges: Exchanges, room: Sequence[Rows]
     ) -> None:
         """`room` has each output's headers and values, at their longest."""
         super().__init__(DIRECT)
-        self._backend, self._sequencer, self._room, self._finish = backend, sequencer, room, finish
+        self._backend, self._sequencer, self._exchanges, self.room = backend, sequencer, exchanges, room
         self._results = [(address_of(rows.values), rows.values.nbytes) for rows in room]
-        self._stages: NDArray[np.int64] = np.zeros((0, 2), np.int64)
-        self._stages_are_for: tuple[bool, bool] | None = None
-        self.update(plan=entry_of(plan_batch), desk=sequencer.address, exchange_triggers=exchange_triggers)
+        self._backend_stages: list[Stage] = []
+        self._stages_are_for: object = None
+        self.update(plan=entry_of(plan_batch), desk=sequencer.address, steps_max=len(room[0].values))
+        self.update(bar_triggers=exchanges.bar_triggers, overflow=backend.overflow_address)
+        self["unfinished_stage"] = NO_STAGE
 
-    def begin(self) -> None:
-        has_books = bool(self._backend.books)
-        if (needs := (has_books, bool(self._sequencer["unfilled_count"]))) != self._stages_are_for:
-            stages = self._backend.stages() + self._sequencer.flagging_stages(has_books)
-            self._stages = np.array([(entry_of(kernel), record) for kernel, record in stages], np.int64)
-            self._stages_are_for = needs
-            self.update(stages=address_of(self._stages), stage_count=len(stages))
-        self._backend.aim_at(self._results)
-        self["pool_steps_left"] = self._backend.pool.steps_left
+    def begin(self, weight_changes: int) -> bool:
+        """False if every tick would need Python."""
+        backend, has_books = self._backend, bool(self._backend.books)
+        needs = has_books, bool(self._sequencer["unfilled_count"]), backend.instrument_count, weight_changes
+        if needs != self._stages_are_for:
+            if (stages := backend.stages(self._exchanges.stages)) is None:
+                return False
+            self._backend_stages, self._stages_are_for = stages, needs
+            self._table = table_of(stages + self._sequencer.flagging_stages(has_books))
+            self.update(stages=address_of(self._table), stage_count=len(self._table))
+        backend.aim_stages(self._results, self._sequencer.row_counts_address)
+        self["pool_steps_left"] = backend.pool.steps_left
+        return True
 
-    def rows(self) -> tuple[Rows, ...]:
+    def rows(self) -> list[Rows]:
         """Of the batch that was last computed. They last until the next."""
-        rows = [
+        return [
             Rows(room.schema, room.instruments, room.header[:count], room.values[:count])
-            for room, count in zip(self._room, self._sequencer.row_counts, strict=True)
+            for room, count in zip(self.room, self._sequencer.row_counts, strict=True)
         ]
-        return self._finish(rows, self._sequencer.closed_ts(), False)
 
     def end(self) -> None:
         self._backend.pool.steps_left = self["pool_steps_left"]
 
+    @property
+    def is_unfinished(self) -> bool:
+        return self["unfinished_stage"] != NO_STAGE
+
+    def finish(self, step_count: int, rows: Sequence[Rows]) -> None:
+        """On any thread: go on with the back end's unfinished work, and put its values in the rows."""
+        unfinished, *rest = self._backend_stages[self["unfinished_stage"] :]
+        self["unfinished_stage"] = NO_STAGE
+        assert unfinished.finish
+        unfinished.finish()
+        for stage in rest:
+            stage.run(step_count)
+        for own, room in zip(rows, self.room, strict=True):
+            np.copyto(own.values, room.values[: len(own)])
+
 
 @subroutine
 def compute(direct_address: int, events: int, count: int) -> bool:
-    """False if the batch needs Python, and so has only been planned."""
+    """False if the batch needs Python or patience, and so has been planned, and at most begun."""
     direct = direct_at(direct_address, 0)
     call(direct.plan, (direct.desk, events, count))
     desk = desk_at(direct.desk, 0)
     is_whole = desk.record_count == count and not desk.last_kind
-    needs_memory = desk.new_book_count > 0 or desk.step_count > direct.pool_steps_left
-    if not is_whole or needs_memory or _has_step(desk, direct.exchange_triggers):
+    has_room = not desk.new_book_count and desk.step_count <= min(direct.pool_steps_left, direct.steps_max)
+    if not (is_whole and has_room) or _has_step(desk, direct.bar_triggers):
         return False
     direct.pool_steps_left -= desk.step_count
     stages = longs_at(direct.stages)
     for stage in range(direct.stage_count):
-        call(stages[2 * stage], (stages[2 * stage + 1], desk.step_count))
+        if call(stages[2 * stage], (stages[2 * stage + 1], desk.step_count)) == UNFINISHED:
+            direct.unfinished_stage = stage
+            return False
     return True
+
+
+@subroutine
+def has_overflowed(direct_address: int) -> bool:
+    """Whether the last batch has rows that Python must flag."""
+    return bool(bytes_at(direct_at(direct_address, 0).overflow)[0])
 
 
 @subroutine

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from warptape.kernels.records import Records
+from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows
 
 
@@ -40,6 +41,22 @@ class FrameDecoder(Source, Protocol):
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
 
+class Scanner(FrameDecoder, Protocol):
+    """A decoder whose work on ordinary frames compiled code can ask for."""
+
+    def scanning(self) -> tuple[Any, Any, int]:
+        """Two kernels, and the address that is the first argument of each.
+
+        `scan(record, text, text_bytes, received_ts, events, room)` reads lines, and gives the count of events
+        or -1. It changes nothing that lasts, until `keep(record)`. That is None if there is nothing to keep.
+        """
+        ...
+
+    def tidy(self) -> None:
+        """Call after a scan has given -1."""
+        ...
+
+
 class Sink(Protocol):
     """Where one output's rows go. All calls come from one event loop."""
 
@@ -70,4 +87,13 @@ class PromptSink(Sink, Protocol):
 
     def send_now(self, rows: Rows) -> Awaitable[None] | None:
         """As `send`. None means that the rows have been delivered already."""
+        ...
+
+
+@runtime_checkable
+class CompiledSink(PromptSink, Protocol):
+    """One that is always ready, and that compiled code can give rows to."""
+
+    def outlet(self, instruments: Instruments) -> tuple[Any, int]:
+        """For `kernel(record, header, values, count)`, until instruments are added."""
         ...

@@ -10,8 +10,7 @@ import orjson
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of
-from warptape.kernels.backend import Backend, plain_memory
-from warptape.kernels.cpu.backend import CpuBackend
+from warptape.kernels.backend import Backend
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import calendar
 from warptape.kernels.features.compiler import compile_features
@@ -28,7 +27,7 @@ from warptape.stream.direct import Direct
 from warptape.stream.exchanges import Exchanges
 from warptape.stream.instruments import Instruments
 from warptape.stream.migration.arrays import Migration
-from warptape.stream.models import Model
+from warptape.stream.models import PROMPT_STEPS_MAX, Model
 from warptape.stream.rejects import Rejects
 from warptape.stream.rows import Rows
 from warptape.stream.sequencer.sequencer import Plan, Sequencer, steps_needed
@@ -36,6 +35,8 @@ from warptape.stream.sequencer.sequencer import Plan, Sequencer, steps_needed
 log = logging.getLogger(__name__)
 
 BATCH_MAX = 1 << 20
+DIRECT_BYTES_MAX = 8 << 20
+"""Of the rows of a batch that is computed by one compiled call."""
 SNAPSHOT_VERSION = 2
 ALIGNMENT_BYTES, ROW_BYTES = 64, ROW.itemsize
 
@@ -69,17 +70,19 @@ class Engine:
         rejects: Rejects,
         *,
         device: Device = "cpu",
+        model_devices: Mapping[str, Device] | None = None,
         batch_max: int = 16_384,
         memory: Literal["auto", "pinned", "unified", "plain"] = "auto",
         gpu_memory_share: float = 0.8,
         watch: Watch = nvtx_range,
     ) -> None:
+        """A model runs on the features' device, unless `model_devices` has its name."""
         if not 1 <= batch_max <= BATCH_MAX:
             raise WarptapeError(f"max-batch must be from 1 to {BATCH_MAX:,}, not {batch_max}")
         self.instruments, self.rejects, self.device, self.batch_max = instruments, rejects, device, batch_max
         backend_type = open_backend(device, memory, gpu_memory_share)
         self._models = {
-            (output.name, spec.name): Model(spec, instruments, device)
+            (output.name, spec.name): Model(spec, instruments, (model_devices or {}).get(spec.name, device))
             for output in features.outputs
             for spec in output.models
         }
@@ -99,8 +102,7 @@ class Engine:
         steps_max = steps_needed(program, batch_max, instruments.limit)
         self._backend: Backend = backend_type(program, steps_max, instruments.limit, features.book_levels_max)
         self._sequencer = Sequencer(features, program, self._backend, batch_max, instruments.limit, rejects)
-        steps, boundaries = self._backend.steps, self._sequencer.boundaries
-        self._exchanges = Exchanges(program, self._models, instruments, steps, boundaries)
+        self._exchanges = Exchanges(self._backend, self._models, instruments, self._sequencer.boundaries)
         self._conflaters = {
             index: Conflater(output.schema, output.conflate_ns, features.grace_ns, instruments.limit)
             for index, output in enumerate(program.outputs)
@@ -110,6 +112,8 @@ class Engine:
         self.result_bytes_max = self._lay_out([steps_max] * len(self.schemas))[1]
         self._own_results: NDArray[np.uint8] | None = None
         self._planned: Plan | None = None
+        self._unfinished: Direct | None = None
+        self._weight_changes = 0
         self._plan = watch("sequence", self._sequencer.plan)
         self._run_features = watch("features", self._backend.run)
         self._run_exchanges = watch("models" if self._models else "features", self._exchanges.run)
@@ -152,42 +156,53 @@ class Engine:
             rows = self._run(plan, claim or self._claim_own, rest)
             if plan.last_kind in (GAP, RESET):
                 self._interrupt(events[plan.records - 1])
-            if self._watches_calendar:
-                self._check_calendar()
+            self._after_batch()
             events = rest
             yield Batch(plan.records, plan.events, rows)
 
     @cached_property
     def direct(self) -> Direct | None:
-        """None on a GPU, or where every tick would need Python for a model's score."""
-        if not isinstance(self._backend, CpuBackend) or self._exchanges.triggers & ANY_TICK:
-            return None
+        """None where every tick would need Python: for a GPU's model that is not asked from the host."""
+        headers = self._sequencer.all_headers
+        row_count = min(
+            headers.shape[1], max(DIRECT_BYTES_MAX // (sum(self._row_bytes) + 1), PROMPT_STEPS_MAX)
+        )
+        if self._exchanges.triggers & ANY_TICK:
+            row_count = min(row_count, PROMPT_STEPS_MAX)
         room = []
-        for schema, header, row_bytes in zip(
-            self.schemas, self._sequencer.all_headers, self._row_bytes, strict=True
-        ):
-            memory = plain_memory(len(header) * row_bytes + 1, is_dense=False)
-            values = np.ndarray((len(header), len(schema.columns)), schema.dtype, memory)
+        for schema, header, row_bytes in zip(self.schemas, headers, self._row_bytes, strict=True):
+            memory = self.allocate(row_count * row_bytes + 1)
+            values = np.ndarray((row_count, len(schema.columns)), schema.dtype, memory)
             room.append(Rows(schema, self.instruments, header, values))
-        return Direct(self._backend, self._sequencer, room, self._exchanges.triggers, self._finish)
+        direct = Direct(self._backend, self._sequencer, self._exchanges, room)
+        return direct if direct.begin(self._weight_changes) else None
 
     @property
-    def direct_event_count(self) -> int:
-        return self._sequencer["event_count"]
+    def is_conflated(self) -> bool:
+        return bool(self._conflaters)
 
     def begin_direct(self) -> None:
         assert self.direct
         self._admit()
-        self.direct.begin()
+        self.direct.begin(self._weight_changes)
+
+    def direct_batch(self) -> Batch:
+        """The one that `direct` has just computed."""
+        assert self.direct
+        sequencer = self._sequencer
+        rows = self.direct.rows()
+        return Batch(0, sequencer["event_count"], self._finish(rows, sequencer.closed_ts(), False))
 
     def end_direct(self, is_planned: bool) -> None:
-        """If the last batch was only planned, its events must be the next that `process` gets."""
+        """If the last batch was not finished, its events must be the next that `process` gets."""
         assert self.direct
         self.direct.end()
         self._sequencer.count_rejects()
-        self._planned = self._sequencer.planned() if is_planned else None
-        if self._watches_calendar:
-            self._check_calendar()
+        if is_planned:
+            self._planned = self._sequencer.planned()
+            self._unfinished = self.direct if self.direct.is_unfinished else None
+        else:
+            self._after_batch()
 
     def depth(self, slot: int, levels: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The best bids and asks, as rows of price and size; none for an instrument without depth."""
@@ -198,6 +213,7 @@ class Engine:
         models = [model for (_, model_name), model in self._models.items() if model_name == name]
         if not models:
             raise WarptapeError(f"there is no model called {name}")
+        self._weight_changes += 1
         for model in models:
             model.scorer.swap(onnx)
 
@@ -237,6 +253,7 @@ class Engine:
                     f"the saved state has more instruments than the limit of {self.instruments.limit:,}"
                 )
         self._admit()
+        self._weight_changes += 1
         if "version" not in arrays:
             arrays = self.migration.migrate(arrays, self.snapshot())
         for prefix, part in self._parts():
@@ -280,15 +297,19 @@ class Engine:
             if plans_ahead:
                 self._planned = self._plan(rest)
 
-        if plan.step_count:
+        if unfinished := self._unfinished:
+            rows, self._unfinished = self._rows_in(memory, places), None
+            unfinished.finish(plan.step_count, rows)
+        elif plan.step_count:
             address = address_of(memory)
             results = [(address + start, size) for _, _, start, size in places]
             exchange = self._run_exchanges if self._exchanges.are_due(plan.step_count) else None
             self._run_features(
                 plan.step_count, results, exchange, None if has_books else meanwhile, not plans_ahead
             )
-            if has_books:
-                self._sequencer.flag_book_faults(plan.step_count)
+        if has_books:
+            self._sequencer.flag_book_faults(plan.step_count)
+            rows = []  # their headers have changed
         return self._finish(rows or self._rows_in(memory, places), plan.clock_ts, plan.last_kind == END)
 
     def _finish(self, rows: list[Rows], clock_ts: int, is_end: bool) -> tuple[Rows, ...]:
@@ -319,6 +340,12 @@ class Engine:
                     "give it a step, as in rolling_sum(size, '1d', step='1m')"
                 )
                 self.rejects.add("window_overflow", len(flagged), cause)
+
+    def _after_batch(self) -> None:
+        for model in self._models.values():
+            model.scorer.keep_awake()
+        if self._watches_calendar:
+            self._check_calendar()
 
     def _check_calendar(self) -> None:
         sessions = self._sequencer["first_session"], self._sequencer["last_session"]

@@ -7,10 +7,13 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.backend import Backend
 from warptape.kernels.features.exchanges import CrossSection, ModelScores, OtherSymbol
-from warptape.kernels.features.program import Exchange, Phase, Program
+from warptape.kernels.features.program import Exchange, Phase
+from warptape.kernels.features.triggers import ANY_TICK
+from warptape.kernels.lstm.backend import DevicePorts
 from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE
-from warptape.kernels.records import Records
+from warptape.kernels.stages import Stage
 from warptape.stream.instruments import Instruments
 from warptape.stream.models import Model
 
@@ -28,18 +31,19 @@ class Operation(Protocol):
 class Exchanges:
     def __init__(
         self,
-        program: Program,
+        backend: Backend,
         models: Mapping[tuple[str, str], Model],
         instruments: Instruments,
-        steps: Records,
         boundaries: NDArray[np.int32],
     ) -> None:
+        self._backend, program, steps = backend, backend.program, backend.steps
         self._moves, self._slots, self._boundaries = steps["moves"], steps["instrument"], boundaries
         self._operations: dict[Exchange, Operation] = {}
         self._others: list[_OtherSymbol] = []
-        self.triggers = 0
+        self.triggers = self.bar_triggers = 0
         for exchange in (exchange for phase in program.phases for exchange in phase.exchanges):
             self.triggers |= exchange.triggers
+            self.bar_triggers |= 0 if exchange.triggers & ANY_TICK else exchange.triggers
             match exchange.operation:
                 case ModelScores(output, name):
                     self._operations[exchange] = models[output, name]
@@ -52,13 +56,40 @@ class Exchanges:
     def are_due(self, step_count: int) -> bool:
         return bool(self.triggers and (self._moves[:step_count] & self.triggers).any())
 
-    def run(self, phase: Phase, ports: Values) -> None:
+    def run(self, phase: Phase, step_count: int) -> None:
+        """Fill the result ports of the phase's exchanges."""
+        backend, on_host = self._backend, []
         for exchange in phase.exchanges:
-            due = np.flatnonzero(self._moves[: len(ports)] & exchange.triggers)
-            if len(due):
-                inputs = ports[due[:, None], exchange.input_ports]
-                results = self._operations[exchange](self._slots[due], self._boundaries[due], inputs)
-                ports[due[:, None], exchange.result_ports] = results
+            operation = self._operations[exchange]
+            if not len(due := np.flatnonzero(self._moves[:step_count] & exchange.triggers)):
+                continue
+            if (
+                isinstance(operation, Model)
+                and operation.device == "gpu"
+                and (address := backend.gpu_ports())
+            ):
+                columns = exchange.input_ports + exchange.result_ports
+                operation.score_ports(
+                    self._slots[due], DevicePorts(address, backend.program.port_count, due, columns)
+                )
+            else:
+                on_host.append((exchange, operation, due))
+        if on_host:
+            with backend.host_ports(step_count) as ports:
+                for exchange, operation, due in on_host:
+                    inputs = ports[due[:, None], exchange.input_ports]
+                    results = operation(self._slots[due], self._boundaries[due], inputs)
+                    ports[due[:, None], exchange.result_ports] = results
+
+    def stages(self, phase: Phase, ports: Values) -> list[Stage] | None:
+        """The same, compiled, for a batch with none of the `bar_triggers`. None if ticks need Python."""
+        stages = []
+        for exchange in (exchange for exchange in phase.exchanges if exchange.triggers & ANY_TICK):
+            model = self._operations[exchange]
+            if not (isinstance(model, Model) and (own := model.stages(exchange, self._backend.steps, ports))):
+                return None
+            stages += own
+        return stages
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
         return {str(index): other.carried.copy() for index, other in enumerate(self._others)}

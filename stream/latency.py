@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.addresses import address_of, longs_at
 from warptape.kernels.jit import brief_kernel, kernel, subroutine
 from warptape.kernels.records import BAR, ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, Records
 
@@ -90,6 +91,7 @@ class Latency:
         # One set for each thread that records, so that neither takes a lock.
         self._of_compute = np.zeros((len(STAGES), _BUCKETS), np.int64)
         self._of_loop = np.zeros((len(STAGES), _BUCKETS), np.int64)
+        self.loop_address = address_of(self._of_loop)
         no_times = np.zeros(0, np.int64)
         self.acknowledged(self.computed(np.zeros(0, EVENT), no_times, no_times, 0, 0, False), 0, 0, 0)
         self.computed_at_once(0, 0, 0, 0, 0, 0)
@@ -111,7 +113,7 @@ class Latency:
         self, events: int, arrived_ns: int, decoded_ns: int, ready_ns: int, rows: int, now_ns: int
     ) -> None:
         """Event loop: count the events of one read. `now_ns` is when their rows were acknowledged, or 0."""
-        _record_at_once(self._of_loop, events, arrived_ns, decoded_ns, ready_ns, rows, now_ns)
+        count_at_once(self.loop_address, events, arrived_ns, decoded_ns, ready_ns, rows, now_ns)
 
     def acknowledged(self, arrivals: Times, rows: int, ready_ns: int, now_ns: int) -> None:
         """Event loop: count a batch whose rows the sinks have acknowledged."""
@@ -183,15 +185,16 @@ def _record_computed(
 
 
 @brief_kernel
-def _record_at_once(
-    counts: Times, events: int, arrived_ns: int, decoded_ns: int, ready_ns: int, rows: int, now_ns: int
+def count_at_once(
+    address: int, events: int, arrived_ns: int, decoded_ns: int, ready_ns: int, rows: int, now_ns: int
 ) -> None:
-    counts[_DECODE, _bucket(decoded_ns - arrived_ns)] += events
-    counts[_QUEUE, 0] += events
-    counts[_COMPUTE, _bucket(ready_ns - decoded_ns)] += events
+    counts = longs_at(address)
+    counts[_DECODE * _BUCKETS + _bucket(decoded_ns - arrived_ns)] += events
+    counts[_QUEUE * _BUCKETS] += events
+    counts[_COMPUTE * _BUCKETS + _bucket(ready_ns - decoded_ns)] += events
     if now_ns:
-        counts[_PUBLISH, _bucket(now_ns - ready_ns)] += rows
-        counts[_TOTAL, _bucket(now_ns - arrived_ns)] += events
+        counts[_PUBLISH * _BUCKETS + _bucket(now_ns - ready_ns)] += rows
+        counts[_TOTAL * _BUCKETS + _bucket(now_ns - arrived_ns)] += events
 
 
 @kernel

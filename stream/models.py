@@ -2,16 +2,23 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.program import Exchange
 from warptape.kernels.features.spec import ModelSpec
+from warptape.kernels.jit import lean_kernel
+from warptape.kernels.lstm.backend import COUNT, DONE, NOT_SCORED, DevicePorts, PromptSteps
+from warptape.kernels.records import Records
+from warptape.kernels.stages import FINISHED, Stage, stage_over
+from warptape.stream.device import Device, require_gpu
 from warptape.stream.instruments import Instruments
 
-NOT_SCORED = -1
+PROMPT_STEPS_MAX = 512
+"""The largest batch whose scores a compiled caller may ask for."""
 
 
 def read_model(path: Path) -> bytes:
@@ -33,10 +40,18 @@ def read_model(path: Path) -> bytes:
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, instruments: Instruments, device: Literal["cpu", "gpu"]) -> None:
+    def __init__(self, spec: ModelSpec, instruments: Instruments, device: Device) -> None:
         from warptape.kernels.lstm.scorer import open_scorer  # ONNX is slow to import
 
-        self.scorer = open_scorer(spec, device)
+        if device == "gpu":
+            require_gpu(f"model {spec.name!r}: ")
+        self.scorer, self.device = open_scorer(spec, device), device
+        self._prompt_steps = PromptSteps(
+            np.zeros(2, np.int64),
+            np.zeros(PROMPT_STEPS_MAX, np.int32),
+            np.zeros((PROMPT_STEPS_MAX, len(spec.inputs))),
+            np.zeros((PROMPT_STEPS_MAX, self.scorer.outputs), np.float32),
+        )
         self._symbols = None if spec.symbols is None else set(spec.symbols)
         self._instruments = instruments
         self._places = np.zeros(0, np.int32)
@@ -54,6 +69,23 @@ class Model:
             results[scored, -1] = self.scorer.version
         return results
 
+    def score_ports(self, slots: NDArray[np.int32], ports: DevicePorts) -> None:
+        """The same, on the GPU that has the features."""
+        self.scorer.score_ports(ports, self._places_of(slots))
+
+    def stages(self, exchange: Exchange, steps: Records, ports: NDArray[np.float64]) -> list[Stage] | None:
+        """The same for a compiled caller, until instruments or weights change. None if it needs Python."""
+        self._places_of(np.zeros(0, np.int32))
+        own = self._prompt_steps
+        if not (scoring := self.scorer.stage(own, int(self._places.max(initial=NOT_SCORED)) + 1)):
+            return None
+        batch = steps, exchange.triggers, self._places, ports
+        return [
+            stage_over(_take_inputs, (own, batch, np.array(exchange.input_ports))),
+            scoring._replace(finish=self._score_rest),
+            stage_over(_give_scores, (own, batch, np.array(exchange.result_ports), self.scorer.version)),
+        ]
+
     def absent_symbols(self) -> list[str]:
         return sorted((self._symbols or set()) - {symbol for symbol, _ in self._instruments.names})
 
@@ -68,6 +100,11 @@ class Model:
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.scorer.restore(arrays)
 
+    def _score_rest(self) -> None:
+        progress, instruments, inputs, scores = self._prompt_steps
+        rest = slice(progress[DONE], progress[COUNT])
+        scores[rest] = self.scorer.score(instruments[rest], inputs[rest])
+
     def _places_of(self, slots: NDArray[np.int32]) -> NDArray[np.int32]:
         if new_names := self._instruments.names[len(self._places) :]:
             is_scored = np.array(
@@ -76,3 +113,33 @@ class Model:
             numbers = self._places.max(initial=NOT_SCORED) + np.cumsum(is_scored)
             self._places = np.append(self._places, np.where(is_scored, numbers, NOT_SCORED)).astype(np.int32)
         return self._places[slots]
+
+
+@lean_kernel
+def _take_inputs(parts: Any, step_count: int) -> int:
+    own, (steps, triggers, places, ports), input_ports = parts[0]
+    count = 0
+    for index in range(step_count):
+        step = steps[index]
+        if step.moves & triggers and places[step.instrument] != NOT_SCORED:
+            own.instruments[count] = places[step.instrument]
+            for column in range(len(input_ports)):
+                own.inputs[count, column] = ports[index, input_ports[column]]
+            count += 1
+    own.progress[COUNT], own.progress[DONE] = count, 0
+    return FINISHED
+
+
+@lean_kernel
+def _give_scores(parts: Any, step_count: int) -> int:
+    own, (steps, triggers, places, ports), result_ports, version = parts[0]
+    count = 0
+    for index in range(step_count):
+        step = steps[index]
+        if step.moves & triggers:
+            is_scored = places[step.instrument] != NOT_SCORED
+            for column in range(len(result_ports) - 1):
+                ports[index, result_ports[column]] = own.scores[count, column] if is_scored else np.nan
+            ports[index, result_ports[-1]] = version if is_scored else np.nan
+            count += is_scored
+    return FINISHED

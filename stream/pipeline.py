@@ -23,10 +23,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from warptape.kernels.records import EVENT, NO_TIME, SECOND_NS, Records
 from warptape.stream.compute import Compute, EventRing, Stretch
-from warptape.stream.edges import Sink, Source
+from warptape.stream.edges import CompiledSink, Sink, Source
 from warptape.stream.latency import Latency
+from warptape.stream.outlets import Outlets
 from warptape.stream.pace import Pace
 from warptape.stream.publisher import Barrier
+from warptape.stream.rows import Rows
 
 if TYPE_CHECKING:
     from warptape.stream.engine import Engine
@@ -52,6 +54,8 @@ class Status:
     """The age of the oldest row that a sink has yet to acknowledge; 0 if there is none."""
     event_ring_fill: float
     result_ring_fill: float
+    direct_events: int = 0
+    """Those of `events` that a compiled turn took all the way to rows."""
 
     @property
     def rows(self) -> int:
@@ -111,6 +115,7 @@ class Pipeline:
         )
         self._publisher = self._compute.publisher
         self.can_publish_now, self.publish_now = self._publisher.can_send_now, self._compute.publish_now
+        self.count = self._compute.count
         self._room_start = 0
         self._open_sinks: list[Sink] = []
         self._tasks: list[asyncio.Task[None]] = []
@@ -178,6 +183,12 @@ class Pipeline:
     @property
     def is_acknowledged(self) -> bool:
         return self._publisher.oldest_ready_ns is None
+
+    def open_outlets(self, room: Sequence[Rows]) -> Outlets | None:
+        """For rows that will be in that room. None unless every sink is compiled."""
+        sinks = self._publisher.sinks
+        compiled = [[sink for sink in own if isinstance(sink, CompiledSink)] for own in sinks]
+        return Outlets(compiled, room, self.latency) if compiled == list(map(list, sinks)) else None
 
     def room_for_events(self) -> Records | None:
         """Where live events may be written for `take_events`, while nothing is being poured."""
@@ -248,6 +259,7 @@ class Pipeline:
             oldest_unacknowledged_s=0.0 if oldest_ns is None else (self._clock() - oldest_ns) / SECOND_NS,
             event_ring_fill=self._events.fill,
             result_ring_fill=compute.results.fill,
+            direct_events=self._earlier.direct_events + compute.direct_event_count,
         )
 
     async def close(self, timeout_s: float) -> int:

@@ -26,7 +26,7 @@ from warptape.settings import Settings
 from warptape.settings.ignored import warn_of_ignored
 from warptape.settings.outputs import MAIN_OUTPUT
 from warptape.stream.device import Device, gpu_obstacle
-from warptape.wiring.devices import choose_device
+from warptape.wiring.devices import choose_device, model_devices
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,9 @@ def open_dataset(inputs: Sequence[Any], settings: Settings, device: Device | Non
     if settings.strategy.model_fields_set:
         raise WarptapeError("[strategy] is for sweeps: `warptape promote` turns it into features")
     history = open_history(inputs, settings)
-    return Dataset(history, settings.labels, device or choose_device(settings, history.features)[0])
+    on_cluster = settings.model_copy(update={"device": device}) if device else settings
+    history = replace(history, model_devices=model_devices(on_cluster, history.features))
+    return Dataset(history, settings.labels, choose_device(on_cluster, history.features)[0])
 
 
 def run_batch(paths: Sequence[Path], settings: Settings, folder: Path, shards: int, ray: str | None) -> int:

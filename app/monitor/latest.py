@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.addresses import Fields, address_of, integers, longs_at, record_of, row_at
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.jit import kernel
+from warptape.kernels.jit import lean_kernel
 from warptape.kernels.records import NO_TIME, ROW, Records
+from warptape.kernels.system import copy
 from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows
+
+_KEPT = integers("header", "values", "row_bytes", "sent_in", "sends")
+_kept_at, _ROW_BYTES = record_of(_KEPT), ROW.itemsize
 
 
 class LatestRows:
@@ -26,23 +31,28 @@ class LatestRows:
         self._header: Records = np.zeros(0, ROW)
         self._values = np.zeros((0, len(schema.columns)), schema.dtype)
         self._symbols: NDArray = np.zeros(0, str)
-        self._sends = 0
+        self._kept = Fields(_KEPT)
+        self._kept["row_bytes"] = len(schema.columns) * self._values.itemsize
         self._sent_in: NDArray = np.zeros(0, np.int64)  # by slot, the send that wrote it, or 0
 
     async def start(self) -> None:
         self._acknowledged = asyncio.get_running_loop().create_future()
         self._acknowledged.set_result(None)
-        self._keep(self._header, self._values)  # compiles now, and not on the first tick
+        _keep_last(self._kept.address, 0, 0, 0)  # compiles now, and not on the first tick
 
     async def send(self, rows: Rows) -> Awaitable[None]:
         self.send_now(rows)
         return self._acknowledged
 
     def send_now(self, rows: Rows) -> None:
-        self._instruments = rows.instruments
-        if len(rows.instruments) > len(self._header):
-            self._grow(2 * len(rows.instruments) - len(self._header))
-        self._keep(rows.header, rows.values)
+        _, record = self.outlet(rows.instruments)
+        _keep_last(record, address_of(rows.header), address_of(rows.values), len(rows.header))
+
+    def outlet(self, instruments: Instruments) -> tuple[Any, int]:
+        self._instruments = instruments
+        if len(instruments) > len(self._header):
+            self._grow(2 * len(instruments) - len(self._header))
+        return _keep_last, self._kept.address
 
     async def close(self, timeout_s: float) -> int:
         return 0
@@ -94,26 +104,23 @@ class LatestRows:
             self._symbols = np.append(self._symbols, [symbol.upper() for symbol, _ in new])
         return self._symbols
 
-    def _keep(self, header: Records, values: NDArray) -> None:
-        self._sends += 1
-        _keep_last(header, values, self._header, self._values, self._sent_in, self._sends)
-
     def _grow(self, slots: int) -> None:
-        self._header, self._values, self._sent_in = (
+        header, values, sent_in = self._header, self._values, self._sent_in = [
             np.concatenate([kept, np.zeros((slots, *kept.shape[1:]), kept.dtype)], dtype=kept.dtype)
             for kept in (self._header, self._values, self._sent_in)
-        )
+        ]
+        self._kept.update(header=address_of(header), values=address_of(values), sent_in=address_of(sent_in))
 
 
-@kernel
-def _keep_last(
-    header: Records, values: NDArray, kept_header: Records, kept_values: NDArray, sent_in: NDArray, send: int
-) -> None:
+@lean_kernel
+def _keep_last(kept_address: int, header: int, values: int, count: int) -> int:
     """Go backwards, so that only one row of each instrument is copied."""
-    for row in range(len(header) - 1, -1, -1):
-        slot = header[row]["instrument"]
-        if sent_in[slot] != send:
-            sent_in[slot] = send
-            kept_header[slot] = header[row]
-            for column in range(values.shape[1]):
-                kept_values[slot, column] = values[row, column]
+    kept = _kept_at(kept_address, 0)
+    kept.sends += 1
+    for row in range(count - 1, -1, -1):
+        slot = row_at(header, row).instrument
+        if longs_at(kept.sent_in)[slot] != kept.sends:
+            longs_at(kept.sent_in)[slot] = kept.sends
+            copy(kept.header + slot * _ROW_BYTES, header + row * _ROW_BYTES, _ROW_BYTES)
+            copy(kept.values + slot * kept.row_bytes, values + row * kept.row_bytes, kept.row_bytes)
+    return 0

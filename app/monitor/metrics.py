@@ -47,6 +47,9 @@ def _pipeline_metrics(snapshot: Snapshot) -> Iterator[Metric]:
     fills = {"event": status.event_ring_fill, "result": status.result_ring_fill}
     yield _each(_GAUGE, "device_info", "Where features are computed.", "device", devices)
     yield _one(_COUNTER, "events", "Trades, quotes, bars and book messages computed.", status.events)
+    yield _one(
+        _COUNTER, "direct_events", "Events that went from the socket to rows at once.", status.direct_events
+    )
     yield _one(_COUNTER, "batches", "Batches computed.", status.batches)
     yield _each(_COUNTER, "rows", "Rows made.", "output", status.rows_by_output)
     yield _each(_COUNTER, "rejected", "Input that could not be used in full.", "reason", snapshot.rejected)

@@ -84,8 +84,8 @@ class LiveRun:
         self._recorder = Recorder(
             settings.feed.connection(*settings.warm_up_bars()), journal, instruments, rejects
         )
-        is_polygon_in_one_process = self._recorder.vendor == "polygon" and settings.role == "all"
-        with compiling_decoder() if is_polygon_in_one_process else nullcontext():
+        computes = settings.role == "all"
+        with compiling_decoder() if computes and self._recorder.vendor == "polygon" else nullcontext():
             # In a thread, so that health checks are answered meanwhile.
             self._playback, epoch = await asyncio.to_thread(
                 recovery.open, instruments, rejects, self._recorder.vendor
@@ -100,7 +100,7 @@ class LiveRun:
         log.info("epoch %s", epoch.name)
         self._changes = Changes(settings, epoch, self._recorder)
         self._follower = stack.enter_context(closing(journal.follow(self._playback.position)))
-        self._turns = await asyncio.to_thread(self._open_turns) if is_polygon_in_one_process else None
+        self._turns = await asyncio.to_thread(self._open_turns) if computes else None
 
     def _open_turns(self) -> Turns:
         return Turns(

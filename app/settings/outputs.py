@@ -51,6 +51,7 @@ class ModelSection(Section):
     precision: Literal["fp32", "fp16", "bf16", "fp8"] = "fp32"
     tolerance: float = Field(default=ModelSpec.tolerance, gt=0)
     resident: bool = False
+    device: Literal["cpu", "gpu"] | None = None
 
     @field_validator("window")
     @classmethod
@@ -63,7 +64,7 @@ class ModelSection(Section):
         from warptape.stream.models import read_model
 
         symbols = self.symbols and tuple(map(canonical_symbol, self.symbols))
-        keys = self.model_dump(exclude={"file", "symbols"})
+        keys = self.model_dump(exclude={"file", "symbols", "device"})
         return ModelSpec(name, read_model(self.file), symbols=symbols, **keys)
 
 

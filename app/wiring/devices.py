@@ -25,6 +25,7 @@ MARKET_SYMBOLS = 8000
 MARKET_EVENTS_PER_S = 350_000
 """A burst of the whole US stock market."""
 SAMPLE_SYMBOLS = 256
+FEW_SYMBOLS = 64
 BATCH_SIZES = (8, 32, 128, 512, 2048, 8192)
 WARM_UP_S, SIZE_S = 0.5, 0.05
 
@@ -35,23 +36,34 @@ def choose_device(settings: Settings, features: FeatureSet) -> tuple[Device, str
         return settings.device, "as asked"
     if obstacle := gpu_obstacle():
         return "cpu", obstacle
-    if needs_gpu(features):
-        return "gpu", "a model is resident, or asks for a GPU's precision"
+    devices = model_devices(settings, features)
+    on_gpu = [model for model in _models(features) if devices.get(model.name) == "gpu"]
+    if not all(model.resident for model in on_gpu):
+        return "gpu", "a model is scored there in batches"
+    if on_gpu and symbol_count(settings) <= FEW_SYMBOLS:
+        return "cpu", "a few symbols' features reach a resident model soonest from there"
     waits_s = measured_waits_s(
         features,
         symbol_count(settings),
         simulated_dialect(settings, features),
         batch_max=min(settings.max_batch, BATCH_SIZES[-1]),
+        model_devices=devices,
         memory=settings.memory,
         gpu_memory_share=settings.limits.gpu_memory_share,
     )
     device: Device = "gpu" if waits_s["gpu"] < waits_s["cpu"] else "cpu"
-    on_cpu, on_gpu = (_spoken(waits_s[name]) for name in ("cpu", "gpu"))
-    return device, f"in a simulated burst, these features take {on_cpu} on the CPU and {on_gpu} on the GPU"
+    cpu, gpu = (_spoken(waits_s[name]) for name in ("cpu", "gpu"))
+    return device, f"in a simulated burst, these features take {cpu} on the CPU and {gpu} on the GPU"
 
 
-def needs_gpu(features: FeatureSet) -> bool:
-    return any(model.resident or model.precision != "fp32" for model in _models(features))
+def model_devices(settings: Settings, features: FeatureSet) -> dict[str, Device]:
+    """By name, for the models that do not simply follow their features."""
+    sections = (each for output in settings.all_outputs().values() for each in output.models.items())
+    devices: dict[str, Device] = {name: section.device for name, section in sections if section.device}
+    for model in _models(features):
+        if settings.device == "auto" and (model.resident or model.precision != "fp32") and not gpu_obstacle():
+            devices.setdefault(model.name, "gpu")
+    return devices
 
 
 def symbol_count(settings: Settings) -> int:
@@ -101,7 +113,10 @@ def _wait_s(
     on_bars = [
         model for output in features.outputs for model in output.models if (model.on or output.on) == "bar"
     ]
-    return steady_wait_s(batches_s) + sum(_scoring_s(model, symbols, device) for model in on_bars)
+    return steady_wait_s(batches_s) + sum(
+        _scoring_s(model, symbols, options.get("model_devices", {}).get(model.name, device))
+        for model in on_bars
+    )
 
 
 def steady_wait_s(batches_s: list[float]) -> float:

@@ -10,7 +10,7 @@ from warptape.stream.device import nvtx_range
 from warptape.stream.engine import Engine, Watch
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
-from warptape.wiring.devices import MARKET_SYMBOLS, choose_device, needs_gpu, symbol_count
+from warptape.wiring.devices import MARKET_SYMBOLS, choose_device, model_devices, symbol_count
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +28,21 @@ def open_engine(
     features = features or settings.feature_set()
     device, reason = choose_device(settings, features)
     log.info("using the %s: %s", device.upper(), reason)
+    devices = model_devices(settings, features)
+    for name in (name for name in devices if devices[name] != device):
+        log.info("the model %r is on the %s", name, devices[name].upper())
     engine_on = partial(
         Engine,
         features,
         Instruments(settings.limits.instruments) if instruments is None else instruments,
         rejects or Rejects(),
+        model_devices=devices,
         batch_max=settings.max_batch,
         memory=settings.memory,
         gpu_memory_share=settings.limits.gpu_memory_share,
         watch=watch,
     )
-    if device == "cpu" or settings.device == "gpu" or needs_gpu(features):
+    if device == "cpu" or settings.device == "gpu":
         return engine_on(device=device)
     try:  # the measurement had fewer symbols and smaller batches
         engine = engine_on(device="gpu")

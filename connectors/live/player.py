@@ -15,7 +15,7 @@ from warptape.connectors.live.timekeeper import DELAY_NS, WITNESS_WAIT_NS, Timek
 from warptape.connectors.polygon.history import split_topic
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, GAP, RESET, WARM_UP, Records
-from warptape.stream.edges import FrameDecoder
+from warptape.stream.edges import FrameDecoder, Scanner
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 
@@ -31,7 +31,7 @@ class Player:
 
     def __init__(self, instruments: Instruments, rejects: Rejects, vendor: str | None = None) -> None:
         self._instruments, self._rejects = instruments, rejects
-        self._decoders: dict[str, FrameDecoder] = {}
+        self._decoders: dict[str, Scanner] = {}
         self._feeding: Any = None  # the decoder that has frames to give
         self.time = Timekeeper()
         self.overlap: Overlap | None = Overlap()
@@ -233,7 +233,7 @@ class Player:
             parts.append(self._scratch[:count].copy())
         return _joined(parts)
 
-    def decoder(self, vendor: str) -> FrameDecoder:
+    def decoder(self, vendor: str) -> Scanner:
         if vendor not in self._decoders:
             self._decoders[vendor] = open_decoder(vendor, self._instruments, self._rejects)
         return self._decoders[vendor]

@@ -17,11 +17,13 @@ from warptape.connectors.scanning.polygon_frames import (
     REJECTED,
     WORK,
     scan_frames,
+    scan_read,
 )
 from warptape.connectors.scanning.polygon_layouts import VENUE_NAMES
 from warptape.connectors.scanning.syntax import FRAME_BYTES_MAX
 from warptape.connectors.symbols import canonical_symbol, is_futures_spread, is_option, is_pair
 from warptape.kernels.addresses import Fields, address_of
+from warptape.kernels.jit import entry_of
 from warptape.kernels.records import EVENT, NO_TIME, ROUND_THE_CLOCK, Records
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
@@ -73,6 +75,10 @@ class PolygonDecoder:
             self._spill()
             return self._take_spilled(events)
         return written
+
+    def scanning(self) -> tuple[Any, None, int]:
+        self.work["scan_frames"] = entry_of(scan_frames)
+        return scan_read, None, self.work.address
 
     def snapshot(self) -> dict[str, Any]:
         """Nothing: no frame's meaning depends on an earlier one."""

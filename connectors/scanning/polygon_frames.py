@@ -20,7 +20,7 @@ from warptape.connectors.scanning.syntax import (
     skip_spaces,
     value_end,
 )
-from warptape.kernels.addresses import array_of, events_at, longs_at, record_of
+from warptape.kernels.addresses import array_of, call, events_at, longs_at, record_of
 from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.kernels.records import Records
 
@@ -32,6 +32,7 @@ WORK = np.dtype(
         ("arrivals", "i8"),  # the address of the lines' arrival times
         ("arrival_count", "i8"),
         ("later_arrival", "i8"),  # for the lines beyond those
+        ("scan_frames", "i8"),  # that kernel's address
         ("names", "i8"),
         ("names_max", "i8"),
         ("starts", "i8", (len(KEYS),)),  # of the values of the event in hand
@@ -65,6 +66,16 @@ def scan_frames(work_address: int, text: int, end: int, vetted: int, events_addr
         if stop <= REJECTED:
             work.offset, work.line, work.written = at - text + 1, work.line + 1, total
     return stop
+
+
+@lean_kernel
+def scan_read(work_address: int, text: int, text_bytes: int, received_ts: int, events: int, room: int) -> int:
+    """Lines that arrived together. Gives the count of their events, or -1 if any is not ordinary."""
+    work = work_at(work_address, 0)
+    work.offset = work.line = work.written = work.arrival_count = 0
+    work.later_arrival = received_ts
+    stop = call(work.scan_frames, (work_address, text, text_bytes, 0, events, room))
+    return int(work.written) if stop == DONE else -1
 
 
 @subroutine

@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import Fields, address_of
-from warptape.kernels.backend import Backend, Block, RunExchanges, Stage, plain_memory
+from warptape.kernels.backend import Backend, Block, ExchangeStages, RunExchanges, plain_memory
 from warptape.kernels.cpu.books import BOOKS, run_books
 from warptape.kernels.cpu.interpreter import run_table
 from warptape.kernels.cpu.table import Buffers, Table
 from warptape.kernels.features.program import Program
 from warptape.kernels.primitives.book import QUOTE_BOOK_WORDS
+from warptape.kernels.stages import Stage, stage_of
 
 
 class CpuBackend(Backend):
@@ -24,6 +26,7 @@ class CpuBackend(Backend):
         self._result_addresses = np.zeros(len(program.outputs), np.int64)
         self._pool_address = np.array([self.pool.address])
         self._overflowed_steps = np.zeros(1 + steps_max, np.int32)
+        self.overflow_address = address_of(self._overflowed_steps)
         buffers = Buffers(
             self._ports, self.row_indexes, self._result_addresses, self._pool_address, self._overflowed_steps
         )
@@ -49,14 +52,20 @@ class CpuBackend(Backend):
             faults=address_of(self.book_faults),
         )
 
-    def stages(self) -> list[Stage]:
-        """What `run` does when no exchange is due."""
-        books = [(run_books, self._book_fields.address)] if self.books or len(self._queries) else []
-        return [*books, *((run_table, table.fields.address) for _, table in self._tables)]
+    def stages(self, exchanges: ExchangeStages) -> list[Stage] | None:
+        stages = [stage_of(run_books, self._book_fields.address)] if self.books or len(self._queries) else []
+        for phase, table in self._tables:
+            if (following := exchanges(phase, self._ports)) is None:
+                return None
+            stages += [stage_of(run_table, table.fields.address), *following]
+        return stages
 
-    def aim_at(self, results: Sequence[Block]) -> None:
+    def aim_stages(self, results: Sequence[Block], row_counts_address: int = 0) -> None:
         for index, (address, _) in enumerate(results):
             self._result_addresses[index] = address
+
+    def host_ports(self, step_count: int) -> AbstractContextManager[NDArray[np.float64]]:
+        return nullcontext(self._ports[:step_count])
 
     def run(
         self,
@@ -69,11 +78,11 @@ class CpuBackend(Backend):
         self._make_room(count)
         if self.books or len(self._queries) or not count:
             run_books(self._book_fields.address, count)
-        self.aim_at(results)
+        self.aim_stages(results)
         for phase, table in self._tables:
             run_table(table.fields.address, count)
             if exchange and phase.exchanges:
-                exchange(phase, self._ports[:count])
+                exchange(phase, count)
 
     def warm_up(self) -> None:
         self.run(0, [], None)

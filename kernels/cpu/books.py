@@ -5,6 +5,7 @@ from warptape.kernels.jit import kernel
 from warptape.kernels.primitives.book import answer_queries, apply_level
 from warptape.kernels.primitives.portable import at
 from warptape.kernels.records import OF_LEVEL
+from warptape.kernels.stages import FINISHED
 
 BOOKS = integers(
     "steps", "book_addresses", "no_book", "queries", "query_count", "ports", "port_count", "faults"
@@ -13,7 +14,7 @@ books_at = record_of(BOOKS)
 
 
 @kernel
-def run_books(books_address: int, step_count: int) -> None:
+def run_books(books_address: int, step_count: int) -> int:
     books = books_at(books_address, 0)
     no_book, queries = floats_at(books.no_book), floats_at(books.queries)
     for index in range(step_count):
@@ -24,3 +25,4 @@ def run_books(books_address: int, step_count: int) -> None:
         if books.query_count:
             ports = at(floats_at(books.ports), index * books.port_count)
             answer_queries(book, no_book, step, queries, books.query_count, ports)
+    return FINISHED

@@ -10,6 +10,7 @@ from warptape.kernels.features.program import HISTORY_SLACK
 from warptape.kernels.features.triggers import EVERY_STEP
 from warptape.kernels.jit import kernel, subroutine
 from warptape.kernels.records import STEP
+from warptape.kernels.stages import FINISHED
 
 STEP_BYTES, INSTRUCTION_BYTES = STEP.itemsize, INSTRUCTION.itemsize
 TABLE = integers(
@@ -20,7 +21,7 @@ table_at = record_of(TABLE)
 
 
 @kernel
-def run_table(table_address: int, step_count: int) -> None:
+def run_table(table_address: int, step_count: int) -> int:
     table = table_at(table_address, 0)
     steps, state, state_bytes = table.steps, table.state, table.state_bytes
     domains, domain_count = table.domains, table.domain_count
@@ -54,6 +55,7 @@ def run_table(table_address: int, step_count: int) -> None:
             domain = domain_at(domains, instruction.domain)
             if domain.count:
                 call(instruction.loop, (address, domain.members, domain.count))
+    return FINISHED
 
 
 @subroutine

@@ -1,15 +1,17 @@
 """Runs a batch on the GPU: group the steps, update the books, run each phase, bring the rows back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import address_of
-from warptape.kernels.backend import SMALLER_BATCH, Backend, Block, RunExchanges, plain_memory
+from warptape.kernels.addresses import Fields, address_of
+from warptape.kernels.backend import SMALLER_BATCH, Backend, Block, ExchangeStages, RunExchanges, plain_memory
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.program import Op, Phase, Program, nodes_of
+from warptape.kernels.features.program import Op, Program, nodes_of
+from warptape.kernels.features.triggers import ANY_TICK
 from warptape.kernels.gpu.launching import (
     BATCH,
     BOOKS,
@@ -17,12 +19,16 @@ from warptape.kernels.gpu.launching import (
     LAUNCH,
     LAUNCHER,
     PARTS_MAX,
+    PROMPT,
+    ROUTE,
     gather,
     gather_few,
     launch,
+    run_promptly,
     wait,
 )
 from warptape.kernels.gpu.source import BLOCK_THREADS, WARP_THREADS, ProgramSource, blocks_across
+from warptape.kernels.stages import Stage, stage_of
 
 if TYPE_CHECKING:
     from warptape.kernels.gpu.cuda import Cuda
@@ -54,6 +60,7 @@ class GpuBackend(Backend):
         super().__init__(program, steps_max, instruments_max, book_levels_max)
         self._overflows = self._stage(1 + self.row_indexes.size)
         self._overflows[:] = 0
+        self.overflow_address = address_of(self._overflows)
         self._row_bytes = row_bytes = [
             len(output.schema.columns) * np.dtype(output.schema.dtype).itemsize for output in program.outputs
         ]
@@ -88,6 +95,10 @@ class GpuBackend(Backend):
         addresses = {name: address_of(array) for name, array in self._launcher_arrays.items()}
         self._launcher = _record(LAUNCHER, cuda.driver | addresses | {"starts": self._batch["starts"][0]})
         self._launcher_address = address_of(self._launcher)
+        routes = zip(self._held_addresses, row_bytes, self._direct_bytes_max, strict=True)
+        self._routes, self._prompt = np.array([(0, *route) for route in routes], ROUTE), Fields(PROMPT)
+        self._prompt.update(launcher=self._launcher_address, launch_count=len(self._launches))
+        self._prompt.update(routes=address_of(self._routes), route_count=len(self._routes))
         self._point_at_state()
 
     def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
@@ -138,6 +149,28 @@ class GpuBackend(Backend):
             meanwhile()
         self._check(wait(launcher))
 
+    def stages(self, exchanges: ExchangeStages) -> list[Stage] | None:
+        if any(exchange.triggers & ANY_TICK for phase in self.program.phases for exchange in phase.exchanges):
+            return None
+        return [stage_of(run_promptly, self._prompt.address, self._finish_stage)]
+
+    def aim_stages(self, results: Sequence[Block], row_counts_address: int) -> None:
+        self._routes["on_host"] = [address for address, _ in results]
+        self._prompt["row_counts"] = row_counts_address
+
+    @contextmanager
+    def host_ports(self, step_count: int) -> Iterator[NDArray[np.float64]]:
+        ports = self._ports[: step_count * self.program.port_count]
+        on_host, on_device = address_of(ports), self._address(self._arrays["ports"])
+        self._cuda.copy(on_host, on_device, ports.nbytes)
+        self._cuda.wait()
+        yield ports.reshape(step_count, -1)
+        self._cuda.copy(on_device, on_host, ports.nbytes)
+
+    def gpu_ports(self) -> int:
+        self._cuda.wait()
+        return self._address(self._arrays["ports"])
+
     def take_overflows(self) -> NDArray[np.bool_] | None:
         if not self._overflows[0]:
             return None
@@ -161,7 +194,7 @@ class GpuBackend(Backend):
             if phase.exchanges:
                 for part in range(-(-count // part_steps)):
                     self._check(launch(self._launcher_address, part, first, stop))
-                self._exchange(phase, count, exchange)
+                exchange(phase, count)
                 first = stop
         return first
 
@@ -183,13 +216,8 @@ class GpuBackend(Backend):
         if error:
             raise WarptapeError(f"the GPU failed: {self._cuda.describe(error)}")
 
-    def _exchange(self, phase: Phase, count: int, exchange: RunExchanges) -> None:
-        ports = self._ports[: count * self.program.port_count]
-        on_host, on_device = address_of(ports), self._address(self._arrays["ports"])
-        self._cuda.copy(on_host, on_device, ports.nbytes)
-        self._cuda.wait()
-        exchange(phase, ports.reshape(count, -1))
-        self._cuda.copy(on_device, on_host, ports.nbytes)
+    def _finish_stage(self) -> None:
+        self._check(self._prompt["error"] or wait(self._launcher_address))
 
     def _direct_limit(self, output: int) -> int:
         if self._memory == "pinned" and _is_all_grids(self.program, output):

@@ -1,13 +1,16 @@
 """Groups a batch's steps and launches its kernels, in compiled calls to the driver."""
 
+from time import CLOCK_MONOTONIC
 from typing import Any
 
 import numpy as np
 
-from warptape.kernels.addresses import call, ints_at, record_of
+from warptape.kernels.addresses import call, integers, ints_at, longs_at, record_of
 from warptape.kernels.features.compiler import OUTPUTS_MAX
 from warptape.kernels.gpu.source import BLOCK_THREADS
-from warptape.kernels.jit import brief_kernel, kernel, subroutine
+from warptape.kernels.jit import brief_kernel, kernel, lean_kernel, subroutine
+from warptape.kernels.stages import FINISHED, UNFINISHED
+from warptape.kernels.system import clock_ns
 
 BLOCKS_MAX = 65_535
 PARTS_MAX = 16
@@ -25,7 +28,13 @@ BATCH = np.dtype(
 )
 """Every kernel's argument: `Batch` in prelude.cu."""
 
-DRIVER_FUNCTIONS = ("cuCtxSetCurrent", "cuLaunchKernel", "cuStreamSynchronize")
+DRIVER_FUNCTIONS = (
+    "cuCtxSetCurrent",
+    "cuLaunchKernel",
+    "cuStreamSynchronize",
+    "cuStreamQuery",
+    "cuMemcpyAsync",
+)
 LAUNCHER = np.dtype(
     [
         *((name, "i8") for name in (*DRIVER_FUNCTIONS, "context", "stream")),
@@ -45,7 +54,43 @@ LAUNCHER = np.dtype(
 LAUNCH = np.dtype([(name, "i8") for name in ("kernel", "blocks_across", "step_threads", "group_threads")])
 """A kernel, with how many threads it wants for each step and for each group."""
 
+PROMPT = integers(
+    "clock_s", "clock_ns", "launcher", "launch_count", "routes", "route_count", "row_counts", "error"
+)
+"""The record of `run_promptly`."""
+ROUTE = integers("on_host", "on_device", "row_bytes", "direct_bytes_max")
+"""How an output's rows reach the host: written there if they are few, and otherwise copied."""
+PROMPT_WAIT_NS = 5_000_000
+_NOT_READY = 600  # the driver's code
+
 batch_at, launcher_at, launch_at = record_of(BATCH), record_of(LAUNCHER), record_of(LAUNCH)
+prompt_at, route_at = record_of(PROMPT), record_of(ROUTE)
+
+
+@lean_kernel
+def run_promptly(prompt_address: int, step_count: int) -> int:
+    """A whole batch with no exchange. It is left unfinished if the GPU fails, or is slow."""
+    prompt = prompt_at(prompt_address, 0)
+    launcher, row_counts = launcher_at(prompt.launcher, 0), longs_at(prompt.row_counts)
+    batch = batch_at(launcher.batch, 0)
+    if not step_count:
+        return FINISHED
+    for output in range(prompt.route_count):
+        route = route_at(prompt.routes, output)
+        is_direct = row_counts[output] * route.row_bytes <= route.direct_bytes_max
+        batch.results[output] = route.on_host if is_direct else route.on_device
+    error = _gather(launcher, step_count, step_count)
+    error = error or _launch_each(launcher, batch, BOOKS, prompt.launch_count)
+    for output in range(prompt.route_count):
+        route = route_at(prompt.routes, output)
+        if batch.results[output] != route.on_host and not error:
+            copy = route.on_host, route.on_device, row_counts[output] * route.row_bytes, launcher.stream
+            error = call(launcher.cuMemcpyAsync, copy)
+    error, deadline_ns = error or _NOT_READY, clock_ns(CLOCK_MONOTONIC, prompt_address) + PROMPT_WAIT_NS
+    while error == _NOT_READY and clock_ns(CLOCK_MONOTONIC, prompt_address) < deadline_ns:
+        error = call(launcher.cuStreamQuery, (launcher.stream,))
+    prompt.error = 0 if error == _NOT_READY else error
+    return UNFINISHED if error else FINISHED
 
 
 @kernel

@@ -2,13 +2,37 @@
 
 from abc import ABC, abstractmethod
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.lstm.network import Network, padded
 from warptape.kernels.lstm.runs import ARRIVAL, CARRIED, FRESH, PROGRESS, RUN, SLIDING, plan, sort_runs
+from warptape.kernels.stages import Stage
+
+NOT_SCORED = -1
+COUNT, DONE = range(2)
+"""Places in the progress of `PromptSteps`."""
+
+
+class PromptSteps(NamedTuple):
+    """Where a compiled caller leaves a batch's steps, and finds their scores."""
+
+    progress: NDArray[np.int64]
+    instruments: NDArray[np.int32]
+    inputs: NDArray[np.float64]
+    scores: NDArray[np.float32]
+
+
+class DevicePorts(NamedTuple):
+    """The steps of a batch whose features are on the GPU."""
+
+    address: int
+    width: int
+    rows: NDArray[Any]
+    columns: tuple[int, ...]
+    """Of the inputs, the scores and the version."""
 
 
 class Memory(NamedTuple):
@@ -19,12 +43,35 @@ class Memory(NamedTuple):
     carried: NDArray[np.float32]  # [instruments, layers, 2, units]: outputs, then cells
 
 
-class Backend(Protocol):
+class Backend(ABC):
+    @abstractmethod
     def score(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> NDArray[np.float32]: ...
+
+    @abstractmethod
     def forget(self, instrument: int) -> None: ...
+
+    @abstractmethod
     def save(self) -> Memory: ...
+
+    @abstractmethod
     def load(self, memory: Memory) -> None: ...
+
+    @abstractmethod
     def close(self) -> None: ...
+
+    def score_ports(self, ports: DevicePorts, instruments: NDArray[np.int32], version: int) -> None:
+        """Only on a GPU."""
+        raise NotImplementedError
+
+    def stage(self, steps: PromptSteps, instrument_count: int) -> Stage | None:
+        """One that scores as many of the steps as it can at once. None if that always needs Python."""
+        return None
+
+    def keep_awake(self) -> None:  # noqa: B027
+        """Be as quick at the next step as at the last. Call it often."""
+
+    def rest(self) -> None:  # noqa: B027
+        """Leave the device to others until the next step."""
 
 
 class Pass(NamedTuple):
@@ -37,7 +84,7 @@ class Pass(NamedTuple):
     run_steps: int
 
 
-class BatchBackend(ABC):
+class BatchBackend(Backend):
     """Plans each batch as runs, in passes of bounded size. A carried state has a window of 1."""
 
     def __init__(

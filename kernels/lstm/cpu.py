@@ -1,20 +1,23 @@
 """Makes runs on one core, a tile of them at a time."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.jit import kernel, subroutine
-from warptape.kernels.lstm.backend import BatchBackend, Pass
+from warptape.kernels.lstm.backend import COUNT, BatchBackend, Pass, PromptSteps
 from warptape.kernels.lstm.network import GATES, Activation, Network, round_up
-from warptape.kernels.lstm.runs import NOWHERE
+from warptape.kernels.lstm.runs import NOWHERE, plan, sort_runs
 from warptape.kernels.lstm.simd import PANEL, add_product, copy_row, step_cells, to_panels
+from warptape.kernels.stages import FINISHED, UNFINISHED, Stage, stage_over
 
 _ROWS = 72
 """Rows of each matrix product: many runs by one step, or one run by many steps."""
 _PASS_STEPS = 512
+_PROMPT_PRODUCTS_MAX = 40_000_000
+"""About 2 ms."""
 _INPUT_MAX = np.float32(3e38)
 
 
@@ -65,6 +68,17 @@ class CpuBackend(BatchBackend):
         stages, head_weights = network.packed_head()
         self._head = stages, head_weights, np.zeros(stages[-1]["target"] + network.outputs)
 
+    def stage(self, steps: PromptSteps, instrument_count: int) -> Stage:
+        self._reserve(instrument_count)
+        weights = self._weights
+        products = self._window * (weights.first.size + 2 * weights.recurrent.size)
+        numbers = min(_PROMPT_PRODUCTS_MAX // products, _PASS_STEPS), self._mode, self._window
+        planning = self._progress, self._arrivals, self._values, self._unsorted_runs, self._runs, self._places
+        memory = self._history, self._states.reshape(-1, *self._scratch.zero_state.shape)
+        return stage_over(
+            _score_promptly, (steps, numbers, planning, memory, weights, self._scratch, self._head)
+        )
+
     def _execute(self, work: Pass, scores: NDArray[np.float32]) -> None:
         history, scratch = self._history, self._scratch
         states = self._states.reshape(-1, *scratch.zero_state.shape)
@@ -78,6 +92,24 @@ def _stacked_panels(matrices: list[NDArray]) -> NDArray:
     units = len(matrices[0])
     panels = to_panels(np.hstack([matrix.reshape(units, -1) for matrix in matrices]))
     return panels.reshape(len(matrices), -1, units, PANEL)
+
+
+@kernel
+def _score_promptly(parts: Any, _step_count: int) -> int:
+    steps, (steps_max, mode, window), planning, (history, states), weights, scratch, head = parts[0]
+    progress, arrivals, values, unsorted, runs, places = planning
+    count = steps.progress[COUNT]
+    if count > steps_max:
+        return UNFINISHED
+    steps.scores[:count] = np.nan
+    valid, run_count = plan(
+        steps.instruments[:count], steps.inputs, mode, window, progress, arrivals, values, unsorted
+    )
+    early, _ = sort_runs(unsorted[:run_count], runs, places)
+    for wave in (runs[:early], runs[early:run_count]):
+        _make_runs(wave, values, history, window, states, weights, scratch)
+    _finish(arrivals[:valid], values, history, scratch.tops, head[0], head[1], head[2], steps.scores)
+    return FINISHED
 
 
 @kernel

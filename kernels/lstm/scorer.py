@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
-from warptape.kernels.lstm.backend import Backend, Memory
+from warptape.kernels.lstm.backend import Backend, DevicePorts, Memory, PromptSteps
 from warptape.kernels.lstm.cpu import CpuBackend
 from warptape.kernels.lstm.importer.model import Imported, import_model
 from warptape.kernels.lstm.runs import MODES
+from warptape.kernels.stages import Stage
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,17 @@ class Scorer:
             np.ascontiguousarray(instruments, np.int32), np.ascontiguousarray(inputs, float)
         )
 
+    def score_ports(self, ports: DevicePorts, instruments: NDArray[np.int32]) -> None:
+        """As `score`, on a GPU that has the features too. An instrument may be NOT_SCORED."""
+        self._backend.score_ports(ports, instruments, self.version)
+
+    def stage(self, steps: PromptSteps, instrument_count: int) -> Stage | None:
+        """As `score`, for compiled callers, until the weights change. None where that needs Python."""
+        return self._backend.stage(steps, instrument_count)
+
+    def keep_awake(self) -> None:
+        self._backend.keep_awake()
+
     def forget(self, instrument: int) -> None:
         self._backend.forget(instrument)
 
@@ -100,6 +112,7 @@ class Scorer:
         self._backend.close()
 
     def _replace(self, onnx: bytes, precision: str, tolerance: float, memory: Memory) -> None:
+        self._backend.rest()  # a resident kernel's multiprocessors are needed for the new one
         with self._named_errors():
             imported = self._import(onnx)
             if imported.network.outputs != self.outputs:

@@ -4,12 +4,13 @@ from warptape.kernels import records
 from warptape.kernels.addresses import bytes_at, step_at
 from warptape.kernels.features.triggers import BAR_CLASSES, BAR_END, BOOK_MESSAGE, BUILT_BAR, TAKEN_BAR
 from warptape.kernels.jit import kernel
+from warptape.kernels.stages import FINISHED
 from warptape.stream.sequencer.layout import desk_at, instrument_at, kept_end_of
 from warptape.stream.sequencer.steps import flag_rows
 
 
 @kernel
-def flag_book_faults(desk_address: int, step_count: int) -> None:
+def flag_book_faults(desk_address: int, step_count: int) -> int:
     desk = desk_at(desk_address, 0)
     for index in range(step_count):
         step = step_at(desk.steps, index)
@@ -29,3 +30,4 @@ def flag_book_faults(desk_address: int, step_count: int) -> None:
                 own_faults = kept_end_of(desk, step.instrument, length, step.place).book_faults
         if own_faults:
             flag_rows(desk, index, own_faults)
+    return FINISHED

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.addresses import address_of
-from warptape.kernels.backend import Backend, Stage, plain_memory
+from warptape.kernels.backend import Backend, plain_memory
 from warptape.kernels.features import calendar
 from warptape.kernels.features.intervals import FROM_OPEN
 from warptape.kernels.features.program import Program
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import ALL_INSTRUMENTS, ROW, SECOND_NS, STALE_BOOK, Records
+from warptape.kernels.stages import Stage, stage_of
 from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer import layout
 from warptape.stream.sequencer.book_faults import flag_book_faults
@@ -63,6 +64,7 @@ class Sequencer:
         self._batch_words = self._words[: _WORD["counted"]]
         self._row_count_words = slice(_WORD["row_counts"], _WORD["row_counts"] + len(program.outputs))
         self.row_counts = self._integers[self._row_count_words]
+        self.row_counts_address = self.address + 8 * _WORD["row_counts"]
         self._counted = self._desk["counted"][0]
         self.all_headers = np.zeros((len(program.outputs), len(steps)), ROW)
         self._header_bytes = self.all_headers.view(np.uint8)
@@ -165,7 +167,7 @@ class Sequencer:
     def flagging_stages(self, has_books: bool) -> list[Stage]:
         """Those that add flags to a batch's rows, once the back end has run."""
         kernels = [flag_unfilled] * bool(self["unfilled_count"]) + [flag_book_faults] * has_books
-        return [(kernel, self.address) for kernel in kernels]
+        return [stage_of(kernel, self.address) for kernel in kernels]
 
     def headers(self, output: int, count: int) -> NDArray[np.uint8]:
         """As bytes, which NumPy copies all at once, and not field by field."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from warptape.kernels.addresses import longs_at, step_at
 from warptape.kernels.jit import kernel
 from warptape.kernels.records import AFTER_GAP
+from warptape.kernels.stages import FINISHED
 from warptape.stream.sequencer.layout import CLOCKS_MAX, desk_at, instrument_at
 from warptape.stream.sequencer.steps import flag_rows
 
@@ -18,7 +19,7 @@ class Filling(NamedTuple):
 
 
 @kernel
-def flag_unfilled(desk_address: int, step_count: int) -> None:
+def flag_unfilled(desk_address: int, step_count: int) -> int:
     desk = desk_at(desk_address, 0)
     steps_filled = longs_at(desk.steps_filled)
     for index in range(step_count):
@@ -40,3 +41,4 @@ def flag_unfilled(desk_address: int, step_count: int) -> None:
         if not is_unfilled:
             instrument.is_unfilled = False
             desk.unfilled_count -= 1
+    return FINISHED

@@ -32,6 +32,8 @@ class EmulatedCuda:
     """Work is queued until the host waits for it, so that a missing wait shows."""
 
     is_coherent = False
+    is_slow = False
+    """Work is then never found to be done, until it is waited for."""
 
     def __init__(self, memory_bytes=1 << 30):
         self._queued, self._memory_bytes, self._arrays = deque(), memory_bytes, []
@@ -72,6 +74,12 @@ class EmulatedCuda:
             "cuCtxSetCurrent": self._library.cuCtxSetCurrent,
             "cuLaunchKernel": ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 11)(self._launch_batch),
             "cuStreamSynchronize": ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64)(lambda _: self.wait() or 0),
+            "cuStreamQuery": ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64)(
+                lambda _: 600 if self.is_slow else self.wait() or 0
+            ),
+            "cuMemcpyAsync": ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 4)(
+                lambda *arguments: self.copy(*arguments[:3]) or 0
+            ),
         }
         self.driver = {name: self.handle(self._functions[name]) for name in DRIVER_FUNCTIONS}
         return partial(getattr, self._library)

@@ -10,7 +10,6 @@ from warptape.connectors.live.overlap import remember_events
 from warptape.connectors.live.segments import BLOCK_HEADER_BYTES
 from warptape.connectors.live.timekeeper import STATE_WORDS, vet_events
 from warptape.connectors.live.wire import FRAMES, LINE_END, REASON_COUNT, wire_at
-from warptape.connectors.scanning.polygon_frames import DONE, work_at
 from warptape.kernels.addresses import (
     array_of,
     bytes_at,
@@ -23,16 +22,18 @@ from warptape.kernels.addresses import (
 )
 from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.kernels.system import clock_ns, copy, crc32, find_byte, find_bytes, write
-from warptape.stream.direct import compute
+from warptape.stream.direct import compute, direct_at, has_overflowed
+from warptape.stream.outlets import publish
 
-# Beyond the wire's reasons. The first three have dealt with the frames.
-COMPUTED, PLANNED, DECODED, NOT_SCANNED, NOT_JOURNALLED = range(REASON_COUNT, REASON_COUNT + 5)
+# Beyond the wire's reasons. The first four have dealt with the frames.
+PUBLISHED, COMPUTED, PLANNED, DECODED, NOT_SCANNED, NOT_JOURNALLED = range(REASON_COUNT, REASON_COUNT + 6)
 
 TURN = integers(
     *("clock_s", "clock_ns"),
     *("next_frames", "wire"),  # each stage is a kernel's address, and that of its record
-    *("scan_frames", "work"),
+    *("scan", "keep_scan", "scanner"),
     "direct",  # 0 if another thread is to compute
+    "outlets",  # 0 if Python is to publish
     *("words", "word_count"),  # addresses and sizes of what only the conversation may pass on
     *("events", "events_max", "event_count"),
     *("time_state", "earlier_time_state", "recent_events", "recent_count"),
@@ -45,13 +46,24 @@ _ZERO, _BRACKET = b"0]"
 
 
 @lean_kernel
-def take_turn(turn_address: int) -> int:
+def take_turns(turn_address: int) -> int:
+    """Until one needs Python, or the wire may read no more."""
+    reason = PUBLISHED
+    while reason == PUBLISHED:
+        reason = _take_turn(turn_address)
+    return reason
+
+
+@subroutine
+def _take_turn(turn_address: int) -> int:
     turn = turn_at(turn_address, 0)
     reason = call(turn.next_frames, (turn.wire,))
     wire = wire_at(turn.wire, 0)
     if reason != FRAMES or _is_unusual(turn, wire):
         return int(reason)
-    if not _scan(turn, wire):
+    lines = wire.text, wire.text_bytes, wire.received_ts
+    turn.event_count = call(turn.scan, (turn.scanner, *lines, turn.events, turn.events_max))
+    if turn.event_count < 0:
         return NOT_SCANNED
     events, time_state = events_at(turn.events, turn.event_count), words_at(turn.time_state, STATE_WORDS)
     copy(turn.earlier_time_state, turn.time_state, time_state.nbytes)
@@ -59,6 +71,8 @@ def take_turn(turn_address: int) -> int:
     if is_in_doubt or not _journal(turn, wire):
         copy(turn.time_state, turn.earlier_time_state, time_state.nbytes)
         return FRAMES if is_in_doubt else NOT_JOURNALLED
+    if turn.keep_scan:
+        call(turn.keep_scan, (turn.scanner,))
     turn.frame_count += wire.frame_count
     if turn.recent_events:
         remember_events(turn.recent_events, turn.recent_count, turn.events, turn.event_count)
@@ -68,7 +82,10 @@ def take_turn(turn_address: int) -> int:
     if not compute(turn.direct, turn.events, turn.event_count):
         return PLANNED
     turn.ready_ns = clock_ns(CLOCK_REALTIME, turn_address)
-    return COMPUTED
+    if not turn.outlets or has_overflowed(turn.direct):
+        return COMPUTED
+    publish(turn.outlets, direct_at(turn.direct, 0).desk, wire.received_ts, turn.decoded_ns, turn.ready_ns)
+    return PUBLISHED
 
 
 @subroutine
@@ -82,16 +99,6 @@ def _is_unusual(turn: Any, wire: Any) -> bool:
         if find_byte(wire.text + ends[frame], LINE_END, ends[frame + 1] - ends[frame] - 1):
             return True
     return False
-
-
-@subroutine
-def _scan(turn: Any, wire: Any) -> bool:
-    work = work_at(turn.work, 0)
-    work.offset = work.line = work.written = work.arrival_count = 0
-    work.later_arrival = wire.received_ts
-    stop = call(turn.scan_frames, (turn.work, wire.text, wire.text_bytes, 0, turn.events, turn.events_max))
-    turn.event_count = work.written
-    return bool(stop == DONE)
 
 
 @subroutine

@@ -9,8 +9,6 @@ from warptape.connectors.live.entries import lines_opening
 from warptape.connectors.live.journal import Follower, Journal
 from warptape.connectors.live.recorder import Recorder
 from warptape.connectors.live.wire import FOR_LIBRARY, FRAMES, QUIET, next_frames
-from warptape.connectors.polygon.decoder import PolygonDecoder
-from warptape.connectors.scanning.polygon_frames import scan_frames
 from warptape.kernels.addresses import Fields, address_of
 from warptape.kernels.jit import entry_of
 from warptape.service.playback import Playback
@@ -21,8 +19,9 @@ from warptape.service.turn.kernel import (
     NOT_SCANNED,
     PLANNED,
     TURN,
-    take_turn,
+    take_turns,
 )
+from warptape.stream.outlets import Outlets
 from warptape.stream.pipeline import Pipeline
 
 HOLD_MAX_NS = 4_000_000
@@ -51,10 +50,12 @@ class Turns:
         self._recorder, self._journal, self._follower = recorder, journal, follower
         self._playback, self._player, self._pipeline = playback, playback.player, pipeline
         self._is_between_entries, self._on_played = is_between_entries, on_played
-        decoder = self._player.decoder(recorder.vendor)
-        assert isinstance(decoder, PolygonDecoder)
-        self._decoder, self._wire, self._engine = decoder, recorder.wire, pipeline.engine
+        self._decoder = self._player.decoder(recorder.vendor)
+        self._wire, self._engine = recorder.wire, pipeline.engine
         self._direct = self._engine.direct if pipeline.can_publish_now else None
+        self._outlets: Outlets | None = None
+        if self._direct and not self._engine.is_conflated:
+            self._outlets = pipeline.open_outlets(self._direct.room)
         if not self._direct:
             self._wire["spin_ns"] = 0  # it would take the interpreter from the thread that computes
         self._last_reason = QUIET
@@ -64,12 +65,15 @@ class Turns:
         self._texts = [np.frombuffer(text, np.uint8) for text in (opening, *recorder.words_to_heed)]
         self._words = np.array([(address_of(word), len(word)) for word in self._texts[1:]], np.int64)
         self._earlier_time_state = self._player.time.state.copy()
+        scan, keep_scan, scanner = self._decoder.scanning()
         self._turn = Fields(TURN)
         self._turn.update(
             next_frames=entry_of(next_frames),
             wire=self._wire.address,
-            scan_frames=entry_of(scan_frames),
-            work=decoder.work.address,
+            scan=entry_of(scan),
+            keep_scan=entry_of(keep_scan) if keep_scan else 0,
+            scanner=scanner,
+            outlets=self._outlets.address if self._outlets else 0,
             words=address_of(self._words),
             word_count=len(self._words),
             time_state=address_of(self._player.time.state),
@@ -77,7 +81,9 @@ class Turns:
             opening=address_of(self._texts[0]),
             opening_bytes=len(opening),
         )
-        take_turn(self._turn.address)  # compiles now: there is no socket yet
+        take_turns(self._turn.address)  # compiles now: there is no socket yet
+        if self._outlets:
+            self._outlets.begin()
 
     def should_wait(self) -> bool:
         now_ns = time.monotonic_ns()
@@ -111,16 +117,21 @@ class Turns:
         if self._direct and self._pipeline.is_idle and not self._is_behind():
             self._engine.begin_direct()
             turn["direct"] = self._direct.address
+            if self._outlets:
+                self._outlets.begin()
             self._wire["read_until_ns"] = now_ns + HOLD_MAX_NS * self._pipeline.is_acknowledged
         self._last_reason = QUIET
         return True
 
     def run(self) -> int:
-        turn, wire, direct, publish = self._turn, self._wire, self._direct, self._pipeline.publish_now
-        while (reason := take_turn(turn.address)) == COMPUTED:
-            assert direct
-            times_ns = wire["received_ts"], turn["decoded_ns"], turn["ready_ns"]
-            if not publish(direct.rows(), self._engine.direct_event_count, *times_ns):
+        turn, wire, batch, publish = (
+            self._turn,
+            self._wire,
+            self._engine.direct_batch,
+            self._pipeline.publish_now,
+        )
+        while (reason := take_turns(turn.address)) == COMPUTED:
+            if not publish(batch(), wire["received_ts"], turn["decoded_ns"], turn["ready_ns"]):
                 return self._stop_after(reason)
         if reason in (PLANNED, DECODED):
             return self._stop_after(reason)
@@ -134,6 +145,8 @@ class Turns:
         self._journal.take_back(turn["entry_bytes"], has_failed=reason == NOT_JOURNALLED)
         if turn["direct"]:
             self._engine.end_direct(is_planned=reason == PLANNED)
+        if self._outlets and self._outlets["batches"]:
+            self._pipeline.count(*self._outlets.take_counts())
         if turn["frame_count"]:
             self._follower.skip_to_end()
             self._playback.position = self._journal.end

@@ -1,5 +1,7 @@
 """The throughput path: every run of a batch in one pass over the GPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.lstm.backend import BatchBackend, Memory, Pass
+from warptape.kernels.lstm.backend import BatchBackend, DevicePorts, Memory, Pass
 from warptape.kernels.lstm.gpu import wavefront
+from warptape.kernels.lstm.gpu.ports import PortFeed
 from warptape.kernels.lstm.gpu.program import (
     address,
     compile_for_hopper,
@@ -94,15 +97,20 @@ class GpuBackend(BatchBackend):
             self._device_values = cupy.empty((steps, network.inputs), np.float32)
             self._tops = cupy.empty((steps, layout.units), np.float32)
             self._scratch = cupy.empty(0, np.uint8)
+            self._feed = PortFeed(
+                network.inputs, cupy.empty((steps, network.outputs), np.float32), self.stream
+            )
         self._model = pointers(*self._weights)
         self._scores = mapped(steps * network.outputs, np.float32).reshape(steps, -1)
 
     def score(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> NDArray[np.float32]:
-        try:
-            with self.stream:
-                return super().score(instruments, inputs)
-        except cupy.cuda.memory.OutOfMemoryError:
-            raise WarptapeError("the GPU has no memory left for a model: score fewer symbols") from None
+        with self._working():
+            return super().score(instruments, inputs)
+
+    def score_ports(self, ports: DevicePorts, instruments: NDArray[np.int32], version: int) -> None:
+        with self._working():
+            self._reserve(int(instruments.max()) + 1)
+            self._feed.score(ports, instruments, version, self._score_taken)
 
     def save(self) -> Memory:
         with self.stream:
@@ -112,7 +120,7 @@ class GpuBackend(BatchBackend):
         with self.stream:
             super().load(memory)
 
-    def launch(self, work: Pass) -> None:
+    def launch(self, work: Pass, scores: Any = None) -> None:
         """Start the kernels of a pass whose values are on the device."""
         if (scratch_bytes := self._runner.scratch_bytes(work)) > len(self._scratch):
             self._scratch = cupy.empty(1 << (scratch_bytes - 1).bit_length(), np.uint8)
@@ -120,8 +128,23 @@ class GpuBackend(BatchBackend):
         for runs in (work.runs[: work.early_runs], work.runs[work.early_runs :]):
             if len(runs):
                 self._runner.launch(self._model, buffers, runs)
-        arguments = self._model, buffers, address(work.arrivals), address(self._scores)
+        scores = self._scores if scores is None else scores
+        arguments = self._model, buffers, address(work.arrivals), address(scores)
         self._runner.finish((len(work.arrivals),), (_FINISH_THREADS,), arguments)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with self.stream:
+                yield
+        except cupy.cuda.memory.OutOfMemoryError:
+            raise WarptapeError("the GPU has no memory left for a model: score fewer symbols") from None
+
+    def _score_taken(self, instruments: NDArray[np.int32], references: NDArray[np.float64]) -> None:
+        work = self.plan(instruments, references)
+        if count := len(work.arrivals):
+            self._feed.copy_inputs(self._device_values, np.arange(count), work.arrivals["step"])
+            self.launch(work, self._feed.scores)
 
     def _execute(self, work: Pass, scores: NDArray[np.float32]) -> None:
         if len(work.arrivals):

@@ -23,7 +23,9 @@ _TRIAL_CARRIED_STEPS = 256
 
 def open_backend(spec: ModelSpec, network: Network, window: int, precision: str) -> Backend:
     layout = Layout(network, window, precision, current_card())
-    return (ResidentBackend if spec.resident else GpuBackend)(layout, MODES[spec.mode])
+    if spec.resident:
+        return ResidentBackend(layout, MODES[spec.mode], len(spec.symbols or ()))
+    return GpuBackend(layout, MODES[spec.mode])
 
 
 def choose_precision(

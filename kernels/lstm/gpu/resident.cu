@@ -5,7 +5,8 @@
 // step, and work out the recurrent terms that the next answer will need.
 //
 // Values travel in 8-byte words, each with a tag: the request's serial number and its symbol. A reader
-// polls the words themselves, so there is no separate flag to wait for, and no fence.
+// polls the words themselves, so there is no separate flag to wait for, and no fence. A request's value may
+// be a REFERENCE to inputs that feature kernels have left on the device.
 
 using Word = unsigned long long;
 
@@ -20,6 +21,7 @@ struct Links {
   float *terms;                    // [symbols][LAYERS][GATES + 1][UNITS]: recurrent sums, then the cell
   int *positions;                  // [symbols]: the state in which the next step opens a window
   unsigned *barrier;
+  const float *inputs;  // [references][INPUTS]
 };
 
 constexpr int SYMBOL_BITS = 8, UNITS_EACH = THREADS / LANES;
@@ -144,6 +146,8 @@ __device__ void answer_requests(const Model &model, const Links &links, Word ser
     if (index < INPUTS) centre[index] = model.centre[index], scale[index] = model.scale[index];
   }
   const auto take = [&](int index, float value) {
+    const unsigned reference = __float_as_uint(value) - REFERENCE;
+    if (reference < REFERENCES) value = __ldcg(links.inputs + reference * INPUTS + index);
     request_values[index] = value;
     operands[0][index] = scaled(value, centre[index], scale[index], 1e30f);
   };
@@ -228,6 +232,7 @@ __device__ void help(const Model &model, Buffers buffers, const Links &links, Wo
     if (!receive<INPUTS>(links.relay + INPUTS, serial, LOST_CYCLES, take, &request_tag)) __trap();
     const int symbol = request_tag & STOP;
     if (symbol == STOP) return;
+    if (symbol == NUDGE) continue;
     const int position = __ldcg(links.positions + symbol), next = (position + 1) % WINDOW;
     advance_windows(model, buffers, symbol, position);
     meet_helpers(links, arrivals);

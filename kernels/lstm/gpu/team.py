@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.lstm.gpu.mailbox import STOP
+from warptape.kernels.lstm.gpu.mailbox import NUDGE, REFERENCE, REFERENCES, STOP
 from warptape.kernels.lstm.gpu.source import Layout
 from warptape.kernels.lstm.network import GATES, padded
 from warptape.kernels.lstm.runs import RUN
@@ -55,6 +55,9 @@ class Team:
             SHARED_QUADS=self._shared_quads,
             CARRIED=self._carried,
             STOP=STOP,
+            NUDGE=NUDGE,
+            REFERENCE=REFERENCE,
+            REFERENCES=REFERENCES,
         )
 
     def input_weights(self) -> NDArray[np.float32]:

@@ -2,7 +2,9 @@ import gc
 import logging
 import subprocess
 import sys
+import time
 from dataclasses import replace
+from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -48,6 +50,12 @@ def test_every_kernel_compiles(precision, card, architecture):
         layout.tiled_source("batch.cu", layout.narrow_tiling()), OPTIONS, architecture
     )
     assert b"serve" in compile_cuda(Team(layout, carried=False).source(), OPTIONS, architecture)
+
+
+def test_the_kernels_that_feed_a_model_from_features_compile():
+    assert b"give_scores" in compile_cuda(
+        (files("warptape.kernels.lstm.gpu") / "ports.cu").read_text(), OPTIONS
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp8"])
@@ -167,3 +175,24 @@ raise KeyError("planned")
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "KeyError: 'planned'")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["sliding", "carried"])
+def test_a_resident_kernel_stays_through_a_quiet_spell_and_a_checkpoint(mode, monkeypatch):
+    monkeypatch.setattr("warptape.kernels.lstm.gpu.resident.IDLE_CYCLES", 1_500_000_000)
+    instruments, inputs = steps(60, instruments=1)
+    scorer = open_scorer(replace(RESIDENT, mode=mode), "gpu")
+    first, kernel = scorer.score(instruments[:30], inputs[:30]), scorer._backend.kernel
+    monkeypatch.setattr(kernel, "_function", None)  # it cannot be launched again
+    for _ in range(40):
+        time.sleep(0.05)
+        scorer.keep_awake()
+    saved = scorer.snapshot()
+    scores = np.vstack([first, scorer.score(instruments[30:], inputs[30:])])
+    scorer.close()
+    expected = runtime_scores(SPEC.onnx, instruments, inputs, WINDOW if mode == "sliding" else None)
+    assert_allclose(scores, expected, atol=1e-5, rtol=0)
+    on_cpu = open_scorer(replace(RESIDENT, mode=mode), "cpu")
+    on_cpu.restore(saved)
+    assert_allclose(on_cpu.score(instruments[30:], inputs[30:]), expected[30:], atol=1e-5, rtol=0)

@@ -1,0 +1,66 @@
+"""Gives a batch's rows to sinks that are kernels, and its latencies to the histograms, with no Python."""
+
+from collections.abc import Sequence
+from time import CLOCK_REALTIME
+
+import numpy as np
+
+from warptape.kernels.addresses import Fields, address_of, call, integers, longs_at, record_of
+from warptape.kernels.jit import entry_of, subroutine
+from warptape.kernels.system import clock_ns
+from warptape.stream.edges import CompiledSink
+from warptape.stream.latency import Latency, count_at_once
+from warptape.stream.rows import Rows
+from warptape.stream.sequencer.layout import desk_at
+
+OUTLET = integers("entry", "record", "output", "header", "values")
+OUTLETS = integers(
+    *("clock_s", "clock_ns", "outlets", "outlet_count", "histograms"),
+    *("events", "batches", "row_counts"),  # totals, for the caller to take
+)
+outlet_at, outlets_at = record_of(OUTLET), record_of(OUTLETS)
+
+
+class Outlets(Fields):
+    def __init__(
+        self, sinks: Sequence[Sequence[CompiledSink]], room: Sequence[Rows], latency: Latency
+    ) -> None:
+        """The sinks of each output, and where its rows will be."""
+        super().__init__(OUTLETS)
+        self._sinks, self._room, self._instrument_count = sinks, room, -1
+        self._row_counts = np.zeros(len(room), np.int64)
+        self.update(histograms=latency.loop_address, row_counts=address_of(self._row_counts))
+
+    def begin(self) -> None:
+        if len(instruments := self._room[0].instruments) == self._instrument_count:
+            return
+        outlets = [
+            (entry_of(compiled), record, output, address_of(room.header), address_of(room.values))
+            for output, (sinks, room) in enumerate(zip(self._sinks, self._room, strict=True))
+            for compiled, record in (sink.outlet(instruments) for sink in sinks)
+        ]
+        self._outlets, self._instrument_count = np.array(outlets, OUTLET), len(instruments)
+        self.update(outlets=address_of(self._outlets), outlet_count=len(outlets))
+
+    def take_counts(self) -> tuple[int, int, list[int]]:
+        """Of events, batches and each output's rows, since the last call."""
+        counts = self["events"], self["batches"], self._row_counts.tolist()
+        self["events"] = self["batches"] = 0
+        self._row_counts.fill(0)
+        return counts
+
+
+@subroutine
+def publish(address: int, desk_address: int, arrived_ns: int, decoded_ns: int, ready_ns: int) -> None:
+    outlets, desk = outlets_at(address, 0), desk_at(desk_address, 0)
+    for index in range(outlets.outlet_count):
+        outlet = outlet_at(outlets.outlets, index)
+        if desk.row_counts[outlet.output]:
+            call(outlet.entry, (outlet.record, outlet.header, outlet.values, desk.row_counts[outlet.output]))
+    now_ns, row_count = clock_ns(CLOCK_REALTIME, address), 0
+    for output in range(desk.output_count):
+        longs_at(outlets.row_counts)[output] += desk.row_counts[output]
+        row_count += desk.row_counts[output]
+    outlets.events += desk.event_count
+    outlets.batches += 1
+    count_at_once(outlets.histograms, desk.event_count, arrived_ns, decoded_ns, ready_ns, row_count, now_ns)
