@@ -14,7 +14,7 @@ OUTBOX_BYTES_MAX = 64 << 20
 _PARCEL_OVERHEAD_BYTES = 1024  # its Python objects, which outweigh a single row
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Parcel(Generic[Content]):
     content: Content
     rows: int

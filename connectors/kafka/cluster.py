@@ -14,6 +14,7 @@ from aiokafka.client import AIOKafkaClient
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.protocol.admin import CreateTopicsRequest
 
+from warptape.connectors.kafka.internals import wait_for_partitions
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
 
@@ -56,7 +57,7 @@ async def find_topic(settings: KafkaSettings, topic: str, *, create: bool, known
         if code not in (errors.NoError.errno, errors.TopicAlreadyExistsError.errno):
             reason = next(filter(None, details), errors.for_code(code).__name__)
             raise WarptapeError(f"Kafka at {settings.address} would not create topic {topic!r}: {reason}")
-        return TopicRoute(server, len(await client._wait_on_metadata(topic)))
+        return TopicRoute(server, len(await wait_for_partitions(client, topic)))
 
 
 def brokers_of(client: AIOKafkaClient) -> Servers:

@@ -8,6 +8,7 @@ from typing import Literal
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
 
 from warptape.connectors.kafka.cluster import MissingTopicError, check_cluster, explained, find_topic
+from warptape.connectors.kafka.internals import client_of, wait_for_partitions
 from warptape.connectors.kafka.outage import STILL_TRYING, topic_outage
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
@@ -48,7 +49,7 @@ class Fetcher:
         partitions = [TopicPartition(self._topic, number) for number in range(count)]
         async with explained(self._settings):
             await consumer.start()
-            await consumer._client._wait_on_metadata(self._topic)
+            await wait_for_partitions(client_of(consumer), self._topic)
             firsts = await consumer.beginning_offsets(partitions)
             self._ends = await consumer.end_offsets(partitions)
         consumer.assign(partitions)
@@ -76,7 +77,7 @@ class Fetcher:
         if self._consumer:
             # If a fetch is being retried, `stop` ends early, as if it had been cancelled.
             await asyncio.wait([asyncio.create_task(self._consumer.stop())])
-            await self._consumer._client.close()
+            await client_of(self._consumer).close()
 
     async def _try_to_open(self) -> None:
         try:

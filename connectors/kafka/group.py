@@ -10,6 +10,7 @@ from typing import NamedTuple
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
 
 from warptape.connectors.kafka.cluster import MissingTopicError, explained, find_topic
+from warptape.connectors.kafka.internals import client_of, coordinator_of
 from warptape.connectors.kafka.outage import STILL_TRYING, topic_outage
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
@@ -52,7 +53,7 @@ class Member(ConsumerRebalanceListener):
     def fault(self) -> str | None:
         if self._consumer is None:
             return f"waiting for the topic {self._topic!r}"
-        coordinator, silent_s = self._consumer._coordinator, time.monotonic() - self._heard_at
+        coordinator, silent_s = coordinator_of(self._consumer), time.monotonic() - self._heard_at
         if coordinator is None or coordinator.coordinator_id is None or silent_s > _SILENCE_MAX_S:
             return f"Kafka at {self._settings.address} is not answering"
         return None
@@ -106,21 +107,21 @@ class Member(ConsumerRebalanceListener):
             await self._consumer.commit({TopicPartition(self._topic, partition): offset})
         except errors.KafkaError:
             return False
-        return bool(self._consumer._coordinator.generation == generation)
+        return bool(coordinator_of(self._consumer).generation == generation)
 
     async def leave(self) -> None:
         if self._listening:
             self._listening.cancel()
         if self._consumer:
             await asyncio.wait([asyncio.create_task(self._consumer.stop())], timeout=_LEAVE_TIMEOUT_S)
-            await self._consumer._client.close()
+            await client_of(self._consumer).close()
 
     async def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
         await self._hand_over()
 
     def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
         numbers = frozenset(partition.partition for partition in assigned)
-        self.share = Share(self._consumer._coordinator.generation, numbers)
+        self.share = Share(coordinator_of(self._consumer).generation, numbers)
 
     async def _listen(self) -> None:
         """To a fetch, a frozen broker looks like a quiet topic."""

@@ -13,6 +13,7 @@ from warptape.kernels.features.schema import RowSchema
 from warptape.stream.encoding.arrow import to_arrow
 from warptape.stream.encoding.json import JsonEncoder
 from warptape.stream.encoding.texts import InstrumentTexts, Texts
+from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows
 
 Format = Literal["json", "arrow"]
@@ -23,11 +24,22 @@ class Messages(NamedTuple):
     keys: Texts
     """An empty key is sent as none."""
     values: Texts
+    places: NDArray[np.int32] | None = None
+    """Where each message's partition and key are, if those are tables that many batches share."""
+
+    @property
+    def total(self) -> int:
+        return len(self.values.starts) - 1
 
     @property
     def size_bytes(self) -> int:
-        starts_bytes = self.keys.starts.nbytes + self.values.starts.nbytes
-        return self.partitions.nbytes + starts_bytes + len(self.keys.data) + len(self.values.data)
+        data, starts = self.values
+        return len(data) + 2 * starts.nbytes  # a message's place or partition is counted as a second start
+
+    def copy(self) -> "Messages":
+        """One that outlasts the encoder's next call."""
+        partitions, keys, (data, starts), places = self
+        return Messages(partitions, keys, Texts(data.copy(), starts.copy()), places)
 
 
 def partition_of(symbol: str, partitions: int) -> int:
@@ -41,6 +53,9 @@ class Partitioner:
     def __init__(self, partitions: int) -> None:
         self._table = InstrumentTexts(lambda symbol, _: np.int32(partition_of(symbol, partitions)).tobytes())
 
+    def by_slot(self, instruments: Instruments) -> NDArray[np.int32]:
+        return self._table.by_slot(instruments).data.view(np.int32)
+
     def by_row(self, rows: Rows) -> NDArray[np.int32]:
         return self._table.by_row(rows.instruments, rows.header).data.view(np.int32)
 
@@ -52,11 +67,15 @@ class JsonMessages:
         self._partitioner = Partitioner(partitions)
         self._keys = InstrumentTexts(lambda symbol, _: symbol.encode())
         self._encoder = JsonEncoder(schema)
+        self._instrument_count = -1
 
     def encode(self, rows: Rows) -> Messages:
-        keys = self._keys.by_row(rows.instruments, rows.header)
-        data, starts = self._encoder.encode(rows)
-        return Messages(self._partitioner.by_row(rows), keys, Texts(data.copy(), starts.copy()))
+        """The values last until the next call."""
+        instruments = rows.instruments
+        if (count := len(instruments.names)) != self._instrument_count:
+            self._instrument_count = count
+            self._tables = self._partitioner.by_slot(instruments), self._keys.by_slot(instruments)
+        return Messages(*self._tables, self._encoder.encode(rows), rows.header["instrument"].copy())
 
 
 class ArrowMessages:

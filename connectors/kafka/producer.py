@@ -1,20 +1,25 @@
 """An idempotent producer on aiokafka's connections.
 
 aiokafka's own producer is broken for good by one failed batch, waits for ever to stop on a dead broker,
-and passes each batch through three tasks. With one round in flight, little of it is needed.
+and passes each batch through three tasks. With one round in flight, little of it is needed: a round is
+written by its caller and ended by the reply, and a task runs only when something has to be mended.
 """
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from aiokafka import TopicPartition, errors
 from aiokafka.client import AIOKafkaClient
-from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.conn import create_conn
 from aiokafka.protocol.transaction import InitProducerIdRequest
 
 from warptape.connectors.kafka.cluster import Servers, brokers_of, explained, find_topic
+from warptape.connectors.kafka.internals import abort_connections
+from warptape.connectors.kafka.line import Answer, Line
 from warptape.connectors.kafka.record_batches import RecordBatch
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.connectors.outage import Outage
@@ -25,7 +30,7 @@ log = logging.getLogger(__name__)
 _SLOW_S = 5
 _RETRY_FIRST_S, _RETRY_MAX_S = 0.1, 2.0
 _CLOSE_TIMEOUT_S = 0.5
-_ALL_REPLICAS = -1
+_CHECKS_IN_A_TIMEOUT = 10
 _SEQUENCES = 1 << 31
 
 # Kafka's error codes.
@@ -48,6 +53,20 @@ _REFUSALS = {  # that sending again cannot mend
 }
 
 
+class _Round:
+    """Batches that are on their way, by partition. Each is removed once it is stored."""
+
+    began_s = 0.0
+    pause_s = _RETRY_FIRST_S
+    answers_awaited = 0
+    fault: str | None = None
+    """Of the present attempt."""
+    has_warned = False
+
+    def __init__(self, batches: dict[int, RecordBatch], on_end: Callable[[Exception | None], None]) -> None:
+        self.batches, self.on_end = batches, on_end
+
+
 class Producer:
     """Delivers record batches to one topic, however long that takes.
 
@@ -58,9 +77,14 @@ class Producer:
         self._settings = settings
         self._topic = topic
         self._client: AIOKafkaClient | None = None
+        self._lines: dict[int, Line] = {}  # by broker
+        self._routes: dict[int, Line] = {}  # by partition
         self._brokers: Servers = ()  # as last seen: the configured one may be the one that fails
         self._id_and_epoch: tuple[int, int] | None = None
         self._sent: Counter[int] = Counter()  # records under that id, by partition
+        self._round: _Round | None = None
+        self._mending: asyncio.Task[None] | None = None
+        self._watch: asyncio.TimerHandle | None = None
         self._outage = Outage(log, f"Kafka at {settings.address} takes rows again")
         self.partitions = 0
         """As first seen. More are not taken up, as that would move symbols and break their order."""
@@ -70,6 +94,140 @@ class Producer:
         return self._outage.fault
 
     async def connect(self) -> None:
+        await self._join_cluster()
+        with suppress(errors.KafkaError, OSError):  # the first round that needs that leader will say so
+            async with asyncio.timeout(self._settings.connect_timeout_s):
+                await self._open_lines(range(self.partitions))
+
+    def send(self, batches: dict[int, RecordBatch], on_end: Callable[[Exception | None], None]) -> None:
+        """Begin a round, of at least one batch. The last must have ended.
+
+        `on_end` is called later: with None when the broker has every batch, or with why it never can.
+        """
+        self._round = round = _Round(batches, on_end)
+        if not self._write(round):
+            self._mending = asyncio.create_task(self._mend(round))
+        round.began_s = time.monotonic()
+        if not self._watch:
+            self._check_later()
+
+    async def deliver(self, batches: dict[int, RecordBatch]) -> None:
+        """Return when the broker has every batch, or raise WarptapeError if it never can."""
+        ended: asyncio.Queue[Exception | None] = asyncio.Queue()
+        self.send(batches, ended.put_nowait)
+        if error := await ended.get():
+            raise error
+
+    async def close(self) -> None:
+        """Gives up on a round that has not ended."""
+        self._round = None
+        if self._watch:
+            self._watch.cancel()
+            self._watch = None
+        if self._mending:
+            self._mending.cancel()
+            await asyncio.wait([self._mending])
+        await self._disconnect()
+
+    def _write(self, round: _Round) -> bool:
+        """One request to each leader, or none at all if a line has first to be opened."""
+        if not self._id_and_epoch:
+            return False
+        producer_id, epoch = self._id_and_epoch
+        requests: dict[Line, list[tuple[int, memoryview]]] = {}
+        for partition, batch in round.batches.items():
+            line = self._routes.get(partition)
+            if line not in requests:
+                if not (line and line.is_usable):
+                    return False
+                requests[line] = []
+            sealed = batch.sealed(producer_id, epoch, self._sent[partition] % _SEQUENCES)
+            requests[line].append((partition, sealed))
+        for line, batches in requests.items():
+            line.produce(batches)
+        round.answers_awaited, round.fault = len(requests), None
+        return True
+
+    def _hear(self, answer: Answer) -> None:
+        if not (round := self._round):
+            return
+        if isinstance(answer, Exception):
+            round.fault = self._unacknowledged(answer)
+        else:
+            for partition, code in answer:
+                if code in _STORED:
+                    self._sent[partition] += round.batches.pop(partition).count
+                    continue
+                name = "InvalidRecord" if code == _INVALID_RECORD else errors.for_code(code).__name__
+                round.fault = (
+                    f"Kafka at {self._settings.address} refused rows for topic {self._topic!r} ({name})"
+                )
+                if code in _REFUSALS:
+                    self._end(round, WarptapeError(f"{round.fault}: {_REFUSALS[code]}"))
+                    return
+                if code in _FORGOTTEN:
+                    self._id_and_epoch = None
+        round.answers_awaited -= 1
+        if round.answers_awaited:
+            return
+        if round.batches:
+            self._mending = asyncio.create_task(self._mend(round))
+        else:
+            self._outage.end()
+            self._end(round, None)
+
+    def _end(self, round: _Round, error: Exception | None) -> None:
+        self._round = None
+        round.on_end(error)
+
+    async def _mend(self, round: _Round) -> None:
+        """Connect until what is left of the round has been written."""
+        try:
+            while True:
+                if round.fault:
+                    self._note(round, round.fault)
+                    await self._disconnect()
+                    await asyncio.sleep(round.pause_s)
+                    round.pause_s = min(2 * round.pause_s, _RETRY_MAX_S)
+                try:
+                    if self._client is None:
+                        await self._join_cluster()
+                    await self._open_lines(round.batches)
+                    if self._write(round):
+                        return
+                    raise errors.KafkaConnectionError  # one line was lost while another was opened
+                except WarptapeError as error:
+                    round.fault = str(error)
+                except (errors.KafkaError, OSError) as error:
+                    round.fault = self._unacknowledged(error)
+        except Exception as error:
+            self._end(round, error)
+
+    def _check_later(self) -> None:
+        """One timer serves many rounds, as setting and cancelling one for each is slow."""
+        delay_s = min(_SLOW_S, self._settings.request_timeout_s) / _CHECKS_IN_A_TIMEOUT
+        self._watch = asyncio.get_running_loop().call_later(delay_s, self._check)
+
+    def _check(self) -> None:
+        self._watch = None
+        if not (round := self._round):
+            return
+        self._check_later()
+        now_s = time.monotonic()
+        if now_s - round.began_s > _SLOW_S and not round.has_warned:
+            self._note(round, f"Kafka at {self._settings.address} is not answering")
+        for line in self._lines.values():
+            if line.is_waiting and now_s - line.sent_s > self._settings.request_timeout_s:
+                line.fail(errors.RequestTimedOutError())
+
+    def _note(self, round: _Round, fault: str) -> None:
+        round.has_warned = True
+        self._outage.note(fault, " (rows are kept, and sending is retried)")
+
+    def _unacknowledged(self, error: Exception) -> str:
+        return f"Kafka at {self._settings.address} has not acknowledged rows ({type(error).__name__})"
+
+    async def _join_cluster(self) -> None:
         settings = self._settings
         server, partitions = await find_topic(settings, self._topic, create=True, known=self._brokers)
         if partitions < self.partitions:
@@ -89,74 +247,36 @@ class Producer:
                 else:
                     raise error()
 
-    async def deliver(self, batches: dict[int, RecordBatch]) -> None:
-        """Return when the broker has every batch, or raise WarptapeError if it never can."""
-        pause_s = _RETRY_FIRST_S
-        alarm = asyncio.get_running_loop().call_later(_SLOW_S, self._note_silence)
-        try:
-            while fault := await self._attempt(batches):
-                alarm.cancel()
-                self._note(fault)
-                await self.close()
-                await asyncio.sleep(pause_s)
-                pause_s = min(2 * pause_s, _RETRY_MAX_S)
-        finally:
-            alarm.cancel()
-        self._outage.end()
+    async def _open_lines(self, partitions: Iterable[int]) -> None:
+        """Route these partitions to their leaders, as last heard of."""
+        assert self._client
+        cluster = self._client.cluster
+        for partition in partitions:
+            leader = cluster.leader_for_partition(TopicPartition(self._topic, partition))
+            line = self._lines.get(leader)
+            if not (line and line.is_usable):
+                if line:
+                    line.close()
+                if not (broker := cluster.broker_metadata(leader)):
+                    raise errors.LeaderNotAvailableError
+                line = self._lines[leader] = await self._open_line(broker.host, broker.port)
+            self._routes[partition] = line
 
-    async def close(self) -> None:
+    async def _open_line(self, host: str, port: int) -> Line:
+        options = self._settings.client_options()
+        connection = await create_conn(host, port, **options)
+        if not connection.connected():
+            connection.close()
+            raise errors.KafkaConnectionError
+        return Line(connection, self._topic, options["client_id"], options["request_timeout_ms"], self._hear)
+
+    async def _disconnect(self) -> None:
+        for line in self._lines.values():
+            line.close()
+        self._lines, self._routes = {}, {}
         if (client := self._client) is None:
             return
-        for connection in client._conns.values():
-            if connection.connected():
-                connection._writer.transport.abort()  # a polite close waits to flush
+        abort_connections(client)
         with suppress(TimeoutError):
             await asyncio.wait_for(client.close(), _CLOSE_TIMEOUT_S)
         self._client = None
-
-    def _note(self, fault: str) -> None:
-        self._outage.note(fault, " (rows are kept, and sending is retried)")
-
-    def _note_silence(self) -> None:
-        self._note(f"Kafka at {self._settings.address} is not answering")
-
-    async def _attempt(self, batches: dict[int, RecordBatch]) -> str | None:
-        """Send the batches, removing those that are stored, and say what went wrong."""
-        address = self._settings.address
-        try:
-            if self._client is None:
-                await self.connect()
-            codes = await self._produce(batches)
-        except WarptapeError as error:
-            return str(error)
-        except (errors.KafkaError, OSError) as error:
-            return f"Kafka at {address} has not acknowledged rows ({type(error).__name__})"
-        fault = None
-        for partition, code in codes:
-            if code in _STORED:
-                self._sent[partition] += batches.pop(partition).count
-                continue
-            name = "InvalidRecord" if code == _INVALID_RECORD else errors.for_code(code).__name__
-            fault = f"Kafka at {address} refused rows for topic {self._topic!r} ({name})"
-            if code in _REFUSALS:
-                raise WarptapeError(f"{fault}: {_REFUSALS[code]}")
-            if code in _FORGOTTEN:
-                self._id_and_epoch = None
-        return fault
-
-    async def _produce(self, batches: dict[int, RecordBatch]) -> list[tuple[int, int]]:
-        """One request to each leader. Gives each partition's error code."""
-        assert self._client and self._id_and_epoch
-        by_leader = defaultdict(list)
-        for partition, batch in batches.items():
-            leader = self._client.cluster.leader_for_partition(TopicPartition(self._topic, partition))
-            sealed = batch.sealed(*self._id_and_epoch, self._sent[partition] % _SEQUENCES)
-            by_leader[leader].append((partition, sealed))
-        timeout_ms = round(self._settings.request_timeout_s * 1000)
-        sends = [
-            self._client.send(leader, ProduceRequest(None, _ALL_REPLICAS, timeout_ms, [(self._topic, led)]))
-            for leader, led in by_leader.items()
-        ]
-        # A lone request is written at once, and not by a task on the loop's next turn.
-        replies = [await sends[0]] if len(sends) == 1 else await asyncio.gather(*sends)
-        return [result[:2] for reply in replies for _, results in reply.topics for result in results]

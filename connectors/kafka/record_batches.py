@@ -6,7 +6,6 @@ aiokafka's own builder costs a Python call a message, which is more than all the
 import struct
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import google_crc32c
 import numpy as np
@@ -14,7 +13,7 @@ from aiokafka.record.util import encode_varint
 from numpy.typing import NDArray
 
 from warptape.connectors.kafka.messages import Messages
-from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.stream.encoding.memory import copy_bytes
 
 # Base offset, length of the rest, leader epoch, magic, checksum of the rest.
@@ -27,12 +26,13 @@ _MAGIC = 2
 _RECORD_FRAMING_BYTES_MAX = 22  # four varints, the attributes and the time
 
 
-@dataclass(frozen=True, slots=True)
 class RecordBatch:
     """One partition's records, after room for the batch's head."""
 
-    memory: memoryview
-    count: int
+    __slots__ = ("count", "memory")
+
+    def __init__(self, memory: memoryview, count: int) -> None:
+        self.memory, self.count = memory, count
 
     def sealed(self, producer_id: int, producer_epoch: int, base_sequence: int) -> memoryview:
         """The whole batch. It may be sealed again, for a resend."""
@@ -50,27 +50,26 @@ class BatchPacker:
     def __init__(self, partitions: int, batch_bytes_max: int, headers: Mapping[str, str]) -> None:
         self._headers = np.frombuffer(_encode_headers(headers), np.uint8)
         self._memory = np.empty((partitions, batch_bytes_max), np.uint8)
-        self._sizes = np.full(partitions, _HEAD_BYTES, np.int64)
-        self._counts = np.zeros(partitions, np.int64)
+        self._views = [memory.data for memory in self._memory]
+        self._empty = np.tile(np.array([_HEAD_BYTES, 0], np.int64), (partitions, 1))
+        self._filled = self._empty.copy()  # each batch's bytes and records
         overhead_bytes = _HEAD_BYTES + _RECORD_FRAMING_BYTES_MAX + len(self._headers)
         self.payload_bytes_max = max(1, batch_bytes_max - overhead_bytes)
         """The most that a message's key and value may come to."""
 
     def pack(self, messages: Messages, first: int) -> int:
         """Add messages from `first` on, and return the place of the first that its batch has no room for."""
-        partitions, keys, values = messages
-        batches = (self._memory, self._sizes, self._counts)
-        return _pack(partitions, *keys, *values, first, self._headers, *batches)
+        partitions, keys, values, places = messages
+        return _pack(partitions, *keys, *values, places, first, self._headers, self._memory, self._filled)
 
     def take(self) -> dict[int, RecordBatch]:
         """The batches by partition, which last until the next `pack`."""
         batches = {
-            partition: RecordBatch(self._memory[partition, : self._sizes[partition]].data, count)
-            for partition, count in enumerate(self._counts.tolist())
+            partition: RecordBatch(self._views[partition][:size], count)
+            for partition, (size, count) in enumerate(self._filled.tolist())
             if count
         }
-        self._sizes.fill(_HEAD_BYTES)
-        self._counts.fill(0)
+        self._filled[...] = self._empty
         return batches
 
 
@@ -83,23 +82,24 @@ def _encode_headers(headers: Mapping[str, str]) -> bytearray:
     return encoded
 
 
-@kernel
+@lean_kernel
 def _pack(
     partitions: NDArray,
     keys: NDArray,
     key_starts: NDArray,
     values: NDArray,
     value_starts: NDArray,
+    places: NDArray | None,
     first: int,
     headers: NDArray,
     memory: NDArray,
-    sizes: NDArray,
-    counts: NDArray,
+    filled: NDArray,
 ) -> int:
-    capacity = memory.shape[1]
-    for message in range(first, len(partitions)):
-        partition = partitions[message]
-        key_bytes = key_starts[message + 1] - key_starts[message]
+    capacity, sizes, counts, total = memory.shape[1], filled[:, 0], filled[:, 1], len(value_starts) - 1
+    for message in range(first, total):
+        place = message if places is None else places[message]
+        partition = partitions[place]
+        key_bytes = key_starts[place + 1] - key_starts[place]
         value_bytes = value_starts[message + 1] - value_starts[message]
         content_bytes = key_bytes + value_bytes + len(headers)
         if sizes[partition] + content_bytes + _RECORD_FRAMING_BYTES_MAX > capacity:
@@ -111,12 +111,12 @@ def _pack(
         batch[at] = batch[at + 1] = 0  # no attributes, and the batch's own time
         at = _write_varint(batch, at + 2, offset)
         at = _write_varint(batch, at, key_length)
-        at = copy_bytes(batch, at, keys, key_starts[message], key_bytes)
+        at = copy_bytes(batch, at, keys, key_starts[place], key_bytes)
         at = _write_varint(batch, at, value_bytes)
         at = copy_bytes(batch, at, values, value_starts[message], value_bytes)
         sizes[partition] = copy_bytes(batch, at, headers, 0, len(headers))
         counts[partition] += 1
-    return len(partitions)
+    return total
 
 
 @subroutine

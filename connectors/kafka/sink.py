@@ -1,7 +1,7 @@
 """Rows to a Kafka topic: at least once, and in order for each symbol."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from typing import get_args
 
 from warptape.connectors.kafka.headers import SCHEMA_VERSION, Headers
@@ -19,7 +19,7 @@ from warptape.stream.rows import Rows
 class KafkaSink:
     """Sends in rounds: all that waits, up to one batch a partition, then nothing until it is acknowledged.
 
-    So a lone row leaves at once, a backlog leaves in large batches, and no retry can overtake another.
+    So a lone row leaves within `send_now`, a backlog in large batches, and no retry can overtake another.
     """
 
     def __init__(
@@ -34,7 +34,8 @@ class KafkaSink:
         self._headers = Headers(epoch, schema.name, SCHEMA_VERSION, schema.feature_set, format)
         self._producer = Producer(settings, topic)
         self._outbox: Outbox[Messages] = Outbox(settings.outbox_bytes_max)
-        self._shipping: asyncio.Task[None] | None = None
+        self._is_open = False
+        self._parcels_in_round = 0  # that it finishes
         self._first_unsent = 0  # among the messages of the oldest parcel
 
     @property
@@ -65,7 +66,7 @@ class KafkaSink:
             else ArrowMessages(partitions, self._packer.payload_bytes_max)
         )
         self._packer.pack(self._encoder.encode(blank_rows(self._schema)), 0)  # compiles the kernels
-        self._shipping = asyncio.create_task(self._ship())
+        self._is_open = True
 
     async def send(self, rows: Rows) -> Awaitable[None]:
         await self._outbox.wait_for_room()
@@ -77,39 +78,45 @@ class KafkaSink:
 
     def send_now(self, rows: Rows) -> Awaitable[None]:
         messages = self._encoder.encode(rows)
-        return self._outbox.put(messages, len(rows), messages.size_bytes)
+        if self._outbox.parcels or not self._begin_round((messages,)):
+            messages = messages.copy()
+        return self._outbox.put(messages, len(rows.header), messages.size_bytes)
 
     async def close(self, timeout_s: float) -> int:
-        if self._shipping is None:
+        if not self._is_open:
             return self._outbox.rows
-        shipping, self._shipping = self._shipping, None
+        self._is_open = False
         try:
             await self._outbox.wait_until_empty(timeout_s)
         finally:
-            shipping.cancel()
-            await asyncio.wait([shipping])
             await self._producer.close()
         return self._outbox.close(f"Kafka at {self._settings.address}")
 
-    async def _ship(self) -> None:
-        try:
-            while True:
-                await self._outbox.wait_for_parcel()
-                parcels = self._pack_round()
-                if batches := self._packer.take():
-                    await self._producer.deliver(batches)
-                elif not parcels:
-                    limit = self._settings.message_bytes_max
-                    raise WarptapeError(f"one row is larger than Kafka's message_bytes_max of {limit:,}")
-                self._outbox.acknowledge(parcels)
-        except Exception as error:
-            self._outbox.fail(error)
-
-    def _pack_round(self) -> int:
-        """Pack until some partition's batch is full, and count the parcels that were finished."""
-        for finished, parcel in enumerate(self._outbox.parcels):
-            self._first_unsent = self._packer.pack(parcel.content, self._first_unsent)
-            if self._first_unsent < len(parcel.content.partitions):
-                return finished
+    def _begin_round(self, waiting: Iterable[Messages]) -> int:
+        """Pack until some partition's batch is full, send, and count the parcels that are wholly packed."""
+        finished = 0
+        for messages in waiting:
+            self._first_unsent = self._packer.pack(messages, self._first_unsent)
+            if self._first_unsent < messages.total:
+                break
             self._first_unsent = 0
-        return len(self._outbox.parcels)
+            finished += 1
+        self._parcels_in_round = finished
+        if batches := self._packer.take():
+            self._producer.send(batches, self._end_round)
+        else:
+            limit = self._settings.message_bytes_max
+            too_large = WarptapeError(f"one row is larger than Kafka's message_bytes_max of {limit:,}")
+            asyncio.get_running_loop().call_soon(self._end_round, None if finished else too_large)
+        return finished
+
+    def _end_round(self, error: Exception | None) -> None:
+        if error:
+            self._outbox.fail(error)
+            return
+        self._outbox.acknowledge(self._parcels_in_round)
+        if self._outbox.parcels:
+            try:
+                self._begin_round(parcel.content for parcel in self._outbox.parcels)
+            except Exception as unforeseen:  # the event loop would only log it
+                self._outbox.fail(unforeseen)

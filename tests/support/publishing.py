@@ -8,8 +8,8 @@ from warptape.connectors.kafka import KafkaSettings, KafkaSink
 PATIENT = {"connect_timeout_s": 60}  # the broker shares a busy machine
 
 
-def publish(address, topic, rows, format="json", *, epoch="e1", batch=100, **settings):
-    async def run():
+def publish(address, topic, rows, format="json", *, epoch="e1", batch=100, run=asyncio.run, **settings):
+    async def send():
         sink = KafkaSink(KafkaSettings(address, **PATIENT | settings), topic, format, rows.schema, epoch)
         await sink.start()
         try:
@@ -19,7 +19,7 @@ def publish(address, topic, rows, format="json", *, epoch="e1", batch=100, **set
             unacknowledged = await sink.close(120)
         assert unacknowledged == 0
 
-    asyncio.run(run())
+    run(send())
 
 
 def by_instrument(dicts):

@@ -4,6 +4,7 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+import uvloop
 
 from support.broker import TOOLS, Broker, free_ports, require_kafka
 from support.publishing import PATIENT, publish
@@ -65,8 +66,9 @@ def in_its_folder(secured, monkeypatch):
         ("SASL_SSL", TRUST | LOGIN | {"sasl_mechanism": "SCRAM-SHA-512"}),
     ],
 )
-def test_rows_are_published_over_tls_and_sasl(secured, in_its_folder, topic, listener, settings):
-    publish(secured.addresses[listener], topic, make_rows(300), **settings)
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_rows_are_published_over_tls_and_sasl(secured, in_its_folder, topic, listener, settings, run):
+    publish(secured.addresses[listener], topic, make_rows(300), run=run, **settings)
     assert len(secured.messages(topic)) == 300
 
 

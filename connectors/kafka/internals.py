@@ -1,0 +1,36 @@
+"""Every use of aiokafka's private parts. These are why its minor version is pinned."""
+
+import asyncio
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer
+from aiokafka.client import AIOKafkaClient
+from aiokafka.conn import AIOKafkaConnection
+
+
+def transport_of(connection: AIOKafkaConnection) -> asyncio.Transport:
+    return connection._writer.transport
+
+
+def versions_of(connection: AIOKafkaConnection) -> dict[int, tuple[int, int]]:
+    """The least and greatest version that the broker takes of each kind of request."""
+    return connection._versions
+
+
+def abort_connections(client: AIOKafkaClient) -> None:
+    """A polite close waits to flush."""
+    for connection in client._conns.values():
+        if connection.connected():
+            transport_of(connection).abort()
+
+
+async def wait_for_partitions(client: AIOKafkaClient, topic: str) -> set[int]:
+    return await client._wait_on_metadata(topic)
+
+
+def client_of(consumer: AIOKafkaConsumer) -> AIOKafkaClient:
+    return consumer._client
+
+
+def coordinator_of(consumer: AIOKafkaConsumer) -> Any:
+    return consumer._coordinator

@@ -1,0 +1,107 @@
+"""A connection to one broker, for produce requests alone.
+
+aiokafka opens it, logs in and writes the request's opening. Its request objects, reading task and futures
+would each add to a tick's wait, so the transport is then taken over.
+"""
+
+import asyncio
+import struct
+import time
+from collections.abc import Callable, Iterable
+
+from aiokafka import errors
+from aiokafka.conn import AIOKafkaConnection
+from aiokafka.protocol.produce import ProduceRequest
+
+from warptape.connectors.kafka.internals import transport_of, versions_of
+
+Answer = Iterable[tuple[int, int]] | Exception
+"""Each partition with its error code, or why there are none."""
+
+_ALL_REPLICAS = -1
+_IDLE_MAX_S = 540  # as in Kafka's own clients: a firewall may have dropped an older connection without a word
+_REQUEST_IDS = 1 << 31
+_TWO_INTS = struct.Struct(">ii")
+_THROTTLE_BYTES = 4
+# A partition, its error code, an offset, a time and, from version 5, the start of its log.
+_RESULTS = {version: struct.Struct(">ih16x" if version < 5 else ">ih24x") for version in range(3, 8)}
+
+
+class Line(asyncio.Protocol):
+    """Carries one request at a time, for one topic. Each gets one call of `on_answer`, until `close`."""
+
+    def __init__(
+        self,
+        connection: AIOKafkaConnection,
+        topic: str,
+        client_id: str,
+        timeout_ms: int,
+        on_answer: Callable[[Answer], None],
+    ) -> None:
+        self._connection, self._on_answer = connection, on_answer
+        empty = ProduceRequest(None, _ALL_REPLICAS, timeout_ms, [(topic, [])]).prepare(
+            versions_of(connection)
+        )
+        header = empty.build_request_header(correlation_id=0, client_id=client_id).encode()
+        self._kind, self._opening = header[:4], header[8:] + empty.encode()[:-4]
+        # The size of the rest, the kind of request, its id, the opening and the number of batches.
+        self._head = struct.Struct(f">i4si{len(self._opening)}si")
+        self._result = _RESULTS[empty.API_VERSION]
+        self._results_at = 18 + len(topic)  # after the size, the id, and a list of the one topic
+        self._request_id = 0
+        self._awaited_bytes = 0
+        self._received = b""
+        self._is_closed = False
+        self.sent_s = time.monotonic()
+        self._transport = transport_of(connection)
+        self._transport.set_protocol(self)
+
+    @property
+    def is_usable(self) -> bool:
+        is_open = not (self._is_closed or self._transport.is_closing())
+        return is_open and time.monotonic() - self.sent_s < _IDLE_MAX_S
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._awaited_bytes > 0
+
+    def produce(self, batches: list[tuple[int, memoryview]]) -> None:
+        """Write a request with these partitions' sealed batches."""
+        pieces: list[bytes | memoryview] = [b""]
+        size = self._head.size - 4
+        for partition, batch in batches:
+            pieces += _TWO_INTS.pack(partition, len(batch)), batch
+            size += _TWO_INTS.size + len(batch)
+        pieces[0] = self._head.pack(size, self._kind, self._request_id, self._opening, len(batches))
+        self._transport.write(b"".join(pieces))
+        self._awaited_bytes = self._results_at + len(batches) * self._result.size + _THROTTLE_BYTES
+        self.sent_s = time.monotonic()
+
+    def close(self) -> None:
+        self._awaited_bytes = 0
+        if not self._is_closed:
+            self._is_closed = True
+            self._transport.abort()  # a polite close waits to flush
+            self._connection.close()
+
+    def fail(self, error: Exception) -> None:
+        """Close, and give this as the answer to a request that has none."""
+        was_waiting = self.is_waiting
+        self.close()
+        if was_waiting:
+            self._on_answer(error)
+
+    def data_received(self, data: bytes) -> None:
+        reply = self._received = self._received + data
+        if len(reply) < _TWO_INTS.size:
+            return
+        is_ours = _TWO_INTS.unpack_from(reply) == (self._awaited_bytes - 4, self._request_id)
+        if not is_ours or len(reply) > self._awaited_bytes:
+            self.fail(errors.CorrelationIdError())
+        elif len(reply) == self._awaited_bytes:
+            self._received, self._awaited_bytes = b"", 0
+            self._request_id = (self._request_id + 1) % _REQUEST_IDS
+            self._on_answer(self._result.iter_unpack(reply[self._results_at : -_THROTTLE_BYTES]))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.fail(errors.KafkaConnectionError())
