@@ -1,6 +1,7 @@
 """Job F: EMA, RSI, MACD, Bollinger bands and VWAP on each trade, and four features on each quote.
 
 Every subject reads a file and keeps all its rows in memory, on one core. Its rows must equal warptape's.
+The whole command, `warptape replay`, is timed too, less its start. Figures are medians of the turns.
 
     uv run --group bench python -m benchmarks.job_f [--real-day FRAMES.jsonl]
 """
@@ -11,6 +12,7 @@ import pickle
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import islice
@@ -22,6 +24,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.common.command import run_measured
 from benchmarks.harness import Figure, publish
 from benchmarks.peers.job_f import batch, loop, official
 from warptape.connectors.files import open_files
@@ -48,6 +51,7 @@ JOB = FeatureSet(
 )
 
 ROUNDS = 9
+COMMAND_ROUNDS = 5
 SLOW_PEER_EVENTS = 200_000
 READY_TRADES = 34
 SETTLED_TRADES = 500
@@ -102,10 +106,12 @@ def race(paths: list[Path], peer: Callable[..., Any]) -> tuple[list[float], list
     return our_seconds, their_seconds, list(map(from_batches, zip(*ours, strict=True))), theirs
 
 
-def lead(measure: str, peer: str, our_s: list[float], their_s: list[float]) -> Iterator[Figure]:
+def lead(
+    measure: str, peer: str, our_s: list[float], their_s: list[float], subject: str = "warptape"
+) -> Iterator[Figure]:
     ratios = [theirs / ours for ours, theirs in zip(our_s, their_s, strict=True)]
     for turn, pick in {"median": median, "lowest": min, "highest": max}.items():
-        yield Figure(f"{measure}, {turn} turn", f"warptape over {peer}", pick(ratios), "times")
+        yield Figure(f"{measure}, {turn} turn", f"{subject} over {peer}", pick(ratios), "times")
 
 
 def from_batches(batches: tuple[Rows, ...]) -> Table:
@@ -117,6 +123,12 @@ def from_batches(batches: tuple[Rows, ...]) -> Table:
 def from_tuples(rows: list[tuple[Any, ...]]) -> Table:
     symbols, times_ms, *columns = zip(*rows, strict=True)
     return Table(np.array(symbols), np.array(times_ms), np.array(columns, float).T)
+
+
+def from_parquet(path: Path) -> Table:
+    table = pq.read_table(path)
+    values = np.column_stack([column.to_numpy() for column in table.columns[6:]])  # those after `flags`
+    return Table(table["symbol"].to_numpy().astype(str), table["ts"].to_numpy() // 10**6, values)
 
 
 def from_polars(frame: Any) -> Table:
@@ -181,6 +193,47 @@ def against_loop(name: str, frames: Path) -> Iterator[Figure]:
     yield Figure(f"frames to records, {name}", "warptape's decoder alone", events / decoder_s, "events/CPU s")
 
 
+def write_settings(path: Path) -> Path:
+    trades, quotes = (
+        [f'{name} = "{text}"' for name, text in features.items()]
+        for features in (TRADE_FEATURES, QUOTE_FEATURES)
+    )
+    lines = ['on = "trade"', "[features]", *trades, "[outputs.quotes]", 'on = "quote"']
+    path.write_text("\n".join([*lines, "[outputs.quotes.features]", *quotes]))
+    return path
+
+
+def command_against_loop(name: str, frames: Path, folder: Path) -> Iterator[Figure]:
+    """All its threads count. Its start is what it takes on the file's first frame alone."""
+    first, rows = folder / "first.jsonl", folder / "rows.parquet"
+    with frames.open("rb") as file:
+        first.write_bytes(file.readline())
+    options = ["-c", write_settings(folder / "job.toml"), "--device", "cpu", "--http", "off"]
+
+    def cpu_s(path: Path, out: object) -> float:
+        return run_measured("replay", path, *options, "--log-level", "error", "--out", out).cpu_s
+
+    outs = {"warptape replay --out none": "none", "warptape replay to Parquet": rows}
+    our_s, start_s, loop_s = defaultdict(list), [], []
+    cpu_s(first, rows)  # compiles
+    for _ in range(COMMAND_ROUNDS):
+        for subject, out in outs.items():
+            start_s.append(cpu_s(first, out))
+            our_s[subject].append(cpu_s(frames, out) - start_s[-1])
+        theirs = None  # free the last round's rows off the clock
+        seconds, theirs = timed(loop.run, frames)
+        loop_s.append(seconds)
+    ours = [from_parquet(rows), from_parquet(folder / "rows.quotes.parquet")]
+    check_equal(ours, list(map(from_tuples, theirs)), READY_TRADES)
+
+    events, measure = sum(map(len, theirs)), f"whole command, {name}"
+    for subject, seconds in (our_s | {"hand-written msgspec loop": loop_s}).items():
+        yield Figure(measure, subject, events / median(seconds), "events/CPU s")
+    for subject, seconds in our_s.items():
+        yield from lead(measure, "the loop", seconds, loop_s, subject)
+    yield Figure(f"start of the command, {name}", "warptape replay", median(start_s), "CPU s")
+
+
 def against_slow_peers(name: str, frames: Path, folder: Path) -> Iterator[Figure]:
     start, result = folder / "start.jsonl", folder / "csp.pickle"
     with frames.open("rb") as file:
@@ -228,6 +281,7 @@ def main() -> None:
         inputs = {"500 simulated symbols": write_simulated(folder / "simulated.jsonl", options.events)}
         for name, frames in (inputs | ({"real day": options.real_day} if options.real_day else {})).items():
             figures += against_loop(name, frames)
+            figures += command_against_loop(name, frames, folder)
             figures += against_slow_peers(name, frames, folder)
             figures += against_polars(name, frames, folder)
     publish("job_f", figures)

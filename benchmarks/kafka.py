@@ -1,8 +1,9 @@
-"""From a websocket to Apache Kafka: `warptape run` beside a hand-written loop, on a simulated market.
+"""From a websocket to Apache Kafka: `warptape run`, with its journal, beside a loop with confluent-kafka.
 
     uv run python -m benchmarks.kafka [--events N] [--ticks N]
 
-Each subject is its own process, and only its CPU time counts. The broker is the tests' own.
+Each subject is its own process. They take turns, so that they meet the same noise, and each figure is the
+median of the rounds. Topics have 8 partitions and are read with confluent-kafka. The broker is the tests'.
 """
 
 import argparse
@@ -10,192 +11,257 @@ import asyncio
 import gc
 import math
 import os
+import random
+import socket
+import subprocess
 import sys
 import tempfile
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import orjson
-import psutil
-import uvloop
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
-from websockets.asyncio.server import ServerConnection, serve
+from confluent_kafka import Consumer, Message, TopicPartition
+from websockets.frames import Frame, Opcode
+from websockets.server import ServerProtocol
 
 from benchmarks.harness import Figure, publish
-from benchmarks.peers.kafka_loop import FEATURES
-from support.broker import Broker
+from benchmarks.peers.kafka_loop import FEATURES, open_producer
+from benchmarks.soak import OptimisedBroker
 from warptape.connectors.kafka import KafkaSettings
 from warptape.connectors.kafka.cluster import find_topic
 from warptape.connectors.simulator.market import SimulatedMarket
 from warptape.connectors.simulator.schedule import Schedule
 
 SYMBOLS = 500
-WARM_UP_EVENTS = 14_000
-WARM_UP_TICKS = 300
+FLOOD_ROUNDS, TICK_ROUNDS = 5, 3
+WARM_UP_TRIPS = 12_000
+"""Java compiles a method fully after about this many calls."""
+WARM_UP_TICKS = 200
 TICK_GAP_S = 0.002
-LOOP, WARPTAPE, WITH_JOURNAL = "hand-written loop", "warptape", "warptape with --state"
-BARE = "bare aiokafka round trip"
+PATIENCE_S = 120
+WARPTAPE, LOOP, BARE = "warptape", "msgspec loop with confluent-kafka", "bare confluent-kafka round trip"
+
+
+class Topic:
+    """A new topic, and its reader."""
+
+    def __init__(self, broker: str) -> None:
+        self.name = uuid.uuid4().hex
+        count = asyncio.run(find_topic(KafkaSettings(broker), self.name, create=True)).partitions
+        self._partitions = [TopicPartition(self.name, number, 0) for number in range(count)]
+        options = {"group.id": self.name, "enable.auto.commit": False, "enable.metrics.push": False}
+        options |= {"socket.nagle.disable": True, "fetch.queue.backoff.ms": 10}
+        self._consumer = Consumer({"bootstrap.servers": broker} | options)
+        self.close = self._consumer.close
+
+    def begin_reading(self) -> None:
+        self._consumer.assign(self._partitions)
+
+    def read(self, count: int) -> list[Message]:
+        messages = self._consumer.consume(count, PATIENCE_S)
+        assert len(messages) == count, "rows are missing"
+        return messages
+
+    def wait_for(self, count: int) -> None:
+        """Without reading the rows, which would take a core from the subject."""
+        deadline = time.monotonic() + PATIENCE_S
+        while sum(self._consumer.get_watermark_offsets(each)[1] for each in self._partitions) < count:
+            assert time.monotonic() < deadline, "rows are missing"
+            time.sleep(0.05)
 
 
 class Subject(NamedTuple):
-    """A process that has subscribed to our feed, and a reader of its topic."""
+    """A process that has subscribed to our feed."""
 
-    feed: ServerConnection
-    process: psutil.Process
-    consumer: AIOKafkaConsumer
+    feed: socket.socket
+    pid: int
 
     def cpu_s(self) -> float:
-        return sum(self.process.cpu_times()[:2])
-
-    async def flood(self, frames: list[bytes], until_rows: int) -> None:
-        for frame in frames:
-            await self.feed.send(frame, text=True)
-        while sum((await self.consumer.end_offsets(self.consumer.assignment())).values()) < until_rows:
-            await asyncio.sleep(0.05)
+        """Of all its threads, from Linux's clock for that process: `/proc` counts only hundredths."""
+        return time.clock_gettime(~self.pid << 3 | 2)
 
 
-def command_for(name: str, url: str, broker: str, topic: str, state: str) -> list[str]:
+def command_for(name: str, url: str, broker: str, topic: str, tuning: str, state: str) -> list[str]:
     if name == LOOP:
-        return [sys.executable, "-m", "benchmarks.peers.kafka_loop", url, broker, topic]
+        return [sys.executable, "-m", "benchmarks.peers.kafka_loop", url, broker, topic, tuning]
     command = [sys.executable, "-m", "warptape", "run", "--url", url, "--subscribe", "T.*,Q.*"]
     command += ["--kafka", broker, "--topic", topic, "--device", "cpu", "--http", "off", "--on", "event"]
-    command += ["--log-level", "error", *(f"-f{name}={text}" for name, text in FEATURES.items())]
-    return [*command, "--state", state] if name == WITH_JOURNAL else command
+    command += ["--state", state, "--log-level", "error"]
+    return [*command, *(f"-f{name}={text}" for name, text in FEATURES.items())]
 
 
-@asynccontextmanager
-async def new_topic(broker: str, partitions: int) -> AsyncIterator[tuple[str, AIOKafkaConsumer]]:
-    topic = uuid.uuid4().hex
-    await find_topic(KafkaSettings(broker, partitions=partitions), topic, create=True)
-    async with AIOKafkaConsumer(bootstrap_servers=broker, auto_offset_reset="earliest") as consumer:
-        consumer.assign([TopicPartition(topic, number) for number in range(partitions)])
-        yield topic, consumer
-
-
-@asynccontextmanager
-async def started(name: str, broker: str, partitions: int) -> AsyncIterator[Subject]:
-    """A feed that sends only when told, unlike the simulator's, so that start-up is not measured."""
-    subscribed: asyncio.Future[ServerConnection] = asyncio.Future()
-
-    async def greet(feed: ServerConnection) -> None:
-        await feed.send('[{"ev":"status","status":"connected"}]')
-        await feed.recv()
-        await feed.send('[{"ev":"status","status":"auth_success"}]')
-        await feed.recv()
-        await feed.send('[{"ev":"status","status":"success","message":"subscribed to: T.*,Q.*"}]')
-        subscribed.set_result(feed)
-        await feed.wait_closed()
-
-    async with AsyncExitStack() as stack:
-        topic, consumer = await stack.enter_async_context(new_topic(broker, partitions))
-        server = await stack.enter_async_context(
-            serve(greet, "127.0.0.1", 0, compression=None, ping_interval=None)
+def greet(feed: socket.socket) -> None:
+    """The websocket's handshake, and then Polygon's."""
+    protocol = ServerProtocol()
+    for status in ("connected", "auth_success", "success"):
+        while not (events := protocol.events_received()):
+            protocol.receive_data(data := feed.recv(1 << 16))
+            assert data, "the subject hung up"
+        if status == "connected":
+            protocol.send_response(protocol.accept(events[0]))
+        protocol.send_text(
+            orjson.dumps([{"ev": "status", "status": status, "message": "subscribed to: T.*,Q.*"}])
         )
-        url = f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}/stocks"
-        command = command_for(name, url, broker, topic, stack.enter_context(tempfile.TemporaryDirectory()))
-        child = await asyncio.create_subprocess_exec(
-            *command, env=os.environ | {"POLYGON_API_KEY": "benchmark"}
-        )
-        stack.push_async_callback(child.wait)
-        stack.callback(child.kill)
-        yield Subject(await asyncio.wait_for(subscribed, 300), psutil.Process(child.pid), consumer)
+        feed.sendall(b"".join(protocol.data_to_send()))
 
 
-async def rows_by_symbol(consumer: AIOKafkaConsumer, count: int) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
-    while len(rows) < count:
-        for messages in (await consumer.getmany(timeout_ms=1000)).values():
-            rows += [orjson.loads(message.value) for message in messages]
-    return sorted(rows, key=lambda row: row["symbol"])
+@contextmanager
+def started(name: str, broker: str, topic: Topic, tuning: str) -> Iterator[Subject]:
+    """On a feed that sends only when told, unlike the simulator's, so that start-up is not measured."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as state:
+        listener.settimeout(300)  # it may have to compile
+        url = f"ws://127.0.0.1:{listener.getsockname()[1]}/stocks"
+        command = command_for(name, url, broker, topic.name, tuning, state)
+        with subprocess.Popen(command, env=os.environ | {"POLYGON_API_KEY": "benchmark"}) as child:
+            try:
+                with listener.accept()[0] as feed:
+                    feed.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    greet(feed)
+                    yield Subject(feed, child.pid)
+                    child.kill()  # before it can see the feed end
+            finally:
+                child.kill()
 
 
-def check_agreement(theirs: list[dict[str, Any]], ours: list[dict[str, Any]]) -> None:
-    """To 1e-6, which is what the loop's running sums of squares keep."""
-    for their_row, our_row in zip(theirs, ours, strict=True):
-        for name, value in their_row.items():
-            is_close = isinstance(value, float) and math.isclose(value, our_row[name], abs_tol=1e-6)
-            assert is_close or value == our_row[name], (name, their_row, our_row)
-
-
-async def throughput(broker: str, events: int, per_frame: int) -> list[Figure]:
+def make_frames(count: int, per_frame: int) -> list[bytes]:
+    """As they go on the wire."""
     market = SimulatedMarket(SYMBOLS, schedule=Schedule(events_per_frame=per_frame))
-    warm_up, frames = market.frames(WARM_UP_EVENTS // per_frame), market.frames(events // per_frame)
-    total = (len(warm_up) + len(frames)) * per_frame
-    rates, expected = {}, []
-    for name in (LOOP, WARPTAPE, WITH_JOURNAL):
-        async with started(name, broker, KafkaSettings.partitions) as subject:
-            await subject.flood(warm_up, len(warm_up) * per_frame)
-            start_s = subject.cpu_s()
-            await subject.flood(frames, total)
-            rates[name] = len(frames) * per_frame / (subject.cpu_s() - start_s)
-            rows = await rows_by_symbol(subject.consumer, total)
-        check_agreement(expected := expected or rows, rows)
-    measure = f"websocket to Kafka, {per_frame} events a frame"
-    figures = [Figure(measure, name, rate, "events per CPU second") for name, rate in rates.items()]
-    for name in (WARPTAPE, WITH_JOURNAL):
-        figures.append(Figure(measure, name, rates[name] / rates[LOOP], "times the loop"))
-    return figures
+    return [Frame(Opcode.TEXT, frame).serialize(mask=False) for frame in market.frames(count)]
 
 
-async def trip_us(send: Callable[[], Awaitable[object]], consumer: AIOKafkaConsumer) -> tuple[float, bytes]:
-    await asyncio.sleep(TICK_GAP_S)
-    start_s = time.perf_counter()
-    await send()
-    message = await consumer.getone()
-    return (time.perf_counter() - start_s) * 1e6, message.value
+def check_agreement(ours: list[Message], theirs: list[Message]) -> None:
+    """To 1e-6, which is what the loop's running sums of squares keep."""
+    for our, their in zip(sorted(ours, key=Message.key), sorted(theirs, key=Message.key), strict=True):
+        our_row, their_row = orjson.loads(our.value()), orjson.loads(their.value())
+        our_row["ts_ms"] = our_row["ts"] // 10**6
+        assert our.partition() == their.partition()
+        for name, value in their_row.items():
+            is_same = value == our_row[name] or math.isclose(value, our_row[name], abs_tol=1e-6, rel_tol=0)
+            assert is_same, (name, their_row, our_row)
 
 
-async def latency(broker: str, ticks: int) -> list[Figure]:
-    """Subjects take turns, so that they meet the same noise. The bare trip carries warptape's message.
+def compared(measure: str, rounds: dict[str, list[float]], unit: str, peer: str, short: str) -> list[Figure]:
+    ratio = median(ours / theirs for ours, theirs in zip(rounds[WARPTAPE], rounds[peer], strict=True))
+    figures = [Figure(measure, name, median(values), unit) for name, values in rounds.items()]
+    return [*figures, Figure(measure, WARPTAPE, ratio, f"times {short}")]
 
-    Topics have one partition: with more, a message can wait for the consumer's 500 ms fetch of the others.
+
+def throughput(broker: str, events: int, per_frame: int) -> list[Figure]:
+    """Each round's frames are sent as fast as the subject takes them. The first round is not counted."""
+    count = events // per_frame
+    frames, events = make_frames(count * (1 + FLOOD_ROUNDS), per_frame), count * per_frame
+    with ExitStack() as stack:
+        topics = {name: stack.enter_context(closing(Topic(broker))) for name in (WARPTAPE, LOOP)}
+        clocks_s = defaultdict(list)
+        with ExitStack() as running:
+            subjects = {
+                name: running.enter_context(started(name, broker, topic, "throughput"))
+                for name, topic in topics.items()
+            }
+            for number in range(1 + FLOOD_ROUNDS):
+                for name, subject in subjects.items():
+                    subject.feed.sendall(b"".join(frames[number * count : (number + 1) * count]))
+                    topics[name].wait_for((number + 1) * events)
+                for name, subject in subjects.items():  # so that work which a subject puts off counts too
+                    clocks_s[name].append(subject.cpu_s())
+        for topic in topics.values():
+            topic.begin_reading()
+        rows = [
+            [message for _ in range(1 + FLOOD_ROUNDS) for message in topic.read(events)]
+            for topic in topics.values()
+        ]
+        check_agreement(*rows)
+    rates = {name: (events / np.diff(clock_s)).tolist() for name, clock_s in clocks_s.items()}
+    measure = f"websocket to Kafka in a flood, frames of {per_frame}"
+    return compared(measure, rates, "events per CPU second", LOOP, "the loop")
+
+
+def warm_up(broker: str) -> None:
+    producer = open_producer(broker, "latency")
+    with closing(Topic(broker)) as topic:
+        topic.begin_reading()
+        for number in range(WARM_UP_TRIPS):
+            producer.produce(topic.name, bytes(400), str(number), headers={"format": "json"})
+            topic.read(1)
+    producer.flush()
+
+
+def latency(broker: str, ticks: int, per_frame: int) -> list[Figure]:
+    """From just before a frame is sent until its last row has been read.
+
+    The bare trip has no feed and computes nothing: this process produces warptape's latest messages again.
     """
-    frames = SimulatedMarket(SYMBOLS, schedule=Schedule(events_per_frame=1)).frames(WARM_UP_TICKS + ticks)
-    trips: dict[str, list[float]] = {name: [] for name in (LOOP, WARPTAPE, WITH_JOURNAL, BARE)}
-    async with AsyncExitStack() as stack:
+    frames = make_frames(WARM_UP_TICKS + TICK_ROUNDS * ticks, per_frame)
+    producer, order, shuffle = (
+        open_producer(broker, "latency"),
+        [WARPTAPE, LOOP, BARE],
+        random.Random(1).shuffle,
+    )
+    trips_us, rows, clocks_s = defaultdict(list), defaultdict(list), defaultdict(list)
+    with ExitStack() as stack:
+        topics = {name: stack.enter_context(closing(Topic(broker))) for name in order}
         subjects = {
-            name: await stack.enter_async_context(started(name, broker, 1)) for name in list(trips)[:-1]
+            name: stack.enter_context(started(name, broker, topics[name], "latency")) for name in order[:2]
         }
-        topic, consumer = await stack.enter_async_context(new_topic(broker, 1))
-        producer = AIOKafkaProducer(bootstrap_servers=broker, enable_idempotence=True)
-        await stack.enter_async_context(producer)
-        for frame in frames:
-            for name, subject in subjects.items():
-                took_us, row = await trip_us(partial(subject.feed.send, frame, text=True), subject.consumer)
-                trips[name].append(took_us)
-            key = orjson.loads(row)["symbol"].encode()
-            trips[BARE].append((await trip_us(partial(producer.send, topic, row, key), consumer))[0])
+        for topic in topics.values():
+            topic.begin_reading()
+        for number, frame in enumerate(frames, 1 - WARM_UP_TICKS):
+            for name in order:
+                latest = [(row.value(), row.key(), row.headers()) for row in rows[WARPTAPE][-per_frame:]]
+                topic, subject = topics[name], subjects.get(name)
+                time.sleep(TICK_GAP_S)
+                start_s = time.perf_counter()
+                if subject:
+                    subject.feed.sendall(frame)
+                else:
+                    for value, key, headers in latest:
+                        producer.produce(topic.name, value, key, headers=headers)
+                messages = topic.read(per_frame)
+                trips_us[name].append((time.perf_counter() - start_s) * 1e6)
+                rows[name] += messages
+                producer.poll(0)
+            shuffle(order)
+            if number >= 0 and number % ticks == 0:
+                for name, subject in subjects.items():
+                    clocks_s[name].append(subject.cpu_s())
+    producer.flush()
+    check_agreement(rows[WARPTAPE], rows[LOOP])
+
     figures = []
     for rank in (50, 99):
-        measure = f"tick to consumer at a low rate, p{rank}"
-        found = {name: float(np.percentile(times[WARM_UP_TICKS:], rank)) for name, times in trips.items()}
-        figures += [Figure(measure, name, value, "us") for name, value in found.items()]
-        for name in (WARPTAPE, WITH_JOURNAL):
-            figures.append(Figure(measure, name, found[name] / found[BARE], "times the bare trip"))
-    return figures
-
-
-async def measure_all(broker: str, events: int, ticks: int) -> list[Figure]:
-    figures = []
-    for per_frame in (50, 7) if events else ():
-        figures += await throughput(broker, events, per_frame)
-    gc.collect()
-    gc.freeze()  # this process's own collections would be charged to the subjects
-    return figures + (await latency(broker, ticks) if ticks else [])
+        found = {
+            name: np.percentile(np.reshape(times[WARM_UP_TICKS:], (-1, ticks)), rank, axis=1).tolist()
+            for name, times in trips_us.items()
+        }
+        figures += compared(
+            f"tick to consumer, frames of {per_frame}, p{rank}", found, "µs", BARE, "the bare trip"
+        )
+    rates = {name: (ticks * per_frame / np.diff(clock_s)).tolist() for name, clock_s in clocks_s.items()}
+    measure = f"websocket to Kafka at a low rate, frames of {per_frame}"
+    return figures + compared(measure, rates, "events per CPU second", LOOP, "the loop")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, default=300_000)
-    parser.add_argument("--ticks", type=int, default=2000)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Broker(folder) as broker:
-        publish("kafka", uvloop.run(measure_all(broker.address, arguments.events, arguments.ticks)))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--events", type=int, default=100_000, help="in each round of a flood; 0 for none")
+    parser.add_argument("--ticks", type=int, default=800, help="in each round of latency; 0 for none")
+    options = parser.parse_args()
+    gc.disable()  # this process's own collections would be charged to the subjects
+    figures = []
+    with tempfile.TemporaryDirectory() as folder, OptimisedBroker(folder) as broker:
+        if options.ticks:  # first, as the disk is busy for a while after a flood
+            warm_up(broker.address)
+            for per_frame in (1, 7):
+                figures += latency(broker.address, options.ticks, per_frame)
+        for per_frame in (50, 7) if options.events else ():
+            figures += throughput(broker.address, options.events, per_frame)
+    publish("kafka", figures)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
-"""Websocket to Kafka as one would write it by hand: websockets, orjson, a loop and aiokafka's `send`.
+"""Websocket to Kafka as one would write it by hand: websockets, job F's msgspec loop and confluent-kafka.
 
-python -m benchmarks.peers.kafka_loop URL BROKER TOPIC
+python -m benchmarks.peers.kafka_loop URL BROKER TOPIC throughput|latency
 
 It does less than warptape: a message has only the columns that its event moved and no headers, and
 nothing is checked, journalled or timed.
 """
 
 import sys
-from collections import defaultdict, deque
-from math import sqrt
-from typing import Any
 
-import orjson
+import confluent_kafka
+import msgspec
 import uvloop
-from aiokafka import AIOKafkaProducer
 from websockets.asyncio.client import connect
+
+from benchmarks.peers.job_f import loop
 
 FEATURES = {
     "ema": "ema(price, 20)",
@@ -22,9 +21,9 @@ FEATURES = {
     "macd": "macd(price, 12, 26, 9).line",
     "signal": "macd(price, 12, 26, 9).signal",
     "hist": "macd(price, 12, 26, 9).hist",
-    "lower": "bollinger(price, 20, 2).lower",
-    "middle": "bollinger(price, 20, 2).middle",
     "upper": "bollinger(price, 20, 2).upper",
+    "middle": "bollinger(price, 20, 2).middle",
+    "lower": "bollinger(price, 20, 2).lower",
     "average": "vwap()",
     "centre": "mid",
     "width": "spread",
@@ -33,87 +32,54 @@ FEATURES = {
 }
 """What the loop computes, in warptape's language."""
 
+TUNINGS = {
+    "throughput": {"linger.ms": 50, "batch.size": 900_000, "queue.buffering.max.messages": 1_000_000},
+    "latency": {"linger.ms": 0},
+}
 
-class Trades:
-    """One symbol's indicators, seeded as in TA-Lib."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.window: deque[float] = deque()
-        self.first = self.last = self.total = self.squares = self.turnover = self.volume = 0.0
-        self.ema = self.fast = self.slow = self.signal = self.gain = self.loss = 0.0
-
-    def message(self, event: dict[str, Any]) -> dict[str, Any]:
-        price, size = event["p"], float(event.get("ds") or event["s"])
-        count = self.count = self.count + 1
-        self.turnover += price * size
-        self.volume += size
-        self.ema += (price - self.ema) * (2 / 21 if count > 20 else 1 / count)
-        self.slow += (price - self.slow) * (2 / 27 if count > 26 else 1 / count)
-        if count > 14:
-            self.fast += (price - self.fast) * (2 / 13 if count > 26 else 1 / (count - 14))
-        macd = self.fast - self.slow
-        if count > 25:
-            self.signal += (macd - self.signal) * (0.2 if count > 34 else 1 / (count - 25))
-        if count > 1:
-            move, weight = price - self.last, 1 / 14 if count > 14 else 1 / (count - 1)
-            self.gain += (max(move, 0.0) - self.gain) * weight
-            self.loss += (max(-move, 0.0) - self.loss) * weight
-        else:
-            self.first = price
-        self.last = price
-        self.window.append(new := price - self.first)
-        old = self.window.popleft() if count > 20 else 0.0
-        self.total += new - old
-        self.squares += new * new - old * old
-        if count < 34:
-            return {"symbol": event["sym"], "ts": event["t"] * 10**6, "average": self.turnover / self.volume}
-        mean = self.total / 20
-        band, middle = 2 * sqrt(max(self.squares / 20 - mean * mean, 0.0)), self.first + mean
-        return {
-            "symbol": event["sym"],
-            "ts": event["t"] * 10**6,
-            "ema": self.ema,
-            "rsi": 100 * self.gain / (self.gain + self.loss) if self.gain or self.loss else 50.0,
-            "macd": macd,
-            "signal": self.signal,
-            "hist": macd - self.signal,
-            "lower": middle - band,
-            "middle": middle,
-            "upper": middle + band,
-            "average": self.turnover / self.volume,
-        }
+_NAMES = list(FEATURES)
+# A trade's indicators are left out until all are ready.
+TradeRow = msgspec.defstruct(
+    "TradeRow",
+    ["symbol", "ts_ms", *((name, object, None) for name in _NAMES[:9])],
+    omit_defaults=True,
+    gc=False,
+)
+QuoteRow = msgspec.defstruct("QuoteRow", ["symbol", "ts_ms", *_NAMES[9:]], gc=False)
 
 
-def quote_message(event: dict[str, Any]) -> dict[str, Any]:
-    bid, ask, bid_size, ask_size = event["bp"], event["ap"], event["bs"], event["as"]
-    if not (bid and ask):
-        return {"symbol": event["sym"], "ts": event["t"] * 10**6, "centre": None}
-    return {
-        "symbol": event["sym"],
-        "ts": event["t"] * 10**6,
-        "centre": (bid + ask) / 2,
-        "width": ask - bid,
-        "micro": (bid * ask_size + ask * bid_size) / (bid_size + ask_size),
-        "tilt": (bid_size - ask_size) / (bid_size + ask_size),
+def open_producer(broker: str, tuning: str) -> confluent_kafka.Producer:
+    """With warptape's guarantees, and Java's partitions."""
+    options = {"enable.idempotence": True, "acks": "all", "partitioner": "murmur2_random"}
+    options |= {
+        "delivery.report.only.error": True,
+        "socket.nagle.disable": True,
+        "enable.metrics.push": False,
     }
+    return confluent_kafka.Producer({"bootstrap.servers": broker} | options | TUNINGS[tuning])
 
 
-async def relay(url: str, broker: str, topic: str) -> None:
-    trades: defaultdict[str, Trades] = defaultdict(Trades)
-    producer = AIOKafkaProducer(bootstrap_servers=broker, enable_idempotence=True, max_batch_size=1 << 18)
-    async with producer, connect(url, compression=None, ping_interval=None, proxy=None) as socket:
-        await socket.send('{"action":"auth","params":"benchmark"}')
-        await socket.send('{"action":"subscribe","params":"T.*,Q.*"}')
+async def relay(url: str, broker: str, topic: str, tuning: str) -> None:
+    producer, steps = open_producer(broker, tuning), loop.Steps()
+    produce, encode = producer.produce, msgspec.json.Encoder().encode
+
+    def add_trade(row: tuple) -> None:
+        produce(topic, encode(TradeRow(*row)), row[0])
+
+    def add_quote(row: tuple) -> None:
+        produce(topic, encode(QuoteRow(*row)), row[0])
+
+    async with connect(url, compression=None, max_queue=1024, ping_interval=None, proxy=None) as feed:
+        for request in (
+            '{"action":"auth","params":"benchmark"}',
+            '{"action":"subscribe","params":"T.*,Q.*"}',
+        ):
+            await feed.recv()
+            await feed.send(request)
+        await feed.recv()
         while True:
-            for event in orjson.loads(await socket.recv(decode=False)):
-                if event["ev"] == "Q":
-                    message = quote_message(event)
-                elif event["ev"] == "T":
-                    message = trades[event["sym"]].message(event)
-                else:
-                    continue
-                await producer.send(topic, orjson.dumps(message), key=event["sym"].encode())
+            loop.add_rows(loop.decode(await feed.recv(decode=False)), steps, add_trade, add_quote)
+            producer.poll(0)
 
 
 if __name__ == "__main__":

@@ -57,4 +57,4 @@ def run(path):
 if __name__ == "__main__":
     gc.disable()
     frames, result = map(Path, sys.argv[1:])
-    result.write_bytes(pickle.dumps(min((run(frames) for _ in range(3)), key=lambda timed: timed[0])))
+    result.write_bytes(pickle.dumps(sorted((run(frames) for _ in range(3)), key=lambda timed: timed[0])[1]))
