@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import psutil
@@ -15,6 +16,7 @@ import pytest
 from support.command import warptape
 from support.scripted import KEY, frame, trade
 from support.service import Feed, Service, distinct, read_lines
+from warptape.connectors.live.segments import is_compressed
 from warptape.connectors.simulator.market import SimulatedMarket
 
 TRADES = ("--on", "trade", "--subscribe", "T.*")
@@ -215,3 +217,24 @@ def test_a_service_that_spins_for_ever_on_one_core_still_answers_and_stops(feed,
 def test_a_core_that_is_not_there_ends_the_run_before_it_joins_the_feed(feed):
     with Service(feed.url, *SUMS, WARPTAPE_FEED__CORES="60000") as service:
         assert "core 60000 is not available" in service.wait(status=1) and not feed.requests
+
+
+def test_a_live_folder_replays_whole_while_its_files_are_sealed(feed, start, tmp_path):
+    small_files = """if True:
+        import functools, warptape.cli, warptape.service.live as live
+        live.Journal = functools.partial(live.Journal, segment_bytes=2000)
+        warptape.cli.main()
+    """
+    service = start(*SUMS, "--out", "none", command=[sys.executable, "-c", small_files])
+    deliver(feed, service, trades(1, 1))
+    with ThreadPoolExecutor(1) as pool:
+        replaying, count = pool.submit(replayed, tmp_path), 1
+        while not replaying.done():
+            deliver(feed, service, trades(count + 1, count + 20))
+            count += 20
+    service.stop()
+    rows = replayed(tmp_path)
+    assert [row["number"] for row in rows] == list(range(1, count + 1))
+    assert (early := replaying.result()) and early == rows[: len(early)]
+    *finished, _ = sorted(tmp_path.glob("state/journal/*.journal"))
+    assert is_compressed(finished[0])
