@@ -57,11 +57,11 @@ class Bench:
             # One measurement of the floor serves all the cases with its load.
             facts = (kind == FLOOR and self._floors.get(case.load)) or self._measure(trial)
         except Exception as error:
-            print(f"{name:<15}{kind:<12} FAILED: {error}", flush=True)
+            print(f"{name:<16}{kind:<12} FAILED: {error}", flush=True)
             return False
         self.figures += (Figure(f"{name}, {measure}", kind, value, unit) for measure, value, unit in facts)
         shown = "; ".join(f"{measure} {value:,.1f} {unit}" for measure, value, unit in facts)
-        print(f"{name:<15}{kind:<12} {shown}", flush=True)
+        print(f"{name:<16}{kind:<12} {shown}", flush=True)
         return True
 
     def _measure(self, trial: Trial) -> list[Fact]:
@@ -125,7 +125,7 @@ def plan(options: argparse.Namespace) -> list[Trial]:
         case = CASES[name]
         case = case._replace(load=case.load._replace(rate=options.rate or case.load.rate))
         if case.needs_gpu and (obstacle := gpu_obstacle()):
-            print(f"{name:<15}skipped: {obstacle}")
+            print(f"{name:<16}skipped: {obstacle}")
             continue
         peers = [] if options.alone else [FLOOR, LOOP] if case.is_job_f else [FLOOR]
         trials += (Trial(name, kind, case) for kind in [*peers, WARPTAPE])

@@ -1,6 +1,7 @@
 """What is measured."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,11 +47,11 @@ def standard_set(folder: Path) -> list[str]:
     return ["-c", "stocks", "--on", "event"]
 
 
-def wide(folder: Path) -> list[str]:
+def wide(folder: Path, on: str = "event") -> list[str]:
     from benchmarks.common.engines import grids
 
     (output,) = grids(1024).outputs
-    return _configured(folder, on=output.on, dtype=output.dtype, features=dict(output.features))
+    return _configured(folder, on=on, dtype=output.dtype, features=dict(output.features))
 
 
 def small_lstm(folder: Path, **placement: object) -> list[str]:
@@ -87,7 +88,8 @@ CASES = {
     "shm-page": Case(Load(105_000), standard_set, has_page=True),
     "intake": Case(Load(1_000_000, is_paced=False), standard_set),
     "gpu-standard": Case(Load(350_000), standard_set, "gpu"),
-    "gpu-1024": Case(Load(350_000), wide, "gpu", on_trades=True),
+    "gpu-1024": Case(Load(350_000), wide, "gpu"),
+    "gpu-1024-trades": Case(Load(350_000), partial(wide, on="trade"), "gpu", on_trades=True),
     "lstm-gpu": Case(Load(2000, is_one_symbol=True), resident_lstm, is_resident=True),
     "lstm-cpu": Case(Load(500, is_one_symbol=True), small_lstm),
 }

@@ -54,6 +54,8 @@ def own_account(report: dict, row_count: int) -> Iterator[Fact]:
         raise Failure(f"it made {report['rows']:,} rows of {row_count:,}, and rejected {report['rejected']}")
     for name in ("p50", "p99"):
         yield f"own total with warm-up {name}", report["latency_us"]["total"][name], "µs"
+    for stage in ("decode", "queue", "compute", "publish"):
+        yield f"own {stage} p50", report["latency_us"][stage]["p50"], "µs"
 
 
 def check_values(last_row: dict[str, float]) -> None:
