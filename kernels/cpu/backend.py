@@ -53,7 +53,8 @@ class CpuBackend(Backend):
         )
 
     def stages(self, exchanges: ExchangeStages) -> list[Stage] | None:
-        stages = [stage_of(run_books, self._book_fields.address)] if self.books or len(self._queries) else []
+        books = stage_of(run_books, self._book_fields.address)  # loads now, and not at the first book
+        stages = [books] if self.books or len(self._queries) else []
         for phase, table in self._tables:
             if (following := exchanges(phase, self._ports)) is None:
                 return None

@@ -166,8 +166,9 @@ class Sequencer:
 
     def flagging_stages(self, has_books: bool) -> list[Stage]:
         """Those that add flags to a batch's rows, once the back end has run."""
-        kernels = [flag_unfilled] * bool(self["unfilled_count"]) + [flag_book_faults] * has_books
-        return [stage_of(kernel, self.address) for kernel in kernels]
+        books = stage_of(flag_book_faults, self.address)  # loads now, and not at the first book
+        unfilled = [stage_of(flag_unfilled, self.address)] if self["unfilled_count"] else []
+        return unfilled + [books] * has_books
 
     def headers(self, output: int, count: int) -> NDArray[np.uint8]:
         """As bytes, which NumPy copies all at once, and not field by field."""
