@@ -14,6 +14,9 @@ from aiokafka.conn import AIOKafkaConnection
 from aiokafka.protocol.produce import ProduceRequest
 
 from warptape.connectors.kafka.internals import transport_of, versions_of
+from warptape.connectors.kafka.produce_requests import Identity, RequestWriter
+from warptape.connectors.kafka.record_batches import Batches
+from warptape.connectors.kafka.settings import CLIENT_ID, KafkaSettings
 
 Answer = Iterable[tuple[int, int]] | Exception
 """Each partition with its error code, or why there are none."""
@@ -21,7 +24,7 @@ Answer = Iterable[tuple[int, int]] | Exception
 _ALL_REPLICAS = -1
 _IDLE_MAX_S = 540  # as in Kafka's own clients: a firewall may have dropped an older connection without a word
 _REQUEST_IDS = 1 << 31
-_TWO_INTS = struct.Struct(">ii")
+_SIZE_AND_ID = struct.Struct(">ii")
 _THROTTLE_BYTES = 4
 # A partition, its error code, an offset, a time and, from version 5, the start of its log.
 _RESULTS = {version: struct.Struct(">ih16x" if version < 5 else ">ih24x") for version in range(3, 8)}
@@ -33,19 +36,17 @@ class Line(asyncio.Protocol):
     def __init__(
         self,
         connection: AIOKafkaConnection,
+        settings: KafkaSettings,
         topic: str,
-        client_id: str,
-        timeout_ms: int,
         on_answer: Callable[[Answer], None],
     ) -> None:
-        self._connection, self._on_answer = connection, on_answer
+        self._connection, self._settings, self._on_answer = connection, settings, on_answer
+        timeout_ms = round(settings.request_timeout_s * 1000)
         empty = ProduceRequest(None, _ALL_REPLICAS, timeout_ms, [(topic, [])]).prepare(
             versions_of(connection)
         )
-        header = empty.build_request_header(correlation_id=0, client_id=client_id).encode()
-        self._kind, self._opening = header[:4], header[8:] + empty.encode()[:-4]
-        # The size of the rest, the kind of request, its id, the opening and the number of batches.
-        self._head = struct.Struct(f">i4si{len(self._opening)}si")
+        header = empty.build_request_header(correlation_id=0, client_id=CLIENT_ID).encode()
+        self._opening = bytes(4) + header + empty.encode()[:-4]
         self._result = _RESULTS[empty.API_VERSION]
         self._results_at = 18 + len(topic)  # after the size, the id, and a list of the one topic
         self._request_id = 0
@@ -65,17 +66,20 @@ class Line(asyncio.Protocol):
     def is_waiting(self) -> bool:
         return self._awaited_bytes > 0
 
-    def produce(self, batches: list[tuple[int, memoryview]]) -> None:
-        """Write a request with these partitions' sealed batches."""
-        pieces: list[bytes | memoryview] = [b""]
-        size = self._head.size - 4
-        for partition, batch in batches:
-            pieces += _TWO_INTS.pack(partition, len(batch)), batch
-            size += _TWO_INTS.size + len(batch)
-        pieces[0] = self._head.pack(size, self._kind, self._request_id, self._opening, len(batches))
-        self._transport.write(b"".join(pieces))
-        self._awaited_bytes = self._results_at + len(batches) * self._result.size + _THROTTLE_BYTES
+    def lead(self, partitions: list[int], identity: Identity) -> None:
+        """Say whose batches `produce` sends."""
+        self._writer = RequestWriter(self._opening, identity, partitions, self._settings.message_bytes_max)
+
+    def produce(self, batches: Batches) -> bool:
+        """False if none of the batches is this leader's, or if the line must be opened again."""
+        if not (self.is_usable and (request := self._writer.write(batches, self._request_id))):
+            return False
+        self._transport.write(request)
+        self._awaited_bytes = (
+            self._results_at + self._writer.batch_count * self._result.size + _THROTTLE_BYTES
+        )
         self.sent_s = time.monotonic()
+        return True
 
     def close(self) -> None:
         self._awaited_bytes = 0
@@ -93,9 +97,9 @@ class Line(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         reply = self._received = self._received + data
-        if len(reply) < _TWO_INTS.size:
+        if len(reply) < _SIZE_AND_ID.size:
             return
-        is_ours = _TWO_INTS.unpack_from(reply) == (self._awaited_bytes - 4, self._request_id)
+        is_ours = _SIZE_AND_ID.unpack_from(reply) == (self._awaited_bytes - 4, self._request_id)
         if not is_ours or len(reply) > self._awaited_bytes:
             self.fail(errors.CorrelationIdError())
         elif len(reply) == self._awaited_bytes:

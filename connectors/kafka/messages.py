@@ -10,6 +10,7 @@ from aiokafka.partitioner import murmur2
 from numpy.typing import NDArray
 
 from warptape.kernels.features.schema import RowSchema
+from warptape.kernels.records import ROW, Records
 from warptape.stream.encoding.arrow import to_arrow
 from warptape.stream.encoding.json import JsonEncoder
 from warptape.stream.encoding.texts import InstrumentTexts, Texts
@@ -18,28 +19,33 @@ from warptape.stream.rows import Rows
 
 Format = Literal["json", "arrow"]
 
+_MESSAGE_OVERHEAD_BYTES = ROW.itemsize + 8
+
 
 class Messages(NamedTuple):
     partitions: NDArray[np.int32]
     keys: Texts
     """An empty key is sent as none."""
     values: Texts
-    places: NDArray[np.int32] | None = None
-    """Where each message's partition and key are, if those are tables that many batches share."""
+    rows: Records | None = None
+    """If given, there is a message for each, and the partitions and keys are those of the instruments."""
 
     @property
     def total(self) -> int:
-        return len(self.values.starts) - 1
+        return len(self.partitions if self.rows is None else self.rows)
 
     @property
     def size_bytes(self) -> int:
-        data, starts = self.values
-        return len(data) + 2 * starts.nbytes  # a message's place or partition is counted as a second start
+        total = self.total
+        return self.values.starts.item(total) + total * _MESSAGE_OVERHEAD_BYTES
 
     def copy(self) -> "Messages":
-        """One that outlasts the encoder's next call."""
-        partitions, keys, (data, starts), places = self
-        return Messages(partitions, keys, Texts(data.copy(), starts.copy()), places)
+        """One that outlasts the rows, and the encoder's next call."""
+        if self.rows is None:
+            return self
+        data, starts = self.values
+        starts = starts[: self.total + 1]
+        return self._replace(values=Texts(data[: starts[-1]].copy(), starts.copy()), rows=self.rows.copy())
 
 
 def partition_of(symbol: str, partitions: int) -> int:
@@ -70,12 +76,13 @@ class JsonMessages:
         self._instrument_count = -1
 
     def encode(self, rows: Rows) -> Messages:
-        """The values last until the next call."""
+        """They last as long as the rows do, and until the next call."""
         instruments = rows.instruments
         if (count := len(instruments.names)) != self._instrument_count:
             self._instrument_count = count
             self._tables = self._partitioner.by_slot(instruments), self._keys.by_slot(instruments)
-        return Messages(*self._tables, self._encoder.encode(rows), rows.header["instrument"].copy())
+        self._encoder.joined(rows)
+        return Messages(*self._tables, self._encoder.memory, rows.header)
 
 
 class ArrowMessages:

@@ -8,7 +8,7 @@ written by its caller and ended by the reply, and a task runs only when somethin
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -20,7 +20,8 @@ from aiokafka.protocol.transaction import InitProducerIdRequest
 from warptape.connectors.kafka.cluster import Servers, brokers_of, explained, find_topic
 from warptape.connectors.kafka.internals import abort_connections
 from warptape.connectors.kafka.line import Answer, Line
-from warptape.connectors.kafka.record_batches import RecordBatch
+from warptape.connectors.kafka.produce_requests import Identity, compile_kernel
+from warptape.connectors.kafka.record_batches import Batches
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.connectors.outage import Outage
 from warptape.kernels.errors import WarptapeError
@@ -31,7 +32,6 @@ _SLOW_S = 5
 _RETRY_FIRST_S, _RETRY_MAX_S = 0.1, 2.0
 _CLOSE_TIMEOUT_S = 0.5
 _CHECKS_IN_A_TIMEOUT = 10
-_SEQUENCES = 1 << 31
 
 # Kafka's error codes.
 _STORED = (errors.NoError.errno, errors.DuplicateSequenceNumber.errno)
@@ -54,7 +54,7 @@ _REFUSALS = {  # that sending again cannot mend
 
 
 class _Round:
-    """Batches that are on their way, by partition. Each is removed once it is stored."""
+    """Batches that are on their way. Each is removed once it is stored."""
 
     began_s = 0.0
     pause_s = _RETRY_FIRST_S
@@ -63,7 +63,7 @@ class _Round:
     """Of the present attempt."""
     has_warned = False
 
-    def __init__(self, batches: dict[int, RecordBatch], on_end: Callable[[Exception | None], None]) -> None:
+    def __init__(self, batches: Batches, on_end: Callable[[Exception | None], None]) -> None:
         self.batches, self.on_end = batches, on_end
 
 
@@ -77,14 +77,14 @@ class Producer:
         self._settings = settings
         self._topic = topic
         self._client: AIOKafkaClient | None = None
-        self._lines: dict[int, Line] = {}  # by broker
-        self._routes: dict[int, Line] = {}  # by partition
+        self._lines: dict[int | None, Line] = {}  # by broker
         self._brokers: Servers = ()  # as last seen: the configured one may be the one that fails
-        self._id_and_epoch: tuple[int, int] | None = None
-        self._sent: Counter[int] = Counter()  # records under that id, by partition
+        self._identity: Identity | None = None
+        self._is_forgotten = False
         self._round: _Round | None = None
         self._mending: asyncio.Task[None] | None = None
         self._watch: asyncio.TimerHandle | None = None
+        compile_kernel()
         self._outage = Outage(log, f"Kafka at {settings.address} takes rows again")
         self.partitions = 0
         """As first seen. More are not taken up, as that would move symbols and break their order."""
@@ -99,7 +99,7 @@ class Producer:
             async with asyncio.timeout(self._settings.connect_timeout_s):
                 await self._open_lines(range(self.partitions))
 
-    def send(self, batches: dict[int, RecordBatch], on_end: Callable[[Exception | None], None]) -> None:
+    def send(self, batches: Batches, on_end: Callable[[Exception | None], None]) -> None:
         """Begin a round, of at least one batch. The last must have ended.
 
         `on_end` is called later: with None when the broker has every batch, or with why it never can.
@@ -111,7 +111,7 @@ class Producer:
         if not self._watch:
             self._check_later()
 
-    async def deliver(self, batches: dict[int, RecordBatch]) -> None:
+    async def deliver(self, batches: Batches) -> None:
         """Return when the broker has every batch, or raise WarptapeError if it never can."""
         ended: asyncio.Queue[Exception | None] = asyncio.Queue()
         self.send(batches, ended.put_nowait)
@@ -130,33 +130,22 @@ class Producer:
         await self._disconnect()
 
     def _write(self, round: _Round) -> bool:
-        """One request to each leader, or none at all if a line has first to be opened."""
-        if not self._id_and_epoch:
-            return False
-        producer_id, epoch = self._id_and_epoch
-        requests: dict[Line, list[tuple[int, memoryview]]] = {}
-        for partition, batch in round.batches.items():
-            line = self._routes.get(partition)
-            if line not in requests:
-                if not (line and line.is_usable):
-                    return False
-                requests[line] = []
-            sealed = batch.sealed(producer_id, epoch, self._sent[partition] % _SEQUENCES)
-            requests[line].append((partition, sealed))
-        for line, batches in requests.items():
-            line.produce(batches)
-        round.answers_awaited, round.fault = len(requests), None
-        return True
+        """One request to each leader that has an open line. Other batches are left for `_mend`."""
+        for line in self._lines.values():
+            round.answers_awaited += line.produce(round.batches)
+        round.fault = None
+        return round.answers_awaited > 0
 
     def _hear(self, answer: Answer) -> None:
         if not (round := self._round):
             return
+        assert self._identity
         if isinstance(answer, Exception):
             round.fault = self._unacknowledged(answer)
         else:
             for partition, code in answer:
                 if code in _STORED:
-                    self._sent[partition] += round.batches.pop(partition).count
+                    self._identity.sent[partition] += round.batches.remove(partition)
                     continue
                 name = "InvalidRecord" if code == _INVALID_RECORD else errors.for_code(code).__name__
                 round.fault = (
@@ -166,7 +155,7 @@ class Producer:
                     self._end(round, WarptapeError(f"{round.fault}: {_REFUSALS[code]}"))
                     return
                 if code in _FORGOTTEN:
-                    self._id_and_epoch = None
+                    self._is_forgotten = True
         round.answers_awaited -= 1
         if round.answers_awaited:
             return
@@ -192,10 +181,10 @@ class Producer:
                 try:
                     if self._client is None:
                         await self._join_cluster()
-                    await self._open_lines(round.batches)
+                    await self._open_lines(round.batches.partitions)
                     if self._write(round):
                         return
-                    raise errors.KafkaConnectionError  # one line was lost while another was opened
+                    raise errors.KafkaConnectionError  # lost as soon as it was opened
                 except WarptapeError as error:
                     round.fault = str(error)
                 except (errors.KafkaError, OSError) as error:
@@ -238,42 +227,48 @@ class Producer:
             await client.bootstrap()
             await client.add_topic(self._topic)
             self._brokers = brokers_of(client)
-            while self._id_and_epoch is None:
+            while self._identity is None or self._is_forgotten:
                 reply = await client.send(client.get_random_node(), InitProducerIdRequest(None, 0))
                 if not reply.error_code:
-                    self._id_and_epoch, self._sent = (reply.producer_id, reply.producer_epoch), Counter()
+                    self._identity = Identity(reply.producer_id, reply.producer_epoch, self.partitions)
+                    self._is_forgotten = False
                 elif (error := errors.for_code(reply.error_code)).retriable:  # a new cluster has no ids yet
                     await asyncio.sleep(_RETRY_FIRST_S)
                 else:
                     raise error()
 
     async def _open_lines(self, partitions: Iterable[int]) -> None:
-        """Route these partitions to their leaders, as last heard of."""
-        assert self._client
+        """To the leaders of these partitions, as last heard of."""
+        assert self._client and self._identity
         cluster = self._client.cluster
-        for partition in partitions:
-            leader = cluster.leader_for_partition(TopicPartition(self._topic, partition))
-            line = self._lines.get(leader)
-            if not (line and line.is_usable):
-                if line:
-                    line.close()
-                if not (broker := cluster.broker_metadata(leader)):
-                    raise errors.LeaderNotAvailableError
-                line = self._lines[leader] = await self._open_line(broker.host, broker.port)
-            self._routes[partition] = line
+        leaders = {
+            n: cluster.leader_for_partition(TopicPartition(self._topic, n)) for n in range(self.partitions)
+        }
+        led: dict[int | None, list[int]] = defaultdict(list)
+        for partition, leader in leaders.items():
+            led[leader].append(partition)
+        for leader, line in list(self._lines.items()):
+            if line.is_usable:
+                line.lead(led[leader], self._identity)
+            else:
+                self._lines.pop(leader).close()
+        for leader in set(map(leaders.get, partitions)) - self._lines.keys():
+            if not (broker := cluster.broker_metadata(leader)):
+                raise errors.LeaderNotAvailableError
+            self._lines[leader] = await self._open_line(broker.host, broker.port)
+            self._lines[leader].lead(led[leader], self._identity)
 
     async def _open_line(self, host: str, port: int) -> Line:
-        options = self._settings.client_options()
-        connection = await create_conn(host, port, **options)
+        connection = await create_conn(host, port, **self._settings.client_options())
         if not connection.connected():
             connection.close()
             raise errors.KafkaConnectionError
-        return Line(connection, self._topic, options["client_id"], options["request_timeout_ms"], self._hear)
+        return Line(connection, self._settings, self._topic, self._hear)
 
     async def _disconnect(self) -> None:
         for line in self._lines.values():
             line.close()
-        self._lines, self._routes = {}, {}
+        self._lines = {}
         if (client := self._client) is None:
             return
         abort_connections(client)

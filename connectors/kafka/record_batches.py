@@ -3,74 +3,76 @@
 aiokafka's own builder costs a Python call a message, which is more than all the rest of a row's path.
 """
 
-import struct
-import time
 from collections.abc import Mapping
 
-import google_crc32c
 import numpy as np
 from aiokafka.record.util import encode_varint
 from numpy.typing import NDArray
 
 from warptape.connectors.kafka.messages import Messages
+from warptape.kernels.addresses import Fields, address_of, array_of, integers, longs_at, record_of
 from warptape.kernels.jit import lean_kernel, subroutine
+from warptape.kernels.records import Records
 from warptape.stream.encoding.memory import copy_bytes
 
-# Base offset, length of the rest, leader epoch, magic, checksum of the rest.
-_PREFIX = struct.Struct(">qiibI")
-# Attributes, last offset delta, first and greatest time, producer id and epoch, base sequence, count.
-_SUMMARY = struct.Struct(">hiqqqhii")
-_HEAD_BYTES = _PREFIX.size + _SUMMARY.size
-_LENGTH_ENDS_AT = 12
-_MAGIC = 2
+BATCH_HEAD_BYTES = 61
+"""The head is written with the request, as it changes with a resend."""
 _RECORD_FRAMING_BYTES_MAX = 22  # four varints, the attributes and the time
 
+BATCHES = integers("memory", "partitions", "capacity", "sizes", "counts")
+_batches_at, _bytes_from = record_of(BATCHES), array_of(np.dtype(np.uint8))
 
-class RecordBatch:
-    """One partition's records, after room for the batch's head."""
 
-    __slots__ = ("count", "memory")
+class Batches(Fields):
+    """The records of one batch for each partition. False when there are none."""
 
-    def __init__(self, memory: memoryview, count: int) -> None:
-        self.memory, self.count = memory, count
+    def __init__(self, partitions: int, capacity: int) -> None:
+        super().__init__(BATCHES)
+        self._memory = np.empty((partitions, capacity), np.uint8)
+        sizes, counts = np.zeros((2, partitions), np.int64)
+        self._sizes, self._counts = sizes.data, counts.data
+        self.update(
+            memory=address_of(self._memory),
+            partitions=partitions,
+            capacity=capacity,
+            sizes=address_of(sizes),
+            counts=address_of(counts),
+        )
 
-    def sealed(self, producer_id: int, producer_epoch: int, base_sequence: int) -> memoryview:
-        """The whole batch. It may be sealed again, for a resend."""
-        memory, count, time_ms = self.memory, self.count, time.time_ns() // 1_000_000
-        summary = (0, count - 1, time_ms, time_ms, producer_id, producer_epoch, base_sequence, count)
-        _SUMMARY.pack_into(memory, _PREFIX.size, *summary)
-        checksum = google_crc32c.value(memory[_PREFIX.size :])  # with the CPU instruction, unlike aiokafka
-        _PREFIX.pack_into(memory, 0, 0, len(memory) - _LENGTH_ENDS_AT, -1, _MAGIC, checksum)
-        return memory
+    def __bool__(self) -> bool:
+        return any(self._counts)
+
+    @property
+    def partitions(self) -> list[int]:
+        """Those that have records."""
+        return [partition for partition, count in enumerate(self._counts) if count]
+
+    def remove(self, partition: int) -> int:
+        """Empty its batch, and count the records that it had."""
+        count = self._counts[partition]
+        self._sizes[partition] = self._counts[partition] = 0
+        return count
 
 
 class BatchPacker:
-    """Packs messages into one batch for each partition, in memory that is used again and again."""
+    """Packs messages into one set of batches while another is on its way."""
 
     def __init__(self, partitions: int, batch_bytes_max: int, headers: Mapping[str, str]) -> None:
         self._headers = np.frombuffer(_encode_headers(headers), np.uint8)
-        self._memory = np.empty((partitions, batch_bytes_max), np.uint8)
-        self._views = [memory.data for memory in self._memory]
-        self._empty = np.tile(np.array([_HEAD_BYTES, 0], np.int64), (partitions, 1))
-        self._filled = self._empty.copy()  # each batch's bytes and records
-        overhead_bytes = _HEAD_BYTES + _RECORD_FRAMING_BYTES_MAX + len(self._headers)
-        self.payload_bytes_max = max(1, batch_bytes_max - overhead_bytes)
+        capacity = max(0, batch_bytes_max - BATCH_HEAD_BYTES)
+        self._open, self._taken = Batches(partitions, capacity), Batches(partitions, capacity)
+        self.payload_bytes_max = max(1, capacity - _RECORD_FRAMING_BYTES_MAX - len(self._headers))
         """The most that a message's key and value may come to."""
 
     def pack(self, messages: Messages, first: int) -> int:
         """Add messages from `first` on, and return the place of the first that its batch has no room for."""
-        partitions, keys, values, places = messages
-        return _pack(partitions, *keys, *values, places, first, self._headers, self._memory, self._filled)
+        partitions, keys, values, rows = messages
+        return _pack(partitions, *keys, *values, rows, first, self._headers, self._open.address)
 
-    def take(self) -> dict[int, RecordBatch]:
-        """The batches by partition, which last until the next `pack`."""
-        batches = {
-            partition: RecordBatch(self._views[partition][:size], count)
-            for partition, (size, count) in enumerate(self._filled.tolist())
-            if count
-        }
-        self._filled[...] = self._empty
-        return batches
+    def take(self) -> Batches:
+        """All that has been packed. Every batch must have been removed before the next call."""
+        self._open, self._taken = self._taken, self._open
+        return self._taken
 
 
 def _encode_headers(headers: Mapping[str, str]) -> bytearray:
@@ -89,15 +91,16 @@ def _pack(
     key_starts: NDArray,
     values: NDArray,
     value_starts: NDArray,
-    places: NDArray | None,
+    rows: Records | None,
     first: int,
     headers: NDArray,
-    memory: NDArray,
-    filled: NDArray,
+    batches_address: int,
 ) -> int:
-    capacity, sizes, counts, total = memory.shape[1], filled[:, 0], filled[:, 1], len(value_starts) - 1
+    batches = _batches_at(batches_address, 0)
+    capacity, sizes, counts = batches.capacity, longs_at(batches.sizes), longs_at(batches.counts)
+    total = len(partitions) if rows is None else len(rows)
     for message in range(first, total):
-        place = message if places is None else places[message]
+        place = message if rows is None else rows[message].instrument
         partition = partitions[place]
         key_bytes = key_starts[place + 1] - key_starts[place]
         value_bytes = value_starts[message + 1] - value_starts[message]
@@ -105,7 +108,8 @@ def _pack(
         if sizes[partition] + content_bytes + _RECORD_FRAMING_BYTES_MAX > capacity:
             return message
 
-        batch, offset, key_length = memory[partition], counts[partition], key_bytes if key_bytes else -1
+        batch = _bytes_from(batches.memory + partition * capacity, capacity)
+        offset, key_length = counts[partition], key_bytes if key_bytes else -1
         framing_bytes = 2 + _varint_bytes(offset) + _varint_bytes(key_length) + _varint_bytes(value_bytes)
         at = _write_varint(batch, sizes[partition], framing_bytes + content_bytes)
         batch[at] = batch[at + 1] = 0  # no attributes, and the batch's own time

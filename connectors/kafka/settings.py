@@ -8,6 +8,7 @@ from typing import Any
 
 from warptape.kernels.errors import WarptapeError
 
+CLIENT_ID = "warptape"
 SASL_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 _HOST_AND_PORT = re.compile(r"(?:\[[0-9a-fA-F:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)(?::(\d{1,5}))?")
 _POSITIVE = ("partitions", "message_bytes_max", "outbox_bytes_max", "connect_timeout_s", "request_timeout_s")
@@ -67,7 +68,7 @@ class KafkaSettings:
         """What aiokafka's connections, producers and consumers all take."""
         transport = "SSL" if self.uses_tls else "PLAINTEXT"
         return {
-            "client_id": "warptape",
+            "client_id": CLIENT_ID,
             "request_timeout_ms": round(self.request_timeout_s * 1000),
             "security_protocol": f"SASL_{transport}" if self.username else transport,
             "ssl_context": self._tls_context() if self.uses_tls else None,

@@ -1,7 +1,8 @@
 """Rows to a Kafka topic: at least once, and in order for each symbol."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections import deque
+from collections.abc import Awaitable
 from typing import get_args
 
 from warptape.connectors.kafka.headers import SCHEMA_VERSION, Headers
@@ -33,10 +34,12 @@ class KafkaSink:
         self._schema = schema
         self._headers = Headers(epoch, schema.name, SCHEMA_VERSION, schema.feature_set, format)
         self._producer = Producer(settings, topic)
-        self._outbox: Outbox[Messages] = Outbox(settings.outbox_bytes_max)
+        self._outbox: Outbox[None] = Outbox(settings.outbox_bytes_max)
         self._is_open = False
-        self._parcels_in_round = 0  # that it finishes
-        self._first_unsent = 0  # among the messages of the oldest parcel
+        # The outbox's parcels are, in order: finished by this round, packed for the next, and still to pack.
+        self._sent_count = self._packed_count = 0
+        self._unpacked: deque[Messages] = deque()
+        self._first_unpacked = 0  # among the messages of the oldest of those
 
     @property
     def oldest_unacknowledged_s(self) -> float:
@@ -78,9 +81,11 @@ class KafkaSink:
 
     def send_now(self, rows: Rows) -> Awaitable[None]:
         messages = self._encoder.encode(rows)
-        if self._outbox.parcels or not self._begin_round((messages,)):
-            messages = messages.copy()
-        return self._outbox.put(messages, len(rows.header), messages.size_bytes)
+        if self._unpacked or not self._pack(messages):
+            self._unpacked.append(messages.copy())
+        if not self._outbox.parcels:
+            self._begin_round()
+        return self._outbox.put(None, len(rows.header), messages.size_bytes)
 
     async def close(self, timeout_s: float) -> int:
         if not self._is_open:
@@ -92,31 +97,33 @@ class KafkaSink:
             await self._producer.close()
         return self._outbox.close(f"Kafka at {self._settings.address}")
 
-    def _begin_round(self, waiting: Iterable[Messages]) -> int:
-        """Pack until some partition's batch is full, send, and count the parcels that are wholly packed."""
-        finished = 0
-        for messages in waiting:
-            self._first_unsent = self._packer.pack(messages, self._first_unsent)
-            if self._first_unsent < messages.total:
-                break
-            self._first_unsent = 0
-            finished += 1
-        self._parcels_in_round = finished
+    def _pack(self, messages: Messages) -> bool:
+        """For the next round. False if some partition's batch is full."""
+        self._first_unpacked = self._packer.pack(messages, self._first_unpacked)
+        if self._first_unpacked < messages.total:
+            return False
+        self._first_unpacked = 0
+        self._packed_count += 1
+        return True
+
+    def _begin_round(self) -> None:
+        while self._unpacked and self._pack(self._unpacked[0]):
+            self._unpacked.popleft()
+        self._sent_count, self._packed_count = self._packed_count, 0
         if batches := self._packer.take():
             self._producer.send(batches, self._end_round)
         else:
             limit = self._settings.message_bytes_max
             too_large = WarptapeError(f"one row is larger than Kafka's message_bytes_max of {limit:,}")
-            asyncio.get_running_loop().call_soon(self._end_round, None if finished else too_large)
-        return finished
+            asyncio.get_running_loop().call_soon(self._end_round, None if self._sent_count else too_large)
 
     def _end_round(self, error: Exception | None) -> None:
         if error:
             self._outbox.fail(error)
             return
-        self._outbox.acknowledge(self._parcels_in_round)
+        self._outbox.acknowledge(self._sent_count)
         if self._outbox.parcels:
             try:
-                self._begin_round(parcel.content for parcel in self._outbox.parcels)
+                self._begin_round()
             except Exception as unforeseen:  # the event loop would only log it
                 self._outbox.fail(unforeseen)

@@ -46,7 +46,8 @@ class JsonEncoder:
         self._fixed_bytes_max = sum(map(len, pieces)) + numbers_bytes_max
         self._openings = InstrumentTexts(_opening)
         self._instrument_count = self._rows_max = -1
-        self._data, self._starts = np.empty(0, np.uint8), np.empty(0, np.int64)
+        self.memory = Texts.of([])
+        """It begins with the latest rows' texts."""
         self._desk = Fields(_DESK)
         self._desk.update(
             on_bars=schema.on_bars,
@@ -58,7 +59,7 @@ class JsonEncoder:
     def encode(self, rows: Rows) -> Texts:
         """One text a row."""
         size = len(self.joined(rows))
-        return Texts(self._data[:size], self._starts[: len(rows.header) + 1])
+        return Texts(self.memory.data[:size], self.memory.starts[: len(rows.header) + 1])
 
     def joined(self, rows: Rows) -> memoryview:
         """All the rows as one text."""
@@ -72,18 +73,19 @@ class JsonEncoder:
         """Take up new instruments, and make room."""
         self._instrument_count = len(rows.instruments)  # first, as another thread may be adding to them
         openings = self._openings.by_slot(rows.instruments)
+        data, starts = self.memory
         if len(rows) > self._rows_max:
             self._rows_max = max(len(rows), 2 * self._rows_max)
-            self._starts = np.empty(self._rows_max + 1, np.int64)
+            starts = np.empty(self._rows_max + 1, np.int64)
         size_max = self._rows_max * (self._fixed_bytes_max + self._openings.longest_bytes) + BLOCK_BYTES
-        if size_max > len(self._data):
-            self._data = np.empty(size_max, np.uint8)
-            self._text = self._data.data
+        if size_max > len(data):
+            data = np.empty(size_max, np.uint8)
+        self.memory, self._text = Texts(data, starts), data.data
         self._desk.update(
             openings=address_of(openings.data),
             opening_starts=address_of(openings.starts),
-            data=address_of(self._data),
-            starts=address_of(self._starts),
+            data=address_of(data),
+            starts=address_of(starts),
         )
 
 

@@ -1,18 +1,23 @@
 """Rounds that are written by their caller, and ended by the reply."""
 
 import asyncio
+import ctypes
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import google_crc32c
 import pytest
 import uvloop
 
 from support.broker import Broker, require_kafka
 from support.publishing import PATIENT, by_instrument, publish
 from support.rows import as_dicts, batches_of, make_rows
-from warptape.connectors.kafka import KafkaSettings, KafkaSink
+from warptape.connectors.kafka import KafkaSettings, KafkaSink, checksum
 from warptape.connectors.kafka.line import Line
+from warptape.connectors.kafka.messages import JsonMessages
+from warptape.connectors.kafka.producer import Producer
+from warptape.connectors.kafka.record_batches import BatchPacker
 
 ROWS = make_rows(70)
 
@@ -54,6 +59,25 @@ def test_rows_reach_the_broker_without_a_turn_of_the_event_loop(broker, topic, r
 
 def test_a_batch_that_needs_several_rounds_outlasts_the_next_one(broker, topic):
     publish(broker.address, topic, ROWS, batch=35, message_bytes_max=1000)
+    check_stored_once(broker, topic)
+
+
+def test_batches_are_sealed_where_the_checksums_c_function_cannot_be_found(broker, topic, monkeypatch):
+    monkeypatch.delattr(google_crc32c, "_crc32c")
+    assert checksum.checksum_address() == ctypes.cast(checksum._through_python, ctypes.c_void_p).value
+    publish(broker.address, topic, ROWS)
+    check_stored_once(broker, topic)
+
+
+def test_a_packer_may_have_fewer_partitions_than_the_topic(broker, topic):
+    async def send():
+        producer = Producer(KafkaSettings(broker.address, **PATIENT), topic)
+        packer = BatchPacker(2, 100_000, {})
+        packer.pack(JsonMessages(ROWS.schema, 2).encode(ROWS), 0)
+        await producer.deliver(packer.take())
+        await producer.close()
+
+    asyncio.run(send())
     check_stored_once(broker, topic)
 
 

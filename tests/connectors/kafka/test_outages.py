@@ -15,6 +15,7 @@ from warptape.connectors.kafka.fetching import Fetcher
 from warptape.connectors.kafka.group import Member
 from warptape.connectors.kafka.outage import Outage
 from warptape.connectors.kafka.producer import Producer
+from warptape.connectors.kafka.record_batches import Batches
 from warptape.kernels.errors import WarptapeError
 
 OUTBOX_BYTES = 100_000
@@ -97,7 +98,7 @@ def test_a_producer_logs_a_refusal_once_though_a_hang_up_comes_between(caplog):
     producer = Producer(KafkaSettings(f"127.0.0.1:{port}"), "unused")
 
     async def run():
-        delivering = asyncio.create_task(producer.deliver({}))
+        delivering = asyncio.create_task(producer.deliver(Batches(1, 0)))
         await until(lambda: "connection was refused" in (producer.fault or ""))
         async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", port):
             await until(lambda: "connection was closed" in producer.fault)
