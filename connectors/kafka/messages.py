@@ -45,7 +45,9 @@ class Messages(NamedTuple):
             return self
         data, starts = self.values
         starts = starts[: self.total + 1]
-        return self._replace(values=Texts(data[: starts[-1]].copy(), starts.copy()), rows=self.rows.copy())
+        kept = np.frombuffer(pa.allocate_buffer(starts.item(-1)), np.uint8)  # Arrow's pool reuses pages
+        kept[:] = data[: len(kept)]
+        return self._replace(values=Texts(kept, starts.copy()), rows=self.rows.copy())
 
 
 def partition_of(symbol: str, partitions: int) -> int:
