@@ -19,10 +19,11 @@ import tempfile
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -31,7 +32,7 @@ from websockets.frames import Frame, Opcode
 from websockets.server import ServerProtocol
 
 from benchmarks.harness import Figure, publish
-from benchmarks.peers.kafka_loop import FEATURES, open_producer
+from benchmarks.peers.kafka_loop import FEATURES, TRADE_COLUMNS, open_producer
 from benchmarks.soak import OptimisedBroker
 from warptape.connectors.kafka import KafkaSettings
 from warptape.connectors.kafka.cluster import find_topic
@@ -39,13 +40,17 @@ from warptape.connectors.simulator.market import SimulatedMarket
 from warptape.connectors.simulator.schedule import Schedule
 
 SYMBOLS = 500
-FLOOD_ROUNDS, TICK_ROUNDS = 5, 3
+FLOOD_ROUNDS, TICK_ROUNDS = 6, 3
 WARM_UP_TRIPS = 12_000
 """Java compiles a method fully after about this many calls."""
+OPENING_EVENTS = 21_000
+"""Sent at once before the ticks, so that these meet symbols that are known, as for most of a day."""
 WARM_UP_TICKS = 200
 TICK_GAP_S = 0.002
 PATIENCE_S = 120
 WARPTAPE, LOOP, BARE = "warptape", "msgspec loop with confluent-kafka", "bare confluent-kafka round trip"
+APART = "warptape, trades and quotes apart"
+"""Two outputs, with only the columns that the loop sends. Otherwise every row has all 13."""
 
 
 class Topic:
@@ -68,6 +73,10 @@ class Topic:
         assert len(messages) == count, "rows are missing"
         return messages
 
+    def read_all(self, rounds: int, count: int) -> list[Message]:
+        self.begin_reading()
+        return [message for _ in range(rounds) for message in self.read(count)]
+
     def wait_for(self, count: int) -> None:
         """Without reading the rows, which would take a core from the subject."""
         deadline = time.monotonic() + PATIENCE_S
@@ -87,13 +96,19 @@ class Subject(NamedTuple):
         return time.clock_gettime(~self.pid << 3 | 2)
 
 
-def command_for(name: str, url: str, broker: str, topic: str, tuning: str, state: str) -> list[str]:
+def command_for(name: str, url: str, broker: str, topic: str, tuning: str, folder: Path) -> list[str]:
     if name == LOOP:
         return [sys.executable, "-m", "benchmarks.peers.kafka_loop", url, broker, topic, tuning]
     command = [sys.executable, "-m", "warptape", "run", "--url", url, "--subscribe", "T.*,Q.*"]
-    command += ["--kafka", broker, "--topic", topic, "--device", "cpu", "--http", "off", "--on", "event"]
-    command += ["--state", state, "--log-level", "error"]
-    return [*command, *(f"-f{name}={text}" for name, text in FEATURES.items())]
+    command += ["--kafka", broker, "--device", "cpu", "--http", "off", "--log-level", "error"]
+    features = [f'{column} = "{text}"' for column, text in FEATURES.items()]
+    lines = [f'topic = "{topic}"', 'on = "event"', "[features]", *features]
+    if name == APART:
+        lines = [lines[0], 'on = "trade"', "[features]", *features[:TRADE_COLUMNS]]
+        lines += ["[outputs.quotes]", lines[0], 'on = "quote"']
+        lines += ["[outputs.quotes.features]", *features[TRADE_COLUMNS:]]
+    (folder / "job.toml").write_text("\n".join(lines))
+    return [*command, "-c", str(folder / "job.toml"), "--state", str(folder / "state")]
 
 
 def greet(feed: socket.socket) -> None:
@@ -114,10 +129,10 @@ def greet(feed: socket.socket) -> None:
 @contextmanager
 def started(name: str, broker: str, topic: Topic, tuning: str) -> Iterator[Subject]:
     """On a feed that sends only when told, unlike the simulator's, so that start-up is not measured."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as state:
+    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as folder:
         listener.settimeout(300)  # it may have to compile
         url = f"ws://127.0.0.1:{listener.getsockname()[1]}/stocks"
-        command = command_for(name, url, broker, topic.name, tuning, state)
+        command = command_for(name, url, broker, topic.name, tuning, Path(folder))
         with subprocess.Popen(command, env=os.environ | {"POLYGON_API_KEY": "benchmark"}) as child:
             try:
                 with listener.accept()[0] as feed:
@@ -135,9 +150,11 @@ def make_frames(count: int, per_frame: int) -> list[bytes]:
     return [Frame(Opcode.TEXT, frame).serialize(mask=False) for frame in market.frames(count)]
 
 
-def check_agreement(ours: list[Message], theirs: list[Message]) -> None:
+def check_agreement(
+    ours: list[Message], theirs: list[Message], order: Callable[[Message], Any] = Message.key
+) -> None:
     """To 1e-6, which is what the loop's running sums of squares keep."""
-    for our, their in zip(sorted(ours, key=Message.key), sorted(theirs, key=Message.key), strict=True):
+    for our, their in zip(sorted(ours, key=order), sorted(theirs, key=order), strict=True):
         our_row, their_row = orjson.loads(our.value()), orjson.loads(their.value())
         our_row["ts_ms"] = our_row["ts"] // 10**6
         assert our.partition() == their.partition()
@@ -147,9 +164,11 @@ def check_agreement(ours: list[Message], theirs: list[Message]) -> None:
 
 
 def compared(measure: str, rounds: dict[str, list[float]], unit: str, peer: str, short: str) -> list[Figure]:
-    ratio = median(ours / theirs for ours, theirs in zip(rounds[WARPTAPE], rounds[peer], strict=True))
     figures = [Figure(measure, name, median(values), unit) for name, values in rounds.items()]
-    return [*figures, Figure(measure, WARPTAPE, ratio, f"times {short}")]
+    for name in filter(rounds.get, (WARPTAPE, APART)):
+        ratio = median(ours / theirs for ours, theirs in zip(rounds[name], rounds[peer], strict=True))
+        figures.append(Figure(measure, name, ratio, f"times {short}"))
+    return figures
 
 
 def throughput(broker: str, events: int, per_frame: int) -> list[Figure]:
@@ -157,7 +176,7 @@ def throughput(broker: str, events: int, per_frame: int) -> list[Figure]:
     count = events // per_frame
     frames, events = make_frames(count * (1 + FLOOD_ROUNDS), per_frame), count * per_frame
     with ExitStack() as stack:
-        topics = {name: stack.enter_context(closing(Topic(broker))) for name in (WARPTAPE, LOOP)}
+        topics = {name: stack.enter_context(closing(Topic(broker))) for name in (WARPTAPE, APART, LOOP)}
         clocks_s = defaultdict(list)
         with ExitStack() as running:
             subjects = {
@@ -170,16 +189,20 @@ def throughput(broker: str, events: int, per_frame: int) -> list[Figure]:
                     topics[name].wait_for((number + 1) * events)
                 for name, subject in subjects.items():  # so that work which a subject puts off counts too
                     clocks_s[name].append(subject.cpu_s())
-        for topic in topics.values():
-            topic.begin_reading()
-        rows = [
-            [message for _ in range(1 + FLOOD_ROUNDS) for message in topic.read(events)]
-            for topic in topics.values()
-        ]
-        check_agreement(*rows)
+        theirs = topics[LOOP].read_all(1 + FLOOD_ROUNDS, events)
+        check_agreement(topics[WARPTAPE].read_all(1 + FLOOD_ROUNDS, events), theirs)
+        apart = topics[APART].read_all(1 + FLOOD_ROUNDS, events)
+        check_agreement(apart, theirs, lambda message: (message.key(), b'"centre"' in message.value()))
     rates = {name: (events / np.diff(clock_s)).tolist() for name, clock_s in clocks_s.items()}
     measure = f"websocket to Kafka in a flood, frames of {per_frame}"
-    return compared(measure, rates, "events per CPU second", LOOP, "the loop")
+    figures = compared(measure, rates, "events per CPU second", LOOP, "the loop")
+    # The journal is compressed in only some rounds, which a median can leave out.
+    spent_s = {name: clock_s[-1] - clock_s[0] for name, clock_s in clocks_s.items()}
+    for name in (WARPTAPE, APART):
+        figures.append(
+            Figure(measure, name, spent_s[LOOP] / spent_s[name], "times the loop, all rounds together")
+        )
+    return figures
 
 
 def warm_up(broker: str) -> None:
@@ -197,7 +220,8 @@ def latency(broker: str, ticks: int, per_frame: int) -> list[Figure]:
 
     The bare trip has no feed and computes nothing: this process produces warptape's latest messages again.
     """
-    frames = make_frames(WARM_UP_TICKS + TICK_ROUNDS * ticks, per_frame)
+    opening_count = OPENING_EVENTS // per_frame
+    frames = make_frames(opening_count + WARM_UP_TICKS + TICK_ROUNDS * ticks, per_frame)
     producer, order, shuffle = (
         open_producer(broker, "latency"),
         [WARPTAPE, LOOP, BARE],
@@ -211,7 +235,10 @@ def latency(broker: str, ticks: int, per_frame: int) -> list[Figure]:
         }
         for topic in topics.values():
             topic.begin_reading()
-        for number, frame in enumerate(frames, 1 - WARM_UP_TICKS):
+        for name, subject in subjects.items():
+            subject.feed.sendall(b"".join(frames[:opening_count]))
+            rows[name] += topics[name].read(opening_count * per_frame)
+        for number, frame in enumerate(frames[opening_count:], 1 - WARM_UP_TICKS):
             for name in order:
                 latest = [(row.value(), row.key(), row.headers()) for row in rows[WARPTAPE][-per_frame:]]
                 topic, subject = topics[name], subjects.get(name)
@@ -250,7 +277,7 @@ def latency(broker: str, ticks: int, per_frame: int) -> list[Figure]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--events", type=int, default=100_000, help="in each round of a flood; 0 for none")
-    parser.add_argument("--ticks", type=int, default=800, help="in each round of latency; 0 for none")
+    parser.add_argument("--ticks", type=int, default=700, help="in each round of latency; 0 for none")
     options = parser.parse_args()
     gc.disable()  # this process's own collections would be charged to the subjects
     figures = []

@@ -31,6 +31,7 @@ FEATURES = {
     "tilt": "imbalance",
 }
 """What the loop computes, in warptape's language."""
+TRADE_COLUMNS = 9
 
 TUNINGS = {
     "throughput": {"linger.ms": 50, "batch.size": 900_000, "queue.buffering.max.messages": 1_000_000},
@@ -41,11 +42,11 @@ _NAMES = list(FEATURES)
 # A trade's indicators are left out until all are ready.
 TradeRow = msgspec.defstruct(
     "TradeRow",
-    ["symbol", "ts_ms", *((name, object, None) for name in _NAMES[:9])],
+    ["symbol", "ts_ms", *((name, object, None) for name in _NAMES[:TRADE_COLUMNS])],
     omit_defaults=True,
     gc=False,
 )
-QuoteRow = msgspec.defstruct("QuoteRow", ["symbol", "ts_ms", *_NAMES[9:]], gc=False)
+QuoteRow = msgspec.defstruct("QuoteRow", ["symbol", "ts_ms", *_NAMES[TRADE_COLUMNS:]], gc=False)
 
 
 def open_producer(broker: str, tuning: str) -> confluent_kafka.Producer:
