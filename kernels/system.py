@@ -17,7 +17,7 @@ def _c_function(name: str, argument_count: int) -> Any:
     return numba.types.ExternalFunction(name, numba.int64(*[numba.int64] * argument_count))
 
 
-recvmsg, write = _c_function("recvmsg", 3), _c_function("write", 3)
+recvmsg, write, poll = _c_function("recvmsg", 3), _c_function("write", 3), _c_function("poll", 3)
 copy, find_byte, find_bytes = _c_function("memmove", 3), _c_function("memchr", 3), _c_function("memmem", 4)
 crc32 = _c_function("crc32", 3)
 _clock_gettime, _errno_location = _c_function("clock_gettime", 2), _c_function("__errno_location", 0)

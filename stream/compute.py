@@ -1,15 +1,16 @@
 """The compute thread: it takes whatever events have arrived, and runs the engine on them."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.errors import WarptapeError
+from warptape.kernels.addresses import Fields
 from warptape.kernels.records import EVENT
+from warptape.stream.device import explained
 from warptape.stream.edges import Sink
 from warptape.stream.latency import Latency
 from warptape.stream.publisher import Delivery, Publisher
@@ -80,16 +81,16 @@ class Compute(threading.Thread):
     def is_idle(self) -> bool:
         return self._given == self._finished and not self._is_stopping
 
-    def publish_now(self, batch: "Batch", arrived_ns: int, decoded_ns: int, ready_ns: int) -> bool:
+    def publish_now(self, batch: "Batch", timing: Fields) -> bool:
         """Event loop, while this thread is idle. Returns whether the rows are acknowledged already."""
         row_count, acknowledgements = self.publisher.send_now(batch.rows)
         events = batch.events
-        now_ns = 0 if acknowledgements else self._clock() if row_count else ready_ns
-        self._latency.computed_at_once(events, arrived_ns, decoded_ns, ready_ns, row_count, now_ns)
+        self._latency.computed_at_once(timing, events, row_count, 0 if acknowledgements else self._clock())
         self.count(events, 1, [len(rows.header) for rows in batch.rows])
         if acknowledgements:
             self.rows_handed_over += row_count
-            self.publisher.expect(acknowledgements, np.array([[arrived_ns, events]]), row_count, ready_ns)
+            arrivals = np.array([[timing["arrived_ns"], events]])
+            self.publisher.expect(acknowledgements, arrivals, row_count, timing["ready_ns"])
         return not acknowledgements
 
     def count(self, events: int, batches: int, row_counts: Sequence[int]) -> None:
@@ -104,16 +105,6 @@ class Compute(threading.Thread):
         """Event loop: queue the work."""
         self._given += 1
         self._inbox.put(work)
-
-    def begin_here(self, stretch: Stretch) -> None:
-        """Event loop: run the stretch's first batch on this thread, if it need wait for nothing."""
-        start, stop, position = stretch
-        if self.is_idle and not self._is_crowded() and self.results.has_room(self._engine.result_bytes_max):
-            start = next(self._run_batches(start, stop))
-        if start == stop:
-            self._events.release(position)
-        else:
-            self.give(Stretch(start, stop, position))
 
     def stop(self) -> None:
         """End after the current batch, whatever is still queued. Any thread may call."""
@@ -131,10 +122,8 @@ class Compute(threading.Thread):
         except _Stopped:
             pass
         except BaseException as error:
-            if type(error).__module__.startswith("cupy"):  # the device has failed, not the program
-                error = WarptapeError(f"the GPU has failed: {error}")
             if not self._is_stopping:
-                self._on_error(error)
+                self._on_error(explained(error))
 
     def _process(self, stretch: Stretch) -> Work | None:
         """Run the stretch with all that adjoin it, and return any other work that was taken to find them."""
@@ -145,13 +134,11 @@ class Compute(threading.Thread):
             if isinstance(following, Stretch) and following.start == stop:
                 _, stop, position = following
                 following, self._finished = None, self._finished + 1
-        for _ in self._run_batches(start, stop):
-            pass
+        self._run_batches(start, stop)
         self._events.release(position)
         return following
 
-    def _run_batches(self, start: int, stop: int) -> Iterator[int]:
-        """After each batch, yield where the next starts."""
+    def _run_batches(self, start: int, stop: int) -> None:
         self._batch_start_ns = self._clock()
         for batch in self._engine.process(self._events.records[start:stop], self._claim):
             ready_ns = self._clock()
@@ -161,7 +148,6 @@ class Compute(threading.Thread):
                 self._publish(batch, slice(start, start + batch.records), ready_ns)
             self.batch_count += 1
             start, self._batch_start_ns = start + batch.records, ready_ns
-            yield start
 
     def _publish(self, batch: "Batch", done: slice, ready_ns: int) -> None:
         ring, to_send = self._events, 0

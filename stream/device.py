@@ -31,6 +31,12 @@ def require_gpu(subject: str = "") -> None:
         raise WarptapeError(f"{subject}device gpu: {obstacle}")
 
 
+def explained(error: BaseException) -> BaseException:
+    """CuPy's errors mean that the device has failed, and not the program."""
+    is_cupys = type(error).__module__.startswith("cupy")
+    return WarptapeError(f"the GPU has failed: {error}") if is_cupys else error
+
+
 def gpu_name() -> str:
     import cupy
 

@@ -1,5 +1,6 @@
 """An engine's ordinary batch as one compiled call: sequencing, books, features, scores and flags."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ DIRECT = integers(
 )
 direct_at = record_of(DIRECT)
 NO_STAGE = -1
+_VIEWS_MAX = 1024
 
 
 class Direct(Fields):
@@ -45,6 +47,8 @@ class Direct(Fields):
         self._results = [(address_of(rows.values), rows.values.nbytes) for rows in room]
         self._backend_stages: list[Stage] = []
         self._stages_are_for: object = None
+        self._views: dict[bytes, list[Rows]] = {}  # by their counts, as slicing takes longer than a tick
+        self.has_overflowed = ctypes.c_bool.from_address(backend.overflow_address)
         self.update(plan=entry_of(plan_batch), desk=sequencer.address, steps_max=len(room[0].values))
         self.update(bar_triggers=exchanges.bar_triggers, overflow=backend.overflow_address)
         self["unfinished_stage"] = NO_STAGE
@@ -65,10 +69,15 @@ class Direct(Fields):
 
     def rows(self) -> list[Rows]:
         """Of the batch that was last computed. They last until the next."""
-        return [
-            Rows(room.schema, room.instruments, room.header[:count], room.values[:count])
-            for room, count in zip(self.room, self._sequencer.row_counts, strict=True)
-        ]
+        counts = self._sequencer.row_counts
+        if (rows := self._views.get(key := counts.tobytes())) is None:
+            rows = [
+                Rows(room.schema, room.instruments, room.header[:count], room.values[:count])
+                for room, count in zip(self.room, counts, strict=True)
+            ]
+            if len(self._views) < _VIEWS_MAX:
+                self._views[key] = rows
+        return rows
 
     def end(self) -> None:
         self._backend.pool.steps_left = self["pool_steps_left"]

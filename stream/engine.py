@@ -1,7 +1,7 @@
 """Events in, rows out: the one engine behind live runs, replays and research."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -53,7 +53,7 @@ class Batch(NamedTuple):
     """EVENT records consumed; none, while a large group of bars is closing."""
     events: int
     """The trades, quotes, bars and whole book messages among them."""
-    rows: tuple[Rows, ...]
+    rows: Sequence[Rows]
     """For each output."""
 
 
@@ -188,10 +188,12 @@ class Engine:
 
     def direct_batch(self) -> Batch:
         """The one that `direct` has just computed."""
-        assert self.direct
-        sequencer = self._sequencer
-        rows = self.direct.rows()
-        return Batch(0, sequencer["event_count"], self._finish(rows, sequencer.closed_ts(), False))
+        direct, sequencer = self.direct, self._sequencer
+        assert direct
+        rows: Sequence[Rows] = direct.rows()
+        if self._conflaters or direct.has_overflowed:
+            rows = self._finish(list(rows), sequencer.closed_ts(), False)
+        return Batch(0, sequencer["event_count"], rows)
 
     def end_direct(self, is_planned: bool) -> None:
         """If the last batch was not finished, its events must be the next that `process` gets."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import address_of, longs_at
+from warptape.kernels.addresses import Fields, address_of, integers, longs_at, record_of
 from warptape.kernels.jit import brief_kernel, kernel, subroutine
 from warptape.kernels.records import BAR, ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, Records
 
@@ -18,6 +18,10 @@ Times = NDArray[np.int64]
 
 STAGES = ("decode", "queue", "compute", "publish", "total")
 _DECODE, _QUEUE, _COMPUTE, _PUBLISH, _TOTAL = range(len(STAGES))
+
+TIMING = integers("earlier_ns", "arrived_ns", "parts", "decoded_ns", "ready_ns")
+"""Of one read. The kernel dates only its last bytes, so its frames are spread evenly since `earlier_ns`."""
+timing_at = record_of(TIMING)
 
 LATENCY_MAX_NS = (1 << 46) - 1
 """About 19 hours. Anything longer is counted as this."""
@@ -94,7 +98,7 @@ class Latency:
         self.loop_address = address_of(self._of_loop)
         no_times = np.zeros(0, np.int64)
         self.acknowledged(self.computed(np.zeros(0, EVENT), no_times, no_times, 0, 0, False), 0, 0, 0)
-        self.computed_at_once(0, 0, 0, 0, 0, 0)
+        self.computed_at_once(Fields(TIMING), 0, 0, 0)
 
     def computed(
         self, events: Records, read_ns: Times, decoded_ns: Times, start_ns: int, ready_ns: int, is_done: bool
@@ -109,11 +113,9 @@ class Latency:
         )
         return arrivals[:count].copy()
 
-    def computed_at_once(
-        self, events: int, arrived_ns: int, decoded_ns: int, ready_ns: int, rows: int, now_ns: int
-    ) -> None:
+    def computed_at_once(self, timing: Fields, events: int, rows: int, now_ns: int) -> None:
         """Event loop: count the events of one read. `now_ns` is when their rows were acknowledged, or 0."""
-        count_at_once(self.loop_address, events, arrived_ns, decoded_ns, ready_ns, rows, now_ns)
+        count_at_once(self.loop_address, timing.address, events, rows, now_ns)
 
     def acknowledged(self, arrivals: Times, rows: int, ready_ns: int, now_ns: int) -> None:
         """Event loop: count a batch whose rows the sinks have acknowledged."""
@@ -185,16 +187,16 @@ def _record_computed(
 
 
 @brief_kernel
-def count_at_once(
-    address: int, events: int, arrived_ns: int, decoded_ns: int, ready_ns: int, rows: int, now_ns: int
-) -> None:
-    counts = longs_at(address)
-    counts[_DECODE * _BUCKETS + _bucket(decoded_ns - arrived_ns)] += events
+def count_at_once(counts_address: int, timing_address: int, events: int, rows: int, now_ns: int) -> None:
+    counts, timing = longs_at(counts_address), timing_at(timing_address, 0)
     counts[_QUEUE * _BUCKETS] += events
-    counts[_COMPUTE * _BUCKETS + _bucket(ready_ns - decoded_ns)] += events
-    if now_ns:
-        counts[_PUBLISH * _BUCKETS + _bucket(now_ns - ready_ns)] += rows
-        counts[_TOTAL * _BUCKETS + _bucket(now_ns - arrived_ns)] += events
+    counts[_COMPUTE * _BUCKETS + _bucket(timing.ready_ns - timing.decoded_ns)] += events
+    counts[_PUBLISH * _BUCKETS + _bucket(now_ns - timing.ready_ns)] += rows if now_ns else 0
+    for part in range(timing.parts):
+        share = events * (part + 1) // timing.parts - events * part // timing.parts
+        arrived_ns = timing.earlier_ns + (timing.arrived_ns - timing.earlier_ns) * (part + 1) // timing.parts
+        counts[_DECODE * _BUCKETS + _bucket(timing.decoded_ns - arrived_ns)] += share
+        counts[_TOTAL * _BUCKETS + _bucket(now_ns - arrived_ns)] += share if now_ns else 0
 
 
 @kernel

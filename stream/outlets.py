@@ -51,7 +51,7 @@ class Outlets(Fields):
 
 
 @subroutine
-def publish(address: int, desk_address: int, arrived_ns: int, decoded_ns: int, ready_ns: int) -> None:
+def publish(address: int, desk_address: int, timing: int) -> None:
     outlets, desk = outlets_at(address, 0), desk_at(desk_address, 0)
     for index in range(outlets.outlet_count):
         outlet = outlet_at(outlets.outlets, index)
@@ -63,4 +63,4 @@ def publish(address: int, desk_address: int, arrived_ns: int, decoded_ns: int, r
         row_count += desk.row_counts[output]
     outlets.events += desk.event_count
     outlets.batches += 1
-    count_at_once(outlets.histograms, desk.event_count, arrived_ns, decoded_ns, ready_ns, row_count, now_ns)
+    count_at_once(outlets.histograms, timing, desk.event_count, row_count, now_ns)

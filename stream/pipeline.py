@@ -82,17 +82,12 @@ class Pipeline:
         *,
         event_ring_bytes: int | None = None,
         result_ring_bytes: int = RESULT_RING_BYTES,
-        direct_events_max: int = 0,
         clock: Callable[[], int] = time.time_ns,
     ) -> None:
-        """`sinks` are by output name. The result ring is enlarged to hold the largest batch.
-
-        Up to `direct_events_max` events that find the engine idle are computed on the event loop, as waking
-        a thread and trading the GIL with it take longer than they do. It is for engines that cannot stall.
-        """
+        """`sinks` are by output name. The result ring is enlarged to hold the largest batch."""
         self.engine = engine
         self.latency = Latency()
-        self._clock, self._direct_events_max = clock, direct_events_max
+        self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._has_room = asyncio.Event()
         self._peeking = asyncio.Lock()
@@ -111,7 +106,7 @@ class Pipeline:
             max(result_ring_bytes // 64 * 64, engine.result_bytes_max),
             self.latency,
             clock,
-            lambda error: self._loop.call_soon_threadsafe(self._fail, error),
+            lambda error: self._loop.call_soon_threadsafe(self.fail, error),
         )
         self._publisher = self._compute.publisher
         self.can_publish_now, self.publish_now = self._publisher.can_send_now, self._compute.publish_now
@@ -241,6 +236,18 @@ class Pipeline:
         """Raises the error that stops the pipeline, when there is one."""
         return self._promise()
 
+    def fail(self, error: BaseException) -> None:
+        if self._error:
+            return
+        self._error = error
+        self._compute.stop()
+        self._has_room.set()
+        for task in self._tasks:
+            task.cancel()
+        for promise in self._promises:
+            if not promise.done():
+                promise.set_exception(error)
+
     def count_on_from(self, earlier: "Pipeline") -> None:
         """Add a closed pipeline's totals to this one's, as when a journal's features change."""
         self._earlier = earlier.status()
@@ -288,13 +295,7 @@ class Pipeline:
         ring, stop = self._events, start + count
         ring.read_ns[start:stop] = read_ns
         ring.decoded_ns[start:stop] = self._clock()
-        stretch = Stretch(start, stop, ring.commit(count * EVENT.itemsize))
-        if count > self._direct_events_max:
-            return self._compute.give(stretch)
-        try:
-            self._compute.begin_here(stretch)
-        except Exception as error:
-            self._fail(error)
+        self._compute.give(Stretch(start, stop, ring.commit(count * EVENT.itemsize)))
 
     def _barrier(self, needs_acknowledgement: bool) -> asyncio.Future[None]:
         promise = self._promise()
@@ -318,23 +319,11 @@ class Pipeline:
     def _fail_with_task(self, task: asyncio.Task[None]) -> None:
         # A closing sink fails the rows that it gives up on. They are counted, and are not an error.
         if not task.cancelled() and (error := task.exception()) and not self._is_closing:
-            self._fail(error)
-
-    def _fail(self, error: BaseException) -> None:
-        if self._error:
-            return
-        self._error = error
-        self._compute.stop()
-        self._has_room.set()
-        for task in self._tasks:
-            task.cancel()
-        for promise in self._promises:
-            if not promise.done():
-                promise.set_exception(error)
+            self.fail(error)
 
     async def _close_sinks(self, timeout_s: float) -> None:
         closing = [sink.close(timeout_s) for sink in self._open_sinks]
         self._open_sinks.clear()
         for outcome in await asyncio.gather(*closing, return_exceptions=True):
             if isinstance(outcome, BaseException):
-                self._fail(outcome)
+                self.fail(outcome)

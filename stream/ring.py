@@ -32,10 +32,6 @@ class Ring:
             stretch = self._find(size_min, size_max)  # the consumer may have just missed the flag
         return stretch
 
-    def has_room(self, size_bytes: int) -> bool:
-        """Producer: whether a claim of up to this size would be granted."""
-        return self._find(size_bytes, size_bytes) is not None
-
     def commit(self, size_bytes: int) -> int:
         """Producer: keep the next bytes of the claim, and return the position that will release them."""
         if size_bytes:

@@ -45,8 +45,9 @@ class LatestRows:
         return self._acknowledged
 
     def send_now(self, rows: Rows) -> None:
-        _, record = self.outlet(rows.instruments)
-        _keep_last(record, address_of(rows.header), address_of(rows.values), len(rows.header))
+        if len(rows.instruments.names) > len(self._header):
+            self.outlet(rows.instruments)
+        _keep_last(self._kept.address, address_of(rows.header), address_of(rows.values), len(rows.header))
 
     def outlet(self, instruments: Instruments) -> tuple[Any, int]:
         self._instruments = instruments

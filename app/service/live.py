@@ -16,7 +16,7 @@ from warptape.kernels.records import SECOND_NS
 from warptape.monitor import FeedStatus, Monitor
 from warptape.service.changes import Changes
 from warptape.service.checkpoints import Checkpoint
-from warptape.service.epochs import Epoch, models_of
+from warptape.service.epochs import Epoch
 from warptape.service.files import OutputFiles
 from warptape.service.keeper import Keeper
 from warptape.service.pinning import check_cores, pinned
@@ -32,7 +32,6 @@ from warptape.wiring.outputs import open_sinks
 
 log = logging.getLogger(__name__)
 
-DIRECT_EVENTS_MAX = 128
 # Shares of the time allowed for draining, by which each step must be over.
 _BACKLOG_SHARE, _LAST_ENTRY_SHARE, _SINKS_SHARE = 0.6, 0.7, 0.95
 
@@ -119,9 +118,7 @@ class LiveRun:
 
     def _open_pipeline(self, engine: Engine, epoch: Epoch) -> Pipeline:
         sinks = open_sinks(self._settings, engine.schemas, epoch.name, self._files.open_sink)
-        may_stall = engine.device == "gpu" or models_of(epoch.features)
-        sinks = self._monitor.tap(engine.schemas, sinks)
-        return Pipeline(engine, sinks, direct_events_max=0 if may_stall else DIRECT_EVENTS_MAX)
+        return Pipeline(engine, self._monitor.tap(engine.schemas, sinks))
 
     async def _play(self) -> None:
         playback, follower = self._playback, self._follower

@@ -43,6 +43,8 @@ class Bench:
         has_room = shutil.disk_usage(FOLDER).free > 2 * SIZE_BYTES * len(CASES)
         floors = {trial.case.load: trial for trial in reversed(trials) if trial.kind == FLOOR}
         for trial in [*floors.values(), *(trial for trial in trials if trial.kind != FLOOR)]:
+            if trial.kind == LOOP and trial.case.has_tls:
+                continue  # asyncio gives a handshake only a minute
             if trial.kind != WARPTAPE or trial.case.is_job_f or (has_room and not trial.case.is_resident):
                 with suppress(Exception):  # it is tried again, and reported, in its turn
                     self._started[trial] = self._start(trial)

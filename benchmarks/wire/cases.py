@@ -43,8 +43,8 @@ def job_f(folder: Path) -> list[str]:
     return _configured(folder, on="event", features=FEATURES)
 
 
-def standard_set(folder: Path) -> list[str]:
-    return ["-c", "stocks", "--on", "event"]
+def standard_set(folder: Path, on: str = "event") -> list[str]:
+    return ["-c", "stocks", "--on", on]
 
 
 def wide(folder: Path, on: str = "event") -> list[str]:
@@ -85,8 +85,10 @@ CASES = {
         for ending in ("", "-tls")
     },
     "shm": Case(Load(105_000), standard_set),
+    "shm-tls": Case(Load(105_000), standard_set, has_tls=True),
     "shm-page": Case(Load(105_000), standard_set, has_page=True),
-    "intake": Case(Load(1_000_000, is_paced=False), standard_set),
+    "intake": Case(Load(1_000_000, is_paced=False), partial(standard_set, on="trade"), on_trades=True),
+    "intake-events": Case(Load(1_000_000, is_paced=False), standard_set),
     "gpu-standard": Case(Load(350_000), standard_set, "gpu"),
     "gpu-1024": Case(Load(350_000), wide, "gpu"),
     "gpu-1024-trades": Case(Load(350_000), partial(wide, on="trade"), "gpu", on_trades=True),

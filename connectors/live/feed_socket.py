@@ -38,6 +38,8 @@ from warptape.connectors.scanning.syntax import FRAME_BYTES_MAX
 # At debug level the library logs every frame that it sends, and one of them holds the key.
 _LIBRARY_LOG = logging.Logger("websockets.feed", logging.CRITICAL)
 _CLOSE_TIMEOUT_S = 1
+_STAY_NS = 1_000_000_000
+_STAY_AGAIN_S = 0.001
 
 
 class Turns(Protocol):
@@ -46,8 +48,8 @@ class Turns(Protocol):
     def should_wait(self) -> bool:
         """Whether to leave the socket alone for a moment, after which turns are likely to be possible."""
 
-    def may_spin(self) -> bool:
-        """Whether the event loop has nothing to do that a long run of turns would hold up."""
+    def may_hold(self) -> bool:
+        """Whether turns can run, and the event loop has nothing to do that waiting in one would hold up."""
 
     def begin(self) -> bool:
         """False if frames must go the long way for now. Otherwise call `run`, and then `end`."""
@@ -56,6 +58,9 @@ class Turns(Protocol):
         """As `Wire.next`, but FRAMES are only those that it has left alone."""
 
     def end(self) -> None: ...
+
+    def fail(self, error: Exception) -> None:
+        """One of the last three has raised this."""
 
 
 class FeedSocket(asyncio.Protocol):
@@ -74,7 +79,7 @@ class FeedSocket(asyncio.Protocol):
         self._socket: socket.socket | None = None
         self._tls: TlsSession | None = None
         self._write_error: Exception | None = None
-        self._is_greeted = self._is_spinning = False
+        self._is_greeted = self._is_staying = False
         self._fragments = bytearray()
 
     async def open(self) -> None:
@@ -132,19 +137,25 @@ class FeedSocket(asyncio.Protocol):
             self._wire["must_read"] = True
             self._serve()
 
-    def _spin(self) -> None:
-        """Keeps the event loop from sleeping, as waking takes longer than a turn does."""
-        self._is_spinning = not self.closed.done() and time.monotonic_ns() < self._wire["spin_until_ns"]
-        if self._is_spinning:
-            self._loop.call_soon(self._spin)
-            if self._turns and self._turns.may_spin():
-                self._serve()
+    def _stay(self) -> None:
+        """After a frame, wait for the next in a turn: coming from the event loop takes longer than one."""
+        assert self._turns
+        beyond_spin_ns = time.monotonic_ns() - self._wire["spin_until_ns"]
+        self._is_staying = not self.closed.done() and beyond_spin_ns < _STAY_NS
+        if not self._is_staying:
+            return
+        if may_hold := self._socket and self._turns.may_hold():
+            self._serve()
+        if may_hold or beyond_spin_ns < 0:
+            self._loop.call_soon(self._stay)
+        else:
+            self._loop.call_later(_STAY_AGAIN_S, self._stay)
 
     def _serve(self, data: bytes = b"") -> None:
         try:
             if data:
                 self._take(data)
-            reason = self._take_turns(self._turns) if self._turns and self._turns.begin() else None
+            reason = self._take_turns(self._turns) if self._turns else None
             self._wire["read_until_ns"] = 0
             while reason != QUIET and not self.closed.done():
                 self._act_on(reason)
@@ -156,15 +167,21 @@ class FeedSocket(asyncio.Protocol):
                 self.closed.set_exception(error)
             self._finish(error)
 
-    def _take_turns(self, turns: Turns) -> int:
+    def _take_turns(self, turns: Turns) -> int | None:
         try:
-            while (reason := turns.run()) == ENCRYPTED:
-                self._decrypt(self._wire.encrypted())
-        finally:
-            turns.end()
-        if self._wire["spin_ns"] and not self._is_spinning:
-            self._is_spinning = True
-            self._loop.call_soon(self._spin)
+            if not turns.begin():
+                return None
+            try:
+                while (reason := turns.run()) == ENCRYPTED:
+                    self._decrypt(self._wire.encrypted())
+            finally:
+                turns.end()
+        except Exception as error:
+            turns.fail(error)
+            raise
+        if not self._is_staying:
+            self._is_staying = True
+            self._loop.call_soon(self._stay)
         return reason
 
     def _act_on(self, reason: int | None) -> None:
@@ -197,6 +214,8 @@ class FeedSocket(asyncio.Protocol):
     def _greet(self) -> None:
         """Send what TLS has to say, and once its handshake is over begin the websocket's."""
         if not self._is_greeted and (not self._tls or self._tls.is_open):
+            if self._tls and self._tls.for_kernels:
+                self._wire["tls"] = self._tls.for_kernels.address
             request, self._is_greeted = self._protocol.connect(), True
             request.headers["User-Agent"] = USER_AGENT
             self._protocol.send_request(request)

@@ -3,6 +3,8 @@
 import ssl
 from contextlib import suppress
 
+from warptape.connectors.live.openssl import open_session
+
 
 class TlsSession:
     """Checks the server's certificate against the system's store, and its name against `host`."""
@@ -12,6 +14,7 @@ class TlsSession:
         self._session = ssl.create_default_context().wrap_bio(
             self._incoming, self._outgoing, server_hostname=host
         )
+        self.for_kernels = open_session(self._session)
         self.is_open = self.has_ended = False
         self.error: ssl.SSLError | None = None
         """Why it has ended, unless the server closed it properly."""
@@ -24,7 +27,8 @@ class TlsSession:
     def decrypt(self, data: bytes | memoryview, room: memoryview) -> int:
         """Put the text of all whole records in `room`, which must hold `data` and a record more.
 
-        Returns its size. The text before a bad record is good, so an error is kept and not raised.
+        Returns its size. The text before a bad record is good, so an error is kept and not raised. With no
+        data, it finds out what has stopped a kernel.
         """
         self._incoming.write(data)
         size = 0
@@ -32,7 +36,7 @@ class TlsSession:
             if not self.is_open:
                 self._session.do_handshake()
                 self.is_open = True
-            while self._incoming.pending and not self.has_ended:
+            while (self._incoming.pending or not data) and not self.has_ended:
                 # With a buffer, `read` gives a size, which its stub does not know.
                 more: int = self._session.read(len(room) - size, room[size:])  # type: ignore[assignment]
                 size, self.has_ended = size + more, not more

@@ -4,6 +4,7 @@ Whole, plain frames are cut out here. The websocket library gets everything else
 closes, fragments, very large frames and whatever breaks the protocol.
 """
 
+import select
 import socket
 from errno import EAGAIN, EINTR
 from itertools import pairwise
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.connectors.live.openssl import decrypt
 from warptape.kernels.addresses import Fields, address_of, bytes_at, integers, ints_at, record_of
 from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.kernels.records import SECOND_NS
-from warptape.kernels.system import clock_ns, copy, errno, recvmsg
+from warptape.kernels.system import clock_ns, copy, errno, poll, recvmsg
 
 READ_BYTES_MAX = 256 << 10
 PLAIN_FRAME_BYTES_MAX = 256 << 10
@@ -26,6 +28,8 @@ SO_TIMESTAMPNS = 35
 NO_SOCKET = -1
 LINE_END = ord("\n")
 _ROOM_BYTES = READ_BYTES_MAX + PLAIN_FRAME_BYTES_MAX + (32 << 10)  # the rest is for part of a TLS record
+_OVERTIME_NS = 2_000_000
+"""Reading ends just after a frame if one comes this soon, as the next is then furthest off."""
 _SMALL_READ_BYTES = 32 << 10
 _DO_NOT_WAIT = int(socket.MSG_DONTWAIT)
 
@@ -42,12 +46,15 @@ _STAMP = ("stamp_bytes", "stamp_kind", "stamp_s", "stamp_ns")
 WIRE = integers(
     *(*_MESSAGE, *_PART, *_STAMP),  # msghdr, iovec and cmsghdr, as `recvmsg` wants them
     *("clock_s", "clock_ns"),
-    *("socket", "error"),
-    # When to read, by the monotonic clock: once if it must, and again until either time has passed.
+    *("socket", "error", "pollfd"),
+    # When to read, by the monotonic clock: once if it must, and again until a time. It spins, then sleeps.
     *("must_read", "read_until_ns", "spin_until_ns", "spin_ns"),
     *("backlog_since_ns", "backlog_ns"),  # of an unbroken run of large reads
-    "received_ts",
+    "received_ts",  # of the last bytes of the last read
+    "earlier_ts",  # after which the rest of them came; `received_ts` too if they found the socket empty
+    "was_empty",
     *("encrypted", "encrypted_bytes"),  # an address, or 0 without TLS
+    "tls",  # a session that can be used here, or 0 if Python is to decrypt
     *("inbox", "start", "end"),  # plain bytes that have not been dealt with
     "owed_bytes",  # what is still to come of a frame or a handshake that is the library's
     "is_in_fragments",  # then a whole frame breaks the protocol
@@ -72,7 +79,8 @@ class Wire(Fields):
         self.next()  # compiles now
 
     def reset(self, descriptor: int, is_encrypted: bool) -> None:
-        self.update(socket=descriptor, encrypted=self._encrypted_address * is_encrypted, error=0)
+        self.update(socket=descriptor, encrypted=self._encrypted_address * is_encrypted, error=0, tls=0)
+        self.update(pollfd=descriptor & 0xFFFFFFFF | select.POLLIN << 32, was_empty=True)
         self.update(start=0, end=0, owed_bytes=0, must_read=0, read_until_ns=0, spin_until_ns=0)
         self.update(is_in_fragments=0, backlog_since_ns=0, backlog_ns=0)
 
@@ -119,10 +127,14 @@ def next_frames(wire_address: int) -> int:
         size = _receive(wire_address, wire.encrypted or wire.inbox + wire.end)
         if size <= 0:
             return CLOSED if size == 0 or wire.error else QUIET
-        if wire.encrypted:
-            wire.encrypted_bytes = size
+        wire.encrypted_bytes, is_plain = size, not wire.encrypted
+        if wire.tls:
+            room = wire.inbox + wire.end, _ROOM_BYTES - wire.end
+            size, is_plain = decrypt(wire.tls, wire.encrypted, size, room[0], room[1])
+            wire.encrypted_bytes = 0
+        wire.end += size if is_plain or wire.tls else 0
+        if not is_plain:
             return ENCRYPTED
-        wire.end += size
 
 
 @subroutine
@@ -165,7 +177,8 @@ def _receive(wire_address: int, target: int) -> int:
     """The size of one read, or -1. Its time is the kernel's, so that waiting in the socket counts too."""
     wire, clock = wire_at(wire_address, 0), wire_address + _CLOCK_OFFSET
     now_ns = clock_ns(CLOCK_MONOTONIC, clock)
-    while wire.socket != NO_SOCKET and (wire.must_read or now_ns < wire.read_until_ns):
+    deadline_ns = wire.read_until_ns + _OVERTIME_NS if now_ns < wire.read_until_ns else 0
+    while wire.socket != NO_SOCKET and (wire.must_read or deadline_ns):
         wire.part, wire.part_bytes, wire.must_read = target, READ_BYTES_MAX, False
         wire.control_bytes = 8 * len(_STAMP)
         size = recvmsg(wire.socket, wire_address, _DO_NOT_WAIT)
@@ -173,14 +186,19 @@ def _receive(wire_address: int, target: int) -> int:
         wire.backlog_ns = now_ns - (wire.backlog_since_ns or now_ns)
         if size >= 0:
             stamp_ts = wire.stamp_s * SECOND_NS + wire.stamp_ns
-            wire.received_ts = stamp_ts if wire.control_bytes else clock_ns(CLOCK_REALTIME, clock)
-            wire.spin_until_ns = now_ns + wire.spin_ns
+            stamp_ts = stamp_ts if wire.control_bytes else clock_ns(CLOCK_REALTIME, clock)
+            wire.earlier_ts = stamp_ts if wire.was_empty or not deadline_ns else wire.received_ts
+            wire.received_ts, wire.was_empty, wire.spin_until_ns = stamp_ts, False, now_ns + wire.spin_ns
             return int(size)
-        wire.error = 0 if errno() in (EAGAIN, EINTR) else errno()
+        wire.error, wire.was_empty = 0 if errno() in (EAGAIN, EINTR) else errno(), True
         now_ns = clock_ns(CLOCK_MONOTONIC, clock)
-        if wire.error or now_ns >= wire.spin_until_ns:
+        if wire.error or now_ns >= deadline_ns:
             break
+        if now_ns >= wire.spin_until_ns:
+            if np.int32(poll(wire_address + _POLLFD_OFFSET, 1, (deadline_ns - now_ns) // 1_000_000)) <= 0:
+                break
+            now_ns = clock_ns(CLOCK_MONOTONIC, clock)
     return -1
 
 
-_CLOCK_OFFSET = 8 * (WIRE.names or ()).index("clock_s")
+_CLOCK_OFFSET, _POLLFD_OFFSET = (8 * (WIRE.names or ()).index(name) for name in ("clock_s", "pollfd"))

@@ -1,6 +1,7 @@
 """The file or pipe that a sink writes to."""
 
 import errno
+import fcntl
 import io
 import os
 import select
@@ -15,6 +16,7 @@ from warptape.connectors.sinks.earlier import EarlierFiles
 from warptape.kernels.errors import WarptapeError
 
 STANDARD_OUTPUT = "-"
+_PIPE_BYTES = 1 << 20
 
 
 class Destination(io.RawIOBase):
@@ -62,6 +64,8 @@ class Destination(io.RawIOBase):
                 self._pipe = sys.stdout.fileno()
                 self._room.register(self._pipe, select.POLLOUT)
                 self._unblocked = _open_unblocked(self._pipe)
+                with suppress(OSError):  # so that a reader's short pause does not fill it
+                    fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
                 return True
         return False
 

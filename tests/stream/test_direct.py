@@ -66,7 +66,7 @@ def test_rows_are_those_of_the_engine(device, conflate):
     features = feature_set(FEATURES, bar="10s", conflate=conflate)
     rows, outcomes = collect_directly(new_engine(features, device=device), MARKET)
     assert_same_rows(rows, collect(new_engine(features, device=device), MARKET))
-    assert outcomes.count("done") > 0.8 * len(outcomes) and "planned" in outcomes
+    assert 0 < outcomes.count("planned") < 0.2 * len(outcomes) and "done" in outcomes
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
@@ -116,7 +116,8 @@ def test_scores_are_onnx_runtimes_across_snapshots(spec, device):
     rows, outcomes = collect_directly(engine, MARKET, lambda read: read % 50 or engine.snapshot())
     assert_same_rows(rows, collect(twin, MARKET))
     assert_allclose(rows["score"], expected_scores(rows, spec.onnx, spec), atol=1e-5, rtol=0)
-    assert outcomes.count("done") > 0.7 * len(outcomes) and np.isfinite(rows["smooth"]).sum() > 500
+    assert outcomes.count("planned") < 0.3 * len(outcomes) and "done" in outcomes
+    assert np.isfinite(rows["smooth"]).sum() > 500
     engine.close()
     twin.close()
 

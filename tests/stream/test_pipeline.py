@@ -122,7 +122,7 @@ async def run_with_faults(loop):
     engine = EchoEngine(draw.randint(1, 40), stall)
     sinks = {"all": [SlowSink(delay_s, delay_s) for _ in range(2)], "thirds": [SlowSink(delay_s, delay_s)]}
     sizes = {"event_ring_bytes": draw.randint(1, 9000), "result_ring_bytes": draw.randint(1, 20000)}
-    pipeline = await started(engine, sinks, direct_events_max=draw.choice([0, 7, 100]), **sizes)
+    pipeline = await started(engine, sinks, **sizes)
 
     async def check_barrier(poured, seen, acknowledged):
         assert await seen == poured

@@ -23,6 +23,7 @@ from warptape.kernels.addresses import (
 from warptape.kernels.jit import lean_kernel, subroutine
 from warptape.kernels.system import clock_ns, copy, crc32, find_byte, find_bytes, write
 from warptape.stream.direct import compute, direct_at, has_overflowed
+from warptape.stream.latency import timing_at
 from warptape.stream.outlets import publish
 
 # Beyond the wire's reasons. The first four have dealt with the frames.
@@ -39,7 +40,7 @@ TURN = integers(
     *("time_state", "earlier_time_state", "recent_events", "recent_count"),
     *("journal", "opening", "opening_bytes"),
     *("entry_bytes", "frame_count"),  # totals, for the caller to take
-    *("decoded_ns", "ready_ns"),
+    "timing",
 )
 turn_at, words_at = record_of(TURN), array_of(np.dtype(np.int64))
 _ZERO, _BRACKET = b"0]"
@@ -76,15 +77,17 @@ def _take_turn(turn_address: int) -> int:
     turn.frame_count += wire.frame_count
     if turn.recent_events:
         remember_events(turn.recent_events, turn.recent_count, turn.events, turn.event_count)
-    turn.decoded_ns = clock_ns(CLOCK_REALTIME, turn_address)
+    timing = timing_at(turn.timing, 0)
+    timing.earlier_ns, timing.arrived_ns, timing.parts = wire.earlier_ts, wire.received_ts, wire.frame_count
+    timing.decoded_ns = clock_ns(CLOCK_REALTIME, turn_address)
     if not turn.direct:
         return DECODED
     if not compute(turn.direct, turn.events, turn.event_count):
         return PLANNED
-    turn.ready_ns = clock_ns(CLOCK_REALTIME, turn_address)
+    timing.ready_ns = clock_ns(CLOCK_REALTIME, turn_address)
     if not turn.outlets or has_overflowed(turn.direct):
         return COMPUTED
-    publish(turn.outlets, direct_at(turn.direct, 0).desk, wire.received_ts, turn.decoded_ns, turn.ready_ns)
+    publish(turn.outlets, direct_at(turn.direct, 0).desk, turn.timing)
     return PUBLISHED
 
 

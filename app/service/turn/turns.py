@@ -21,10 +21,12 @@ from warptape.service.turn.kernel import (
     TURN,
     take_turns,
 )
+from warptape.stream.device import explained
+from warptape.stream.latency import TIMING
 from warptape.stream.outlets import Outlets
 from warptape.stream.pipeline import Pipeline
 
-HOLD_MAX_NS = 4_000_000
+HOLD_MAX_NS = 10_000_000
 """How long one run of turns may keep the event loop."""
 WAIT_MAX_NS = 2_000_000
 """After something rare, frames wait this long for the service to come to rest. A busy feed never lets it."""
@@ -65,6 +67,7 @@ class Turns:
         self._texts = [np.frombuffer(text, np.uint8) for text in (opening, *recorder.words_to_heed)]
         self._words = np.array([(address_of(word), len(word)) for word in self._texts[1:]], np.int64)
         self._earlier_time_state = self._player.time.state.copy()
+        self._timing = Fields(TIMING)
         scan, keep_scan, scanner = self._decoder.scanning()
         self._turn = Fields(TURN)
         self._turn.update(
@@ -73,6 +76,7 @@ class Turns:
             scan=entry_of(scan),
             keep_scan=entry_of(keep_scan) if keep_scan else 0,
             scanner=scanner,
+            timing=self._timing.address,
             outlets=self._outlets.address if self._outlets else 0,
             words=address_of(self._words),
             word_count=len(self._words),
@@ -98,13 +102,14 @@ class Turns:
             time.sleep(_NAP_S)  # another thread is at work, and needs the interpreter
         return True
 
-    def may_spin(self) -> bool:
-        return self._pipeline.is_acknowledged and self._is_at_rest()
+    def may_hold(self) -> bool:
+        is_ready = (
+            self._direct and self._pipeline.is_acknowledged and self._is_at_rest() and self._may_begin()
+        )
+        return bool(is_ready) and not self._is_behind()
 
     def begin(self) -> bool:
-        if not (self._recorder.is_steady and self._is_caught_up() and self._player.is_plain):
-            return False
-        if (events := self._pipeline.room_for_events()) is None:
+        if not self._may_begin() or (events := self._pipeline.room_for_events()) is None:
             return False
         try:
             self._turn["journal"] = self._journal.lend()
@@ -124,14 +129,9 @@ class Turns:
         return True
 
     def run(self) -> int:
-        turn, wire, batch, publish = (
-            self._turn,
-            self._wire,
-            self._engine.direct_batch,
-            self._pipeline.publish_now,
-        )
+        turn, batch, publish = self._turn, self._engine.direct_batch, self._pipeline.publish_now
         while (reason := take_turns(turn.address)) == COMPUTED:
-            if not publish(batch(), wire["received_ts"], turn["decoded_ns"], turn["ready_ns"]):
+            if not publish(batch(), self._timing):
                 return self._stop_after(reason)
         if reason in (PLANNED, DECODED):
             return self._stop_after(reason)
@@ -157,10 +157,17 @@ class Turns:
         if reason in (PLANNED, DECODED) and turn["event_count"]:
             self._pipeline.take_events(turn["event_count"])
 
+    def fail(self, error: Exception) -> None:
+        """Rows may have been computed and not sent, so no checkpoint must follow."""
+        self._pipeline.fail(explained(error))
+
     def _stop_after(self, reason: int) -> int:
         """The frames have been dealt with, and the event loop must now have its turn."""
         self._last_reason = reason
         return FOR_LIBRARY if self._wire["owed_bytes"] and self._wire.unread() else QUIET
+
+    def _may_begin(self) -> bool:
+        return self._recorder.is_steady and self._is_caught_up() and self._player.is_plain
 
     def _is_caught_up(self) -> bool:
         return self._playback.position == self._journal.end and self._is_between_entries()

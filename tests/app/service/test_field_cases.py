@@ -190,7 +190,8 @@ def test_coinbase_books_are_stale_after_a_skipped_number_until_their_new_snapsho
     assert uvloop.run(main()) == [(100, 0), (101, 0), (102, AFTER_GAP | STALE_BOOK), (99, AFTER_GAP)]
 
 
-def test_a_gpu_error_ends_the_run_in_one_message_and_a_restart_loses_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("step", ["process", "begin_direct"], ids=["compute thread", "socket's thread"])
+def test_a_gpu_error_ends_the_run_in_one_message_and_a_restart_loses_nothing(tmp_path, monkeypatch, step):
     def fail(*_):
         raise type("CUDARuntimeError", (RuntimeError,), {"__module__": "cupy_backends.cuda"})("ECC error")
 
@@ -201,15 +202,17 @@ def test_a_gpu_error_ends_the_run_in_one_message_and_a_restart_loses_nothing(tmp
     async def main():
         async with scripted_feed(script) as url:
             with monkeypatch.context() as patch, pytest.raises(WarptapeError, match="GPU has failed: ECC"):
-                patch.setattr(Engine, "process", fail)
-                patch.setattr(live, "DIRECT_EVENTS_MAX", 0)  # as on a GPU
+                patch.setattr(Engine, "process", fail if step == "process" else Engine.process)
                 async with Run(tmp_path, url, {"x": "price"}) as run:
+                    if step != "process":
+                        await run.until(lambda now: now.pipeline.rows)
+                        patch.setattr(Engine, step, fail)
                     await run.until(lambda _: False)
             async with Run(tmp_path, url, {"x": "price"}) as run:
                 await run.until(lambda now: now.pipeline.rows == 2)
         return [row["x"] for row in run.rows]
 
-    assert uvloop.run(main()) == [51, 52]
+    assert uvloop.run(main()) == ([51, 52] if step == "process" else [51, 51, 52])
 
 
 def test_a_leap_in_time_just_before_a_stop_still_gives_its_row(tmp_path):

@@ -40,6 +40,7 @@ class World:
         self.draw = self.loop.random
         self.folder = folder / "state"
         self.trades = 0
+        self.trades_before = {}  # by position in the journal
         self.broker = []  # (epoch, row)
         self.is_broker_up = True
         monkeypatch.setattr(live, "Recorder", partial(FakeRecorder, self))
@@ -47,7 +48,6 @@ class World:
         monkeypatch.setattr(
             "warptape.connectors.live.journal.SYNC_SECONDS", 1e6
         )  # the seed says when to seal
-        monkeypatch.setattr(live, "DIRECT_EVENTS_MAX", self.draw.choice([0, 2, 256]))
         monkeypatch.setattr(live, "tune_interpreter", lambda: None)
         monkeypatch.setattr(
             live, "open_sinks", lambda _, s, epoch, *__: {"features": [FakeSink(self, epoch)]}
@@ -108,6 +108,7 @@ class FakeRecorder:
     def __init__(self, world, settings, journal, *_):
         self.world, self.record, self.status = world, journal.append, FeedStatus()
         self.wire, self.seal = Wire(0), journal._seal
+        self.journal = journal
 
     def count_frames(self, *_):
         pass
@@ -120,6 +121,7 @@ class FakeRecorder:
             first, world.trades = world.trades + 1, world.trades + world.draw.randint(1, 4)
             trades = [trade(n, SYMBOLS[n % 3], s=n) for n in range(first, world.trades + 1)]
             self.receive(frame(*trades), trades[-1]["t"] * MS, turns if world.draw.random() < 0.8 else None)
+            world.trades_before[self.journal.end] = world.trades
             if world.draw.random() < 0.5:
                 self.seal()
 
@@ -223,11 +225,14 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(world, caplog)
     async def scenario():
         await world.run(55)
         world.damage(1)
+        earlier = sorted((world.folder / "checkpoints").glob("*.npz"))[-2]
+        repeats = world.trades - world.trades_before[int(earlier.stem.partition("-")[2])]
         await world.run(5)
+        return repeats
 
-    world.loop.play(scenario())
+    repeats = world.loop.play(scenario())
     assert "is damaged" in caplog.text and "going on from the checkpoint" in caplog.text
-    assert world.trades < len(world.broker) < world.trades + 60
+    assert len(world.broker) == world.trades + repeats and 0 < repeats < world.trades / 2
 
 
 @pytest.mark.parametrize("crash", [False, True])

@@ -1,4 +1,6 @@
+import _ssl
 import asyncio
+import ctypes
 import random
 import socket
 import ssl
@@ -12,6 +14,7 @@ from websockets.frames import Close, Frame, Opcode
 from websockets.server import ServerProtocol
 
 from warptape.connectors.live.feed_socket import FeedSocket
+from warptape.connectors.live.tls import TlsSession
 from warptape.connectors.live.wire import PLAIN_FRAME_BYTES_MAX, Wire
 
 pytestmark = pytest.mark.usefixtures("no_proxies")
@@ -125,8 +128,10 @@ def exchange(wire, tls=None, cuts=lambda: 1 << 30, record_bytes=lambda: 1 << 14,
     return converse(script, tls, **options)
 
 
-@pytest.fixture(params=["plain", "TLS 1.2", "TLS 1.3"])
-def either(request, tls):
+@pytest.fixture(params=["plain", "TLS 1.2", "TLS 1.3", "TLS by Python alone"])
+def either(request, tls, monkeypatch):
+    if request.param == "TLS by Python alone":
+        monkeypatch.setattr("warptape.connectors.live.tls.open_session", lambda _: None)
     if request.param == "TLS 1.2":
         tls.maximum_version = ssl.TLSVersion.TLSv1_2
     return None if request.param == "plain" else tls
@@ -230,3 +235,15 @@ def test_an_error_in_the_callback_is_raised_and_not_only_logged():
 
     with pytest.raises(KeyError, match="first"):
         exchange(on_wire(Opcode.TEXT, b"first"), on_read=on_read)
+
+
+def test_a_kernel_decrypts_where_python_shares_its_openssl(tls, monkeypatch):
+    if not hasattr(ctypes.CDLL(getattr(_ssl, "__file__", None)), "SSL_read"):
+        pytest.skip("this Python links OpenSSL statically")
+    given, decrypt = [], TlsSession.decrypt
+    monkeypatch.setattr(TlsSession, "decrypt", lambda *all: given.append(len(all[1])) or decrypt(*all))
+    wire = Frame(Opcode.TEXT, b"x" * 50_000).serialize(mask=False) + Frame(Opcode.CLOSE, b"").serialize(
+        mask=False
+    )
+    assert exchange(wire, tls).messages == [b"x" * 50_000]
+    assert sum(given) < 10_000, "ssl.SSLObject has changed: see connectors/live/openssl.py"
