@@ -34,6 +34,8 @@ WAIT_AGAIN_AFTER_NS = 50_000_000
 BEHIND_MAX_NS = 100_000_000
 """With a backlog in the socket for longer, another thread computes, and this one only reads."""
 _NAP_S = 1e-5
+_RETRIES_MAX = 32
+"""In a run of turns. Each scans its read from the start again."""
 
 
 class Turns:
@@ -120,23 +122,26 @@ class Turns:
         turn["recent_events"], turn["recent_count"] = overlap.addresses if overlap else (0, 0)
         turn["direct"] = turn["entry_bytes"] = turn["frame_count"] = 0
         if self._direct and self._pipeline.is_idle and not self._is_behind():
-            self._engine.begin_direct()
+            self._begin_direct()
             turn["direct"] = self._direct.address
-            if self._outlets:
-                self._outlets.begin()
             self._wire["read_until_ns"] = now_ns + HOLD_MAX_NS * self._pipeline.is_acknowledged
         self._last_reason = QUIET
         return True
 
     def run(self) -> int:
         turn, batch, publish = self._turn, self._engine.direct_batch, self._pipeline.publish_now
-        while (reason := take_turns(turn.address)) == COMPUTED:
-            if not publish(batch(), self._timing):
-                return self._stop_after(reason)
+        retries = 0
+        while True:
+            reason = take_turns(turn.address)
+            if reason == COMPUTED:
+                if not publish(batch(), self._timing):
+                    return self._stop_after(reason)
+            elif reason == NOT_SCANNED and self._admit_new_symbols() and retries < _RETRIES_MAX:
+                retries, turn["is_retry"] = retries + 1, True
+            else:
+                break
         if reason in (PLANNED, DECODED):
             return self._stop_after(reason)
-        if reason == NOT_SCANNED:
-            self._decoder.tidy()
         self._last_reason = reason
         return FRAMES if reason in (NOT_SCANNED, NOT_JOURNALLED) else int(reason)
 
@@ -160,6 +165,20 @@ class Turns:
     def fail(self, error: Exception) -> None:
         """Rows may have been computed and not sent, so no checkpoint must follow."""
         self._pipeline.fail(explained(error))
+
+    def _begin_direct(self) -> None:
+        self._engine.begin_direct()
+        if self._outlets:
+            self._outlets.begin()
+
+    def _admit_new_symbols(self) -> bool:
+        """After a scan that has failed. Returns whether it found any, which may be all that was wrong."""
+        known = len(self._engine.instruments)
+        self._decoder.tidy()
+        if (has_new := len(self._engine.instruments) > known) and self._turn["direct"]:
+            self._engine.end_direct(is_planned=False)
+            self._begin_direct()
+        return has_new
 
     def _stop_after(self, reason: int) -> int:
         """The frames have been dealt with, and the event loop must now have its turn."""

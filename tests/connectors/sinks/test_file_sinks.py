@@ -138,7 +138,7 @@ def test_a_pipe_that_is_closed_later_is_explained(stdout_pipe):
 
 
 def test_lines_leave_at_once_until_the_pipe_is_full_and_none_is_lost_or_cut(stdout_pipe):
-    reader, rows = stdout_pipe(), make_rows(3000)
+    reader, rows = stdout_pipe(), make_rows(20_000)
 
     async def run():
         sink = open_file_sink("-", rows.schema)
