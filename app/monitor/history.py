@@ -16,6 +16,14 @@ from warptape.monitor.status import FeedStatus, Snapshot
 BOUNDS_NS = np.geomspace(1e3, 1e11, 41).tolist()
 """The edges of the distribution's bins: five for each power of ten, from 1 µs to 100 s."""
 _KEPT, _DISTRIBUTION_SAMPLES, _VERDICT_SAMPLES = 300, 10, 5
+Spread = tuple[dict[str, list[int]], dict[str, Any]]
+"""By stage: the p50 and p99, and the count in each bin."""
+
+
+def latency_between(before: Snapshot, now: Snapshot) -> Spread:
+    latency = {stage: now.latency[stage] - earlier for stage, earlier in before.latency.items()}
+    figures = {stage: each.percentiles_ns((50, 99)) for stage, each in latency.items() if each.count}
+    return figures, {stage: np.diff([0, *latency[stage].counts_up_to(BOUNDS_NS)]) for stage in figures}
 
 
 class History:
@@ -30,16 +38,17 @@ class History:
     async def keep_sampling(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self.add(self._monitor.snapshot())
+            now = self._monitor.snapshot()
+            # In a thread, as the socket would wait two milliseconds for it.
+            self.add(now, await asyncio.to_thread(latency_between, self.snapshot, now))
 
-    def add(self, now: Snapshot) -> None:
+    def add(self, now: Snapshot, latency: Spread | None = None) -> None:
         before, self.snapshot = self.snapshot, now
         if not before.latency:
             return
         seconds, feed = now.seconds - before.seconds, now.feed or FeedStatus()
-        latency = {stage: histogram - before.latency[stage] for stage, histogram in now.latency.items()}
-        figures = {stage: each.percentiles_ns((50, 99)) for stage, each in latency.items() if each.count}
-        self._bins.append({stage: np.diff([0, *latency[stage].counts_up_to(BOUNDS_NS)]) for stage in figures})
+        figures, bins = latency or latency_between(before, now)
+        self._bins.append(bins)
         queue_s = figures.get("queue", [0])[0] / SECOND_NS
         self._slow.append(slow_stage(now, queue_s, self._monitor.settings.health))
         self.samples.append(

@@ -40,6 +40,8 @@ _LIBRARY_LOG = logging.Logger("websockets.feed", logging.CRITICAL)
 _CLOSE_TIMEOUT_S = 1
 _STAY_NS = 1_000_000_000
 _STAY_AGAIN_S = 0.001
+_ROUNDS_BETWEEN_HOLDS = 6
+"""Of the event loop. A task that has woken needs a few, and a hold cannot see that it is ready."""
 
 
 class Turns(Protocol):
@@ -51,8 +53,11 @@ class Turns(Protocol):
     def may_hold(self) -> bool:
         """Whether turns can run, and the event loop has nothing to do that waiting in one would hold up."""
 
-    def begin(self) -> bool:
-        """False if frames must go the long way for now. Otherwise call `run`, and then `end`."""
+    def begin(self, holds: bool) -> bool:
+        """False if frames must go the long way for now. Otherwise call `run`, and then `end`.
+
+        A run that `holds` the event loop waits for more frames, until the loop has something else to do.
+        """
 
     def run(self) -> int:
         """As `Wire.next`, but FRAMES are only those that it has left alone."""
@@ -93,7 +98,11 @@ class FeedSocket(asyncio.Protocol):
             with suppress(OSError):  # some sandboxes have no receive times
                 self._socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
             self._loop.add_reader(self._socket.fileno(), self._on_readable)
-        self._wire.reset(self._socket.fileno() if self._socket else NO_SOCKET, self._tls is not None)
+        # uvloop has no public name for its epoll descriptor.
+        loop_descriptor = self._loop._get_backend_id() if self._turns else NO_SOCKET  # type: ignore[attr-defined]
+        self._wire.reset(
+            self._socket.fileno() if self._socket else NO_SOCKET, bool(self._tls), loop_descriptor
+        )
         self._wire["owed_bytes"] = sys.maxsize
         self._greet()
         if error := await self._opened:
@@ -137,25 +146,27 @@ class FeedSocket(asyncio.Protocol):
             self._wire["must_read"] = True
             self._serve()
 
-    def _stay(self) -> None:
+    def _stay(self, rounds: int = 0) -> None:
         """After a frame, wait for the next in a turn: coming from the event loop takes longer than one."""
         assert self._turns
         beyond_spin_ns = time.monotonic_ns() - self._wire["spin_until_ns"]
         self._is_staying = not self.closed.done() and beyond_spin_ns < _STAY_NS
         if not self._is_staying:
             return
-        if may_hold := self._socket and self._turns.may_hold():
-            self._serve()
+        may_hold = self._socket and self._turns.may_hold()
+        if may_hold and rounds >= _ROUNDS_BETWEEN_HOLDS:
+            self._serve(holds=True)
+            rounds = 0
         if may_hold or beyond_spin_ns < 0:
-            self._loop.call_soon(self._stay)
+            self._loop.call_soon(self._stay, rounds + 1)
         else:
             self._loop.call_later(_STAY_AGAIN_S, self._stay)
 
-    def _serve(self, data: bytes = b"") -> None:
+    def _serve(self, data: bytes = b"", holds: bool = False) -> None:
         try:
             if data:
                 self._take(data)
-            reason = self._take_turns(self._turns) if self._turns else None
+            reason = self._take_turns(self._turns, holds) if self._turns else None
             self._wire["read_until_ns"] = 0
             while reason != QUIET and not self.closed.done():
                 self._act_on(reason)
@@ -167,9 +178,9 @@ class FeedSocket(asyncio.Protocol):
                 self.closed.set_exception(error)
             self._finish(error)
 
-    def _take_turns(self, turns: Turns) -> int | None:
+    def _take_turns(self, turns: Turns, holds: bool) -> int | None:
         try:
-            if not turns.begin():
+            if not turns.begin(holds):
                 return None
             try:
                 while (reason := turns.run()) == ENCRYPTED:

@@ -61,6 +61,7 @@ class Journal:
         self._writer: SegmentWriter | None = None
         self._tail: deque[tuple[int, int, Entry]] = deque()
         self._has_grown = asyncio.Event()
+        self._is_lent = False  # then the newest file may hold more than `end` says
         self._synced, self._sync_lock, self._closing = 0, threading.Lock(), threading.Event()
         try:
             self._lock()
@@ -96,10 +97,13 @@ class Journal:
 
         The follower must be at the end, and nothing else may be appended until `take_back`.
         """
-        return NO_FILE if self.is_temporary else self._writer_at(self.end).file.fileno()
+        descriptor = NO_FILE if self.is_temporary else self._writer_at(self.end).file.fileno()
+        self._is_lent = True
+        return descriptor
 
     def take_back(self, entry_bytes: int, has_failed: bool) -> None:
         self.end += entry_bytes
+        self._is_lent = False
         if self._writer and not self.is_temporary:
             self._writer.end = self.end
         if has_failed:
@@ -113,7 +117,7 @@ class Journal:
         """Put all that has been appended on the disk. Call before saving a checkpoint, from any thread."""
         with self._sync_lock:
             end = self.end
-            if self.is_temporary or end == self._synced:
+            if self.is_temporary or (end == self._synced and not self._is_lent):
                 return
             starts = list(self._starts)
             for start in starts[max(bisect_right(starts, self._synced) - 1, 0) :]:

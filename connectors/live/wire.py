@@ -30,6 +30,7 @@ LINE_END = ord("\n")
 _ROOM_BYTES = READ_BYTES_MAX + PLAIN_FRAME_BYTES_MAX + (32 << 10)  # the rest is for part of a TLS record
 _OVERTIME_NS = 2_000_000
 """Reading ends just after a frame if one comes this soon, as the next is then furthest off."""
+_LOOK_EVERY_NS = 1_000_000
 _SMALL_READ_BYTES = 32 << 10
 _DO_NOT_WAIT = int(socket.MSG_DONTWAIT)
 
@@ -46,7 +47,8 @@ _STAMP = ("stamp_bytes", "stamp_kind", "stamp_s", "stamp_ns")
 WIRE = integers(
     *(*_MESSAGE, *_PART, *_STAMP),  # msghdr, iovec and cmsghdr, as `recvmsg` wants them
     *("clock_s", "clock_ns"),
-    *("socket", "error", "pollfd"),
+    *("socket", "error"),
+    *("loop_poll", "socket_poll", "look_at_ns"),  # two of `struct pollfd`, and when to use them next
     # When to read, by the monotonic clock: once if it must, and again until a time. It spins, then sleeps.
     *("must_read", "read_until_ns", "spin_until_ns", "spin_ns"),
     *("backlog_since_ns", "backlog_ns"),  # of an unbroken run of large reads
@@ -78,9 +80,10 @@ class Wire(Fields):
         self.reset(NO_SOCKET, is_encrypted=False)
         self.next()  # compiles now
 
-    def reset(self, descriptor: int, is_encrypted: bool) -> None:
+    def reset(self, descriptor: int, is_encrypted: bool, loop_descriptor: int = NO_SOCKET) -> None:
+        """The last is readable when the event loop, which also watches the socket, has something to do."""
         self.update(socket=descriptor, encrypted=self._encrypted_address * is_encrypted, error=0, tls=0)
-        self.update(pollfd=descriptor & 0xFFFFFFFF | select.POLLIN << 32, was_empty=True)
+        self.update(loop_poll=_pollfd(loop_descriptor), socket_poll=_pollfd(descriptor), was_empty=True)
         self.update(start=0, end=0, owed_bytes=0, must_read=0, read_until_ns=0, spin_until_ns=0)
         self.update(is_in_fragments=0, backlog_since_ns=0, backlog_ns=0)
 
@@ -107,6 +110,10 @@ class Wire(Fields):
     def room(self) -> memoryview:
         """Enough for a read, once all whole frames are cut. Add to `end` what is put here."""
         return self._inbox[self["end"] :]
+
+
+def _pollfd(descriptor: int) -> int:
+    return descriptor & 0xFFFFFFFF | select.POLLIN << 32
 
 
 def _allocate(size_bytes: int) -> NDArray[np.uint8]:
@@ -189,16 +196,39 @@ def _receive(wire_address: int, target: int) -> int:
             stamp_ts = stamp_ts if wire.control_bytes else clock_ns(CLOCK_REALTIME, clock)
             wire.earlier_ts = stamp_ts if wire.was_empty or not deadline_ns else wire.received_ts
             wire.received_ts, wire.was_empty, wire.spin_until_ns = stamp_ts, False, now_ns + wire.spin_ns
+            if deadline_ns and now_ns > wire.look_at_ns:  # a busy feed never has to be waited for
+                _poll(wire_address, now_ns, np.int64(0))
             return int(size)
         wire.error, wire.was_empty = 0 if errno() in (EAGAIN, EINTR) else errno(), True
-        now_ns = clock_ns(CLOCK_MONOTONIC, clock)
-        if wire.error or now_ns >= deadline_ns:
+        if wire.error or not _await_socket(wire_address, deadline_ns):
             break
-        if now_ns >= wire.spin_until_ns:
-            if np.int32(poll(wire_address + _POLLFD_OFFSET, 1, (deadline_ns - now_ns) // 1_000_000)) <= 0:
-                break
-            now_ns = clock_ns(CLOCK_MONOTONIC, clock)
+        now_ns = clock_ns(CLOCK_MONOTONIC, clock)
     return -1
 
 
-_CLOCK_OFFSET, _POLLFD_OFFSET = (8 * (WIRE.names or ()).index(name) for name in ("clock_s", "pollfd"))
+@subroutine
+def _await_socket(wire_address: int, deadline_ns: int) -> bool:
+    """Spin, and then sleep. False at the deadline, or as soon as the event loop has something to do."""
+    wire = wire_at(wire_address, 0)
+    while True:
+        now_ns = clock_ns(CLOCK_MONOTONIC, wire_address + _CLOCK_OFFSET)
+        if now_ns >= deadline_ns or not wire.read_until_ns:
+            return False
+        sleep_ms = 0 if now_ns < wire.spin_until_ns else (deadline_ns - now_ns) // 1_000_000 + 1
+        if _poll(wire_address, now_ns, sleep_ms):
+            return True
+
+
+@subroutine
+def _poll(wire_address: int, now_ns: int, sleep_ms: int) -> bool:
+    """Whether the socket is readable. The loop is asked first, so a frame is never taken for its work."""
+    wire = wire_at(wire_address, 0)
+    poll(wire_address + _POLL_OFFSET, 2, sleep_ms)
+    wire.look_at_ns, is_readable = now_ns + _LOOK_EVERY_NS, wire.socket_poll >> _FOUND_SHIFT != 0
+    if wire.loop_poll >> _FOUND_SHIFT and not is_readable:
+        wire.read_until_ns = 0
+    return bool(is_readable)
+
+
+_CLOCK_OFFSET, _POLL_OFFSET = (8 * (WIRE.names or ()).index(name) for name in ("clock_s", "loop_poll"))
+_FOUND_SHIFT = 48  # to `revents`

@@ -26,16 +26,16 @@ from warptape.stream.latency import TIMING
 from warptape.stream.outlets import Outlets
 from warptape.stream.pipeline import Pipeline
 
-HOLD_MAX_NS = 10_000_000
-"""How long one run of turns may keep the event loop."""
+HOLD_MAX_NS = 100_000_000
+"""How late the event loop's timers may be. Going back to it delays the next frames by some 200 µs."""
 WAIT_MAX_NS = 2_000_000
 """After something rare, frames wait this long for the service to come to rest. A busy feed never lets it."""
 WAIT_AGAIN_AFTER_NS = 50_000_000
 BEHIND_MAX_NS = 100_000_000
 """With a backlog in the socket for longer, another thread computes, and this one only reads."""
 _NAP_S = 1e-5
-_RETRIES_MAX = 32
-"""In a run of turns. Each scans its read from the start again."""
+_RETRIED_FRAMES_MAX = 2
+"""The long way is quicker for a backlog, as it admits all its new symbols at once."""
 
 
 class Turns:
@@ -110,34 +110,33 @@ class Turns:
         )
         return bool(is_ready) and not self._is_behind()
 
-    def begin(self) -> bool:
+    def begin(self, holds: bool = False) -> bool:
         if not self._may_begin() or (events := self._pipeline.room_for_events()) is None:
             return False
         try:
             self._turn["journal"] = self._journal.lend()
         except OSError:
             return False
-        turn, overlap, now_ns = self._turn, self._player.overlap, time.monotonic_ns()
+        turn, overlap = self._turn, self._player.overlap
         turn["events"], turn["events_max"] = address_of(events), len(events)
         turn["recent_events"], turn["recent_count"] = overlap.addresses if overlap else (0, 0)
         turn["direct"] = turn["entry_bytes"] = turn["frame_count"] = 0
         if self._direct and self._pipeline.is_idle and not self._is_behind():
             self._begin_direct()
             turn["direct"] = self._direct.address
-            self._wire["read_until_ns"] = now_ns + HOLD_MAX_NS * self._pipeline.is_acknowledged
+            self._wire["read_until_ns"] = time.monotonic_ns() + HOLD_MAX_NS if holds else 0
         self._last_reason = QUIET
         return True
 
     def run(self) -> int:
         turn, batch, publish = self._turn, self._engine.direct_batch, self._pipeline.publish_now
-        retries = 0
         while True:
             reason = take_turns(turn.address)
             if reason == COMPUTED:
                 if not publish(batch(), self._timing):
                     return self._stop_after(reason)
-            elif reason == NOT_SCANNED and self._admit_new_symbols() and retries < _RETRIES_MAX:
-                retries, turn["is_retry"] = retries + 1, True
+            elif reason == NOT_SCANNED and self._admit_new_symbols():
+                turn["is_retry"] = True
             else:
                 break
         if reason in (PLANNED, DECODED):
@@ -172,13 +171,15 @@ class Turns:
             self._outlets.begin()
 
     def _admit_new_symbols(self) -> bool:
-        """After a scan that has failed. Returns whether it found any, which may be all that was wrong."""
+        """After a scan that has failed. Returns whether it found any, and so is worth making again."""
         known = len(self._engine.instruments)
         self._decoder.tidy()
-        if (has_new := len(self._engine.instruments) > known) and self._turn["direct"]:
+        if len(self._engine.instruments) == known or self._wire["frame_count"] > _RETRIED_FRAMES_MAX:
+            return False
+        if self._turn["direct"]:
             self._engine.end_direct(is_planned=False)
             self._begin_direct()
-        return has_new
+        return True
 
     def _stop_after(self, reason: int) -> int:
         """The frames have been dealt with, and the event loop must now have its turn."""
