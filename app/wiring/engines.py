@@ -30,7 +30,7 @@ def open_engine(
     log.info("using the %s: %s", device.upper(), reason)
     devices = model_devices(settings, features)
     for name in (name for name in devices if devices[name] != device):
-        log.info("the model %r is on the %s", name, devices[name].upper())
+        log.info("the model %r asks for the %s", name, devices[name].upper())
     engine_on = partial(
         Engine,
         features,

@@ -6,8 +6,10 @@ import gc
 import shlex
 import shutil
 import signal
+import statistics
 import sys
 import tempfile
+from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -105,7 +107,13 @@ def read_options() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("cases", nargs="*", default=["*"], help=f"names, or patterns such as 'job-f-*': {', '.join(CASES)}")
-    add("--seconds", type=float, default=3, help=f"timed, after {wire.WARM_UP_S} s of warm-up (default: 3)")
+    add(
+        "--seconds",
+        type=float,
+        default=2,
+        help=f"timed, after at least {wire.WARM_UP_S} s of warm-up (default: 2)",
+    )
+    add("--rounds", type=int, default=3, help="of the whole list, whose medians are kept (default: 3)")
     add("--symbols", type=int, default=500, help="in the simulated market (default: 500)")
     add("--rate", type=int, help="events a second, in place of each case's own")
     add(
@@ -116,8 +124,11 @@ def read_options() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := [pattern for pattern in options.cases if not fnmatch.filter(CASES, pattern)]:
         parser.error(f"there is no case {unknown[0]!r}; there are {', '.join(CASES)}")
-    if not (options.seconds > 0 and options.symbols > 0 and (options.rate is None or options.rate > 0)):
-        parser.error("--seconds, --symbols and --rate must be above 0")
+    if not (
+        min(options.seconds, options.rounds, options.symbols) > 0
+        and (options.rate is None or options.rate > 0)
+    ):
+        parser.error("--seconds, --rounds, --symbols and --rate must be above 0")
     return options
 
 
@@ -138,14 +149,18 @@ def main() -> int:
     options = read_options()
     trials = plan(options)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a time limit leaves no subject behind
-    with ExitStack() as stack:
-        bench = Bench(options, stack)
-        if wire.SPINS:
-            bench.start_in_advance(trials)
-        gc.disable()  # a collection would hold up the sender
-        failures = sum(not bench.run(trial) for trial in trials)
-    if bench.figures:
-        publish("wire", bench.figures, gpu=any(trial.case.needs_gpu for trial in trials))
+    values, failures = defaultdict(list), 0
+    gc.disable()  # a collection would hold up the sender
+    for _ in range(options.rounds):
+        with ExitStack() as stack:
+            bench = Bench(options, stack)
+            if wire.SPINS:
+                bench.start_in_advance(trials)
+            failures += sum(not bench.run(trial) for trial in trials)
+        for figure in bench.figures:
+            values[figure._replace(value=0)].append(figure.value)
+        medians = [figure._replace(value=statistics.median(own)) for figure, own in values.items()]
+        publish("wire", medians, gpu=any(trial.case.needs_gpu for trial in trials))
     return int(failures > 0)
 
 

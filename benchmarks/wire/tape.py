@@ -11,6 +11,7 @@ from warptape.connectors.simulator.market import SimulatedMarket
 from warptape.connectors.simulator.schedule import Schedule
 
 _BLOCK_FRAMES = 8192
+_WARM_UP_FRAMES_A_SYMBOL = 4  # so that nearly all have been seen
 _TEXT, _TWO_BYTE_LENGTH = 0x81, 126
 
 
@@ -39,7 +40,7 @@ def tape_of(load: Load, seconds: float, symbols: int) -> Tape:
     else:
         market = SimulatedMarket(symbols, schedule=schedule)
     frames_per_s = load.rate / schedule.events_per_frame
-    warm_up_frames = max(1, round(frames_per_s * WARM_UP_S))
+    warm_up_frames = max(round(frames_per_s * WARM_UP_S), _WARM_UP_FRAMES_A_SYMBOL * len(market.symbols))
     count = warm_up_frames + max(1, round(frames_per_s * seconds))
     blocks, sizes, trades = [], [0], []
     for first in range(0, count, _BLOCK_FRAMES):

@@ -40,7 +40,7 @@ _LIBRARY_LOG = logging.Logger("websockets.feed", logging.CRITICAL)
 _CLOSE_TIMEOUT_S = 1
 _STAY_NS = 1_000_000_000
 _STAY_AGAIN_S = 0.001
-_ROUNDS_BETWEEN_HOLDS = 6
+_ROUNDS_BETWEEN_HOLDS = 4
 """Of the event loop. A task that has woken needs a few, and a hold cannot see that it is ready."""
 
 

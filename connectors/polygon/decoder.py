@@ -80,6 +80,16 @@ class PolygonDecoder:
         self.work["scan_frames"] = entry_of(scan_frames)
         return scan_read, None, self.work.address
 
+    def tidy(self) -> None:
+        """Forget the names that a declined scan has found: its frames may never reach the journal."""
+        self._rejected.fill(0)
+        if self._last_name[0] > self._named:
+            buckets = self._work["index"]["buckets"][0]
+            while len(newer := np.flatnonzero(buckets > self._named)):
+                buckets[newer] = self._names["next"][buckets[newer]]
+            self._names[self._named + 1 : self._last_name[0] + 1] = np.zeros((), NAME)
+            self._last_name[0] = self._named
+
     def snapshot(self) -> dict[str, Any]:
         """Nothing: no frame's meaning depends on an earlier one."""
         return {}
@@ -157,11 +167,11 @@ class PolygonDecoder:
             if stop == REJECTED:
                 for reason, count in zip(REASONS, self._rejected.tolist(), strict=True):
                     self._reject(reason, count)
-            self.tidy()
+            self._take_names()
             if stop in (NO_ROOM, ASK_ORJSON):
                 return stop, offset, written
 
-    def tidy(self) -> None:
+    def _take_names(self) -> None:
         """After a scan that stopped early: forget its rejects, and give slots to the names that it found."""
         self._rejected.fill(0)
         names = self._names[self._named + 1 : self._last_name[0] + 1]

@@ -41,7 +41,6 @@ TURN = integers(
     *("journal", "opening", "opening_bytes"),
     *("entry_bytes", "frame_count"),  # totals, for the caller to take
     "timing",
-    "is_retry",  # of the frames that were last cut
 )
 turn_at, words_at = record_of(TURN), array_of(np.dtype(np.int64))
 _ZERO, _BRACKET = b"0]"
@@ -59,8 +58,7 @@ def take_turns(turn_address: int) -> int:
 @subroutine
 def _take_turn(turn_address: int) -> int:
     turn = turn_at(turn_address, 0)
-    reason = FRAMES if turn.is_retry else call(turn.next_frames, (turn.wire,))
-    turn.is_retry = False
+    reason = call(turn.next_frames, (turn.wire,))
     wire = wire_at(turn.wire, 0)
     if reason != FRAMES or _is_unusual(turn, wire):
         return int(reason)

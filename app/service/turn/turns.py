@@ -26,16 +26,14 @@ from warptape.stream.latency import TIMING
 from warptape.stream.outlets import Outlets
 from warptape.stream.pipeline import Pipeline
 
-HOLD_MAX_NS = 100_000_000
-"""How late the event loop's timers may be. Going back to it delays the next frames by some 200 µs."""
+HOLD_MAX_NS = 200_000_000
+"""How late the event loop's timers may be, which is less than the recorder would take for a pause."""
 WAIT_MAX_NS = 2_000_000
 """After something rare, frames wait this long for the service to come to rest. A busy feed never lets it."""
 WAIT_AGAIN_AFTER_NS = 50_000_000
 BEHIND_MAX_NS = 100_000_000
 """With a backlog in the socket for longer, another thread computes, and this one only reads."""
 _NAP_S = 1e-5
-_RETRIED_FRAMES_MAX = 2
-"""The long way is quicker for a backlog, as it admits all its new symbols at once."""
 
 
 class Turns:
@@ -122,7 +120,9 @@ class Turns:
         turn["recent_events"], turn["recent_count"] = overlap.addresses if overlap else (0, 0)
         turn["direct"] = turn["entry_bytes"] = turn["frame_count"] = 0
         if self._direct and self._pipeline.is_idle and not self._is_behind():
-            self._begin_direct()
+            self._engine.begin_direct()
+            if self._outlets:
+                self._outlets.begin()
             turn["direct"] = self._direct.address
             self._wire["read_until_ns"] = time.monotonic_ns() + HOLD_MAX_NS if holds else 0
         self._last_reason = QUIET
@@ -130,15 +130,11 @@ class Turns:
 
     def run(self) -> int:
         turn, batch, publish = self._turn, self._engine.direct_batch, self._pipeline.publish_now
-        while True:
-            reason = take_turns(turn.address)
-            if reason == COMPUTED:
-                if not publish(batch(), self._timing):
-                    return self._stop_after(reason)
-            elif reason == NOT_SCANNED and self._admit_new_symbols():
-                turn["is_retry"] = True
-            else:
-                break
+        while (reason := take_turns(turn.address)) == COMPUTED:
+            if not publish(batch(), self._timing):
+                return self._stop_after(reason)
+        if reason == NOT_SCANNED:
+            self._decoder.tidy()
         if reason in (PLANNED, DECODED):
             return self._stop_after(reason)
         self._last_reason = reason
@@ -164,22 +160,6 @@ class Turns:
     def fail(self, error: Exception) -> None:
         """Rows may have been computed and not sent, so no checkpoint must follow."""
         self._pipeline.fail(explained(error))
-
-    def _begin_direct(self) -> None:
-        self._engine.begin_direct()
-        if self._outlets:
-            self._outlets.begin()
-
-    def _admit_new_symbols(self) -> bool:
-        """After a scan that has failed. Returns whether it found any, and so is worth making again."""
-        known = len(self._engine.instruments)
-        self._decoder.tidy()
-        if len(self._engine.instruments) == known or self._wire["frame_count"] > _RETRIED_FRAMES_MAX:
-            return False
-        if self._turn["direct"]:
-            self._engine.end_direct(is_planned=False)
-            self._begin_direct()
-        return True
 
     def _stop_after(self, reason: int) -> int:
         """The frames have been dealt with, and the event loop must now have its turn."""

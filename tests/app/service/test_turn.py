@@ -1,6 +1,7 @@
 """The service's compiled path, against a replay of the same frames, which takes the other."""
 
 import json
+import resource
 import subprocess
 import threading
 import time
@@ -201,3 +202,20 @@ def test_real_coinbase_frames_give_the_rows_of_their_file(folder, real_inputs, d
     assert [{name: row[name] for name in names} for row in read_lines(out)] == expected.select(
         names
     ).to_pylist()
+
+
+def test_a_symbol_whose_frame_the_journal_refuses_takes_no_slot(folder):
+    (folder / "my.toml").write_text('subscribe = "T.*"\n[features]\nx = "price"\n[limits]\ninstruments = 2')
+    options = "-c", "my.toml", "--device", "cpu", "--state", "state"
+    with Feed() as feed, Service(feed.url, *options) as service:
+        service.wait_for(feed.has_new_subscriber)
+        trickle(feed, [frame(trade(0, "AAA", i=str(number))) for number in range(50)])
+        service.wait_for(lambda: service.metric("events_total") == 50)
+        resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (1, -1))
+        feed.send([frame(trade(1, "BBB"), trade(1, "DDD"))])
+        service.wait_for(lambda: service.metric("rejected_total"))
+        resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
+        service.wait_for(lambda: feed.send([frame(trade(2, "CCC"))]) or service.metric("events_total") > 50)
+        feed.send([frame(trade(3, "BBB"))])
+        service.wait_for(lambda: "too_many_instruments" in service.get("/metrics"))
+    assert replayed("state", "cpu")["symbol"].to_pylist() == ["AAA"] * 50 + ["CCC"]
