@@ -88,7 +88,6 @@ CASES = {
     "shm-tls": Case(Load(105_000), standard_set, has_tls=True),
     "shm-page": Case(Load(105_000), standard_set, has_page=True),
     "intake": Case(Load(1_000_000, is_paced=False), partial(standard_set, on="trade"), on_trades=True),
-    "intake-events": Case(Load(1_000_000, is_paced=False), standard_set),
     "gpu-standard": Case(Load(350_000), standard_set, "gpu"),
     "gpu-1024": Case(Load(350_000), wide, "gpu"),
     "gpu-1024-trades": Case(Load(350_000), partial(wide, on="trade"), "gpu", on_trades=True),
