@@ -29,8 +29,8 @@ from benchmarks.harness import Figure, publish
 from benchmarks.peers.job_f import batch, loop, official
 from warptape.connectors.files import open_files
 from warptape.connectors.polygon.decoder import PolygonDecoder
-from warptape.connectors.simulator.market import SimulatedMarket
-from warptape.connectors.simulator.schedule import Schedule
+from warptape.connectors.simulated_market.market import SimulatedMarket
+from warptape.connectors.simulated_market.schedule import Schedule
 from warptape.kernels.features.spec import FeatureSet, OutputSpec
 from warptape.kernels.records import EVENT
 from warptape.stream.engine import ALIGNMENT_BYTES, Engine

@@ -36,8 +36,8 @@ from benchmarks.peers.kafka_loop import FEATURES, TRADE_COLUMNS, open_producer
 from benchmarks.soak import OptimisedBroker
 from warptape.connectors.kafka import KafkaSettings
 from warptape.connectors.kafka.cluster import find_topic
-from warptape.connectors.simulator.market import SimulatedMarket
-from warptape.connectors.simulator.schedule import Schedule
+from warptape.connectors.simulated_market.market import SimulatedMarket
+from warptape.connectors.simulated_market.schedule import Schedule
 
 SYMBOLS = 500
 FLOOD_ROUNDS, TICK_ROUNDS = 6, 3

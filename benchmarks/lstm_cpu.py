@@ -8,7 +8,7 @@ from benchmarks.common.lstm_models import SHAPES, onnx_of
 from benchmarks.harness import Figure, best_seconds, publish
 from support.models import runtime_session
 from warptape.kernels.features.spec import ModelSpec
-from warptape.kernels.lstm.scorer import open_scorer
+from warptape.kernels.models.recurrent.scorer import open_scorer
 
 WIDTH, _, WINDOW = SHAPES["small"]
 WINDOWS = 512

@@ -15,11 +15,11 @@ import torch
 
 from benchmarks.common.lstm_models import SHAPES, network_of, torch_twin
 from benchmarks.harness import Figure, publish
-from warptape.kernels.lstm.gpu import mailbox
-from warptape.kernels.lstm.gpu.program import address, current_card, mapped
-from warptape.kernels.lstm.gpu.resident import ResidentBackend
-from warptape.kernels.lstm.gpu.source import Layout
-from warptape.kernels.lstm.runs import SLIDING
+from warptape.kernels.models.recurrent.gpu import mailbox
+from warptape.kernels.models.recurrent.gpu.program import address, current_card, mapped
+from warptape.kernels.models.recurrent.gpu.resident import ResidentBackend
+from warptape.kernels.models.recurrent.gpu.source import Layout
+from warptape.kernels.models.recurrent.runs import SLIDING
 
 INSTANCES = {"small": (1, 2, 4, 8, 16), "medium": (1, 2, 4, 8, 16), "large": (1,)}
 REQUESTS = {"small": 20_000, "medium": 5_000, "large": 1_000}

@@ -12,11 +12,11 @@ import torch
 
 from benchmarks.common.lstm_models import SHAPES, network_of, torch_twin
 from benchmarks.harness import Figure, best_seconds, publish
-from warptape.kernels.lstm.backend import Memory
-from warptape.kernels.lstm.gpu.batch import GpuBackend
-from warptape.kernels.lstm.gpu.program import current_card
-from warptape.kernels.lstm.gpu.source import ELEMENTS, Layout
-from warptape.kernels.lstm.runs import FRESH
+from warptape.kernels.models.recurrent.backend import Memory
+from warptape.kernels.models.recurrent.gpu.batch import GpuModelBackend
+from warptape.kernels.models.recurrent.gpu.program import current_card
+from warptape.kernels.models.recurrent.gpu.source import ELEMENTS, Layout
+from warptape.kernels.models.recurrent.runs import FRESH
 
 CUDNN_BATCHES = {"small": range(11, 19), "medium": range(11, 18), "large": range(9, 15)}
 """As powers of two."""
@@ -61,7 +61,7 @@ def cudnn(shape, checked, exact):
 
 def warptape(shape, precision, checked, exact):
     inputs, _, window = SHAPES[shape]
-    backend = GpuBackend(Layout(network_of(shape), window, precision, current_card()), FRESH)
+    backend = GpuModelBackend(Layout(network_of(shape), window, precision, current_card()), FRESH)
     batch = backend.pass_steps
     windows = torch.randn(batch, window, inputs, device="cuda")
     windows[:CHECKED_WINDOWS] = checked.transpose(0, 1)

@@ -20,7 +20,7 @@ from support.broker import Broker, RunningBroker
 from support.crew import Crew, assert_same_tables
 from support.scripted import frame
 from support.service import Service
-from warptape.connectors.simulator.market import START_MS, SimulatedMarket
+from warptape.connectors.simulated_market.market import START_MS, SimulatedMarket
 
 EVENTS_PER_FRAME, WARM_FRAMES, BURST_FRAMES = 7, 20_000, 80_000
 PACED_RATE, PACED_FRAMES = 10_000, 6000

@@ -14,8 +14,8 @@ import numpy as np
 import warptape
 from benchmarks.common.sweep_data import CROSSOVER, SPREAD, simulated_bars
 from benchmarks.harness import Figure, best_seconds, publish
-from warptape.jobs.researching import open_history
 from warptape.research.sweep.sweeping import Sweep, run_checked
+from warptape.researching import open_history
 from warptape.settings import load_settings
 
 BARS, CPU_SETS = 1_390_000, 1000

@@ -25,12 +25,12 @@ from benchmarks.common.engines import (
 )
 from benchmarks.harness import Figure, best_seconds, publish
 from warptape.connectors.files import open_files
-from warptape.jobs.profiling import Stopwatch
 from warptape.kernels.records import EVENT, Records
 from warptape.settings import load_settings
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
+from warptape.tools.profiling import Stopwatch
 
 STANDARD = load_settings("stocks").feature_set()
 NAMES = {"cpu": "one core", "gpu": "GPU"}

@@ -18,6 +18,12 @@ def canonical_symbol(symbol: str) -> str:
     return base + _SEPARATORS[market] + quote
 
 
+def split_topic(topic: str) -> tuple[str, str]:
+    """A subscription's channel and symbol."""
+    channel, _, symbol = topic.partition(".")
+    return channel, canonical_symbol(symbol)
+
+
 def is_pair(symbol: str) -> bool:
     """Whether the vendor's prefix marks crypto or forex, which trade round the clock."""
     return symbol.startswith(("X:", "C:"))

@@ -16,7 +16,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 import warptape
-from warptape.connectors.simulator.market import SimulatedMarket
+from warptape.connectors.simulated_market.market import SimulatedMarket
 
 FEATURES = {
     "return_bps": "10000 * log_returns(close)",

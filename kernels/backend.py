@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import address_of
 from warptape.kernels.errors import NoRoom
 from warptape.kernels.features.program import Phase, Program
+from warptape.kernels.native.addresses import address_of
+from warptape.kernels.native.stages import Stage
 from warptape.kernels.pools import Memory, Pool
 from warptape.kernels.primitives import book
 from warptape.kernels.records import STEP, Records
-from warptape.kernels.stages import Stage
 
 RESERVED_STATE_BYTES = 1 << 30
 """Room for this much state is set aside at the start. Beyond it, state moves to a larger block."""
@@ -23,9 +23,9 @@ SMALLER_STATE = "use fewer symbols, shorter windows, smaller grids or fewer book
 SMALLER_WINDOWS = "give long windows a step, as in rolling_sum(size, '1d', step='1m'), or lower --max-batch"
 SMALLER_BATCH = "use a lower --max-batch or fewer features"
 
-RunExchanges = Callable[[Phase, int], None]
-"""Fills the result ports of a phase's exchanges, for that many steps."""
-ExchangeStages = Callable[[Phase, NDArray[np.float64]], list[Stage] | None]
+RunHostOps = Callable[[Phase, int], None]
+"""Fills the result ports of a phase's host operations, for that many steps."""
+HostOpStages = Callable[[Phase, NDArray[np.float64]], list[Stage] | None]
 """The same for ticks, compiled, in an array of steps by ports. None if that cannot be."""
 
 Block = tuple[int, int]
@@ -96,7 +96,7 @@ class Backend(ABC):
         self,
         count: int,
         results: Sequence[Block],
-        exchange: RunExchanges | None,
+        host_op: RunHostOps | None,
         meanwhile: Callable[[], None] | None = None,
         keeps_steps: bool = False,
     ) -> None:
@@ -107,7 +107,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def stages(self, exchanges: ExchangeStages) -> list[Stage] | None:
+    def stages(self, host_ops: HostOpStages) -> list[Stage] | None:
         """What `run` does with ticks, for compiled callers. None if that needs Python."""
 
     @abstractmethod
@@ -116,10 +116,10 @@ class Backend(ABC):
 
     @abstractmethod
     def host_ports(self, step_count: int) -> AbstractContextManager[NDArray[np.float64]]:
-        """Within an exchange: an array of steps by ports, to read and write."""
+        """Within a host operation: an array of steps by ports, to read and write."""
 
     def gpu_ports(self) -> int | None:
-        """Within an exchange: the address of the ports, if they are on a GPU."""
+        """Within a host operation: the address of the ports, if they are on a GPU."""
         return None
 
     @abstractmethod

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 from warptape.connectors.files.zones import Zones
 from warptape.connectors.replacing import replacing
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.exchanges import CrossSection, OtherSymbol
 from warptape.kernels.features.expression import Expr, walk
 from warptape.kernels.features.needs import warn_of_unmoved
+from warptape.kernels.features.ports import CrossSection, OtherSymbol
 from warptape.kernels.features.spec import OutputSpec
 from warptape.kernels.records import BAR, CLOCK, LEVEL, QUOTE, SECOND_NS, TRADE, Records
-from warptape.research.history import History
 from warptape.research.labels.formulas import read_label
 from warptape.research.labels.labeller import Labeller
 from warptape.research.labels.series import Ints
+from warptape.research.recorded_data import RecordedData
 from warptape.stream.device import Device
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
 from warptape.stream.engine import Engine
@@ -37,7 +37,7 @@ _DELAY_MAX_NS = 3600 * SECOND_NS
 
 @dataclass(frozen=True)
 class Dataset:
-    history: History
+    history: RecordedData
     labels: Mapping[str, str]
     device: Device = "cpu"
     shard: int = 0

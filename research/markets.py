@@ -15,14 +15,14 @@ from warptape.connectors.files.zones import Zones
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.builtins import raw_inputs
-from warptape.kernels.features.exchanges import OtherSymbol
 from warptape.kernels.features.expression import Expr, ambient, walk
 from warptape.kernels.features.needs import warn_of_unmoved
+from warptape.kernels.features.ports import OtherSymbol
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS, WEEK_NS, length_text
-from warptape.kernels.features.triggers import UTC_SESSION
 from warptape.kernels.primitives import readings
 from warptape.kernels.records import EASTMOST_NS, Records
-from warptape.research.history import BAR_CLOSE, History
+from warptape.kernels.triggers import UTC_SESSION
+from warptape.research.recorded_data import BAR_CLOSE, RecordedData
 from warptape.research.strategy import Strategy
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def unit_cost(strategy: Strategy, leg_units: float, gross: Any) -> Any:
 
 
 def read_markets(
-    history: History,
+    history: RecordedData,
     strategy: Strategy,
     features: Mapping[str, Expr],
     columns: Sequence[Expr],
@@ -137,7 +137,7 @@ def read_markets(
 
 
 def _bar_rows(
-    history: History, features: Mapping[str, Expr], expressions: Sequence[Expr]
+    history: RecordedData, features: Mapping[str, Expr], expressions: Sequence[Expr]
 ) -> tuple[list[str], Records, Floats]:
     """The instruments' names, then each row's header and values."""
     with closing(history.engine([history.output_of(expressions, "bar")])) as engine:

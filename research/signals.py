@@ -8,11 +8,13 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.expression import Axis, Expr, lanes_allowed
 from warptape.kernels.features.scope import FeatureScope
 from warptape.research.grid import SETS_MAX, Grid, Value
-from warptape.research.history import History, read_formula
+from warptape.research.recorded_data import RecordedData, read_formula
 from warptape.research.strategy import POSITION, STOPS, Strategy
 
 
-def swept_position(history: History, strategy: Strategy, grid: Grid) -> tuple[dict[str, Expr], list[Axis]]:
+def swept_position(
+    history: RecordedData, strategy: Strategy, grid: Grid
+) -> tuple[dict[str, Expr], list[Axis]]:
     """The position and the features that it reads, by name, and the axis of each parameter."""
     scope, parameters = history.scope(strategy.features(history.output.features)), grid.constants()
     for name in parameters:
@@ -54,7 +56,7 @@ def position_and_its_features(scope: FeatureScope) -> dict[str, Expr]:
 
 
 def live_formulas(
-    history: History, strategy: Strategy, chosen: Mapping[str, Value]
+    history: RecordedData, strategy: Strategy, chosen: Mapping[str, Value]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The features and the functions, each starting with the values of the parameters that it names."""
     swept_position(history, strategy, Grid({name: [value] for name, value in chosen.items()}))

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import Fields
+from warptape.kernels.native.addresses import Fields
 from warptape.kernels.records import EVENT
 from warptape.stream.device import explained
-from warptape.stream.edges import Sink
 from warptape.stream.latency import Latency
+from warptape.stream.protocols import Sink
 from warptape.stream.publisher import Delivery, Publisher
 from warptape.stream.ring import Ring
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _UNSENT_BATCHES_MAX = 1024
 
 
-class Stretch(NamedTuple):
+class Span(NamedTuple):
     """Records in the event ring, and the position that releases them."""
 
     start: int
@@ -30,7 +30,7 @@ class Stretch(NamedTuple):
     position: int
 
 
-Work = Stretch | Callable[[], None]
+Work = Span | Callable[[], None]
 
 
 class EventRing(Ring):
@@ -48,7 +48,7 @@ class _Stopped(Exception):
 
 
 class Compute(threading.Thread):
-    """Does what it is given in order: stretches of events, and functions to call between them."""
+    """Does what it is given in order: spans of events, and functions to call between them."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Compute(threading.Thread):
         try:
             work = self._inbox.get()
             while not self._is_stopping:
-                following = self._process(work) if isinstance(work, Stretch) else work()
+                following = self._process(work) if isinstance(work, Span) else work()
                 self._finished += 1
                 work = following or self._inbox.get()
         except _Stopped:
@@ -125,13 +125,13 @@ class Compute(threading.Thread):
             if not self._is_stopping:
                 self._on_error(explained(error))
 
-    def _process(self, stretch: Stretch) -> Work | None:
-        """Run the stretch with all that adjoin it, and return any other work that was taken to find them."""
-        start, stop, position = stretch
+    def _process(self, span: Span) -> Work | None:
+        """Run the span with all that adjoin it, and return any other work that was taken to find them."""
+        start, stop, position = span
         following = None
         while following is None and stop - start < self._engine.batch_max and not self._inbox.empty():
             following = self._inbox.get()
-            if isinstance(following, Stretch) and following.start == stop:
+            if isinstance(following, Span) and following.start == stop:
                 _, stop, position = following
                 following, self._finished = None, self._finished + 1
         self._run_batches(start, stop)
@@ -171,11 +171,11 @@ class Compute(threading.Thread):
         """Wait for room in the result ring. The wait counts as queueing, not as compute."""
         # Asking for the whole ring waits until it is empty, which bounds the count of tiny batches too.
         size_min = self.results.size_bytes if self._is_crowded() else size_bytes
-        while (stretch := self.results.claim(size_min, size_bytes)) is None:
+        while (span := self.results.claim(size_min, size_bytes)) is None:
             wait_start_ns = self._clock()
             self._room.get()
             if self._is_stopping:
                 raise _Stopped
             self._batch_start_ns += self._clock() - wait_start_ns
         self._claimed_bytes = size_bytes
-        return self.results.memory[stretch[0] : stretch[0] + size_bytes]
+        return self.results.memory[span[0] : span[0] + size_bytes]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import AFTER_GAP, ROW, Records
 
 SPARE_ROWS = 16_384

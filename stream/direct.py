@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from warptape.kernels.addresses import (
+from warptape.kernels.backend import Backend
+from warptape.kernels.native.addresses import (
     Fields,
     address_of,
     bytes_at,
@@ -16,17 +17,16 @@ from warptape.kernels.addresses import (
     record_of,
     step_at,
 )
-from warptape.kernels.backend import Backend
-from warptape.kernels.jit import entry_of, subroutine
-from warptape.kernels.stages import UNFINISHED, Stage, table_of
-from warptape.stream.exchanges import Exchanges
+from warptape.kernels.native.jit import entry_of, subroutine
+from warptape.kernels.native.stages import UNFINISHED, Stage, table_of
+from warptape.stream.host_ops import HostOps
 from warptape.stream.rows import Rows
-from warptape.stream.sequencer.layout import desk_at
+from warptape.stream.sequencer.layout import sequencer_at
 from warptape.stream.sequencer.planning import plan_batch
 from warptape.stream.sequencer.sequencer import Sequencer
 
 DIRECT = integers(
-    *("plan", "desk", "stages", "stage_count"),
+    *("plan", "sequencer", "stages", "stage_count"),
     *("steps_max", "pool_steps_left", "bar_triggers"),  # a batch beyond these needs Python
     *("unfinished_stage", "overflow"),
 )
@@ -39,18 +39,18 @@ class Direct(Fields):
     """Between `begin` and `end`, `compute` stands in for `Engine.process`, which must not be called."""
 
     def __init__(
-        self, backend: Backend, sequencer: Sequencer, exchanges: Exchanges, room: Sequence[Rows]
+        self, backend: Backend, sequencer: Sequencer, host_ops: HostOps, room: Sequence[Rows]
     ) -> None:
         """`room` has each output's headers and values, at their longest."""
         super().__init__(DIRECT)
-        self._backend, self._sequencer, self._exchanges, self.room = backend, sequencer, exchanges, room
+        self._backend, self._sequencer, self._host_ops, self.room = backend, sequencer, host_ops, room
         self._results = [(address_of(rows.values), rows.values.nbytes) for rows in room]
         self._backend_stages: list[Stage] = []
         self._stages_are_for: object = None
         self._views: dict[bytes, list[Rows]] = {}  # by their counts, as slicing takes longer than a tick
         self.has_overflowed = ctypes.c_bool.from_address(backend.overflow_address)
-        self.update(plan=entry_of(plan_batch), desk=sequencer.address, steps_max=len(room[0].values))
-        self.update(bar_triggers=exchanges.bar_triggers, overflow=backend.overflow_address)
+        self.update(plan=entry_of(plan_batch), sequencer=sequencer.address, steps_max=len(room[0].values))
+        self.update(bar_triggers=host_ops.bar_triggers, overflow=backend.overflow_address)
         self["unfinished_stage"] = NO_STAGE
 
     def begin(self, weight_changes: int) -> bool:
@@ -58,7 +58,7 @@ class Direct(Fields):
         backend, has_books = self._backend, bool(self._backend.books)
         needs = has_books, bool(self._sequencer["unfilled_count"]), backend.instrument_count, weight_changes
         if needs != self._stages_are_for:
-            if (stages := backend.stages(self._exchanges.stages)) is None:
+            if (stages := backend.stages(self._host_ops.stages)) is None:
                 return False
             self._backend_stages, self._stages_are_for = stages, needs
             self._table = table_of(stages + self._sequencer.flagging_stages(has_books))
@@ -102,16 +102,18 @@ class Direct(Fields):
 def compute(direct_address: int, events: int, count: int) -> bool:
     """False if the batch needs Python or patience, and so has been planned, and at most begun."""
     direct = direct_at(direct_address, 0)
-    call(direct.plan, (direct.desk, events, count))
-    desk = desk_at(direct.desk, 0)
-    is_whole = desk.record_count == count and not desk.last_kind
-    has_room = not desk.new_book_count and desk.step_count <= min(direct.pool_steps_left, direct.steps_max)
-    if not (is_whole and has_room) or _has_step(desk, direct.bar_triggers):
+    call(direct.plan, (direct.sequencer, events, count))
+    sequencer = sequencer_at(direct.sequencer, 0)
+    is_whole = sequencer.record_count == count and not sequencer.last_kind
+    has_room = not sequencer.new_book_count and sequencer.step_count <= min(
+        direct.pool_steps_left, direct.steps_max
+    )
+    if not (is_whole and has_room) or _has_step(sequencer, direct.bar_triggers):
         return False
-    direct.pool_steps_left -= desk.step_count
+    direct.pool_steps_left -= sequencer.step_count
     stages = longs_at(direct.stages)
     for stage in range(direct.stage_count):
-        if call(stages[2 * stage], (stages[2 * stage + 1], desk.step_count)) == UNFINISHED:
+        if call(stages[2 * stage], (stages[2 * stage + 1], sequencer.step_count)) == UNFINISHED:
             direct.unfinished_stage = stage
             return False
     return True
@@ -124,8 +126,8 @@ def has_overflowed(direct_address: int) -> bool:
 
 
 @subroutine
-def _has_step(desk: Any, triggers: int) -> bool:
+def _has_step(sequencer: Any, triggers: int) -> bool:
     found = 0
-    for index in range(desk.step_count if triggers else 0):
-        found |= step_at(desk.steps, index).moves & triggers
+    for index in range(sequencer.step_count if triggers else 0):
+        found |= step_at(sequencer.steps, index).moves & triggers
     return found != 0

@@ -9,7 +9,6 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import address_of
 from warptape.kernels.backend import Backend
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import calendar
@@ -18,13 +17,14 @@ from warptape.kernels.features.intervals import FROM_OPEN
 from warptape.kernels.features.needs import warn_of_no_rows, warn_of_unmoved
 from warptape.kernels.features.program import nodes_of
 from warptape.kernels.features.spec import FeatureSet
-from warptape.kernels.features.triggers import ANY_TICK
+from warptape.kernels.native.addresses import address_of
 from warptape.kernels.pools import steps_allowed
 from warptape.kernels.records import END, EVENT, GAP, RESET, ROW, WINDOW_OVERFLOW, Records
+from warptape.kernels.triggers import ANY_TICK
 from warptape.stream.conflation import Conflater
 from warptape.stream.device import Device, nvtx_range, open_backend
 from warptape.stream.direct import Direct
-from warptape.stream.exchanges import Exchanges
+from warptape.stream.host_ops import HostOps
 from warptape.stream.instruments import Instruments
 from warptape.stream.migration.arrays import Migration
 from warptape.stream.models import PROMPT_STEPS_MAX, Model
@@ -102,7 +102,7 @@ class Engine:
         steps_max = steps_needed(program, batch_max, instruments.limit)
         self._backend: Backend = backend_type(program, steps_max, instruments.limit, features.book_levels_max)
         self._sequencer = Sequencer(features, program, self._backend, batch_max, instruments.limit, rejects)
-        self._exchanges = Exchanges(self._backend, self._models, instruments, self._sequencer.boundaries)
+        self._host_ops = HostOps(self._backend, self._models, instruments, self._sequencer.boundaries)
         self._conflaters = {
             index: Conflater(output.schema, output.conflate_ns, features.grace_ns, instruments.limit)
             for index, output in enumerate(program.outputs)
@@ -116,7 +116,7 @@ class Engine:
         self._weight_changes = 0
         self._plan = watch("sequence", self._sequencer.plan)
         self._run_features = watch("features", self._backend.run)
-        self._run_exchanges = watch("models" if self._models else "features", self._exchanges.run)
+        self._run_host_ops = watch("models" if self._models else "features", self._host_ops.run)
         self._warm_up()
 
     @property
@@ -167,14 +167,14 @@ class Engine:
         row_count = min(
             headers.shape[1], max(DIRECT_BYTES_MAX // (sum(self._row_bytes) + 1), PROMPT_STEPS_MAX)
         )
-        if self._exchanges.triggers & ANY_TICK:
+        if self._host_ops.triggers & ANY_TICK:
             row_count = min(row_count, PROMPT_STEPS_MAX)
         room = []
         for schema, header, row_bytes in zip(self.schemas, headers, self._row_bytes, strict=True):
             memory = self.allocate(row_count * row_bytes + 1)
             values = np.ndarray((row_count, len(schema.columns)), schema.dtype, memory)
             room.append(Rows(schema, self.instruments, header, values))
-        direct = Direct(self._backend, self._sequencer, self._exchanges, room)
+        direct = Direct(self._backend, self._sequencer, self._host_ops, room)
         return direct if direct.begin(self._weight_changes) else None
 
     @property
@@ -270,7 +270,7 @@ class Engine:
         return [
             ("sequencer", self._sequencer),
             ("backend", self._backend),
-            ("exchanges", self._exchanges),
+            ("exchanges", self._host_ops),
             *((f"conflater{index}", conflater) for index, conflater in self._conflaters.items()),
             *((f"model{index}", model) for index, model in enumerate(self._models.values())),
         ]
@@ -305,9 +305,9 @@ class Engine:
         elif plan.step_count:
             address = address_of(memory)
             results = [(address + start, size) for _, _, start, size in places]
-            exchange = self._run_exchanges if self._exchanges.are_due(plan.step_count) else None
+            host_op = self._run_host_ops if self._host_ops.are_due(plan.step_count) else None
             self._run_features(
-                plan.step_count, results, exchange, None if has_books else meanwhile, not plans_ahead
+                plan.step_count, results, host_op, None if has_books else meanwhile, not plans_ahead
             )
         if has_books:
             self._sequencer.flag_book_faults(plan.step_count)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import Fields, address_of, integers, longs_at, record_of
-from warptape.kernels.jit import brief_kernel, kernel, subroutine
+from warptape.kernels.native.addresses import Fields, address_of, integers, longs_at, record_of
+from warptape.kernels.native.jit import brief_kernel, kernel, subroutine
 from warptape.kernels.records import BAR, ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, Records
 
 Times = NDArray[np.int64]

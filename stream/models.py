@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.program import Exchange
+from warptape.kernels.features.program import HostOp
 from warptape.kernels.features.spec import ModelSpec
-from warptape.kernels.jit import lean_kernel
-from warptape.kernels.lstm.backend import COUNT, DONE, NOT_SCORED, DevicePorts, PromptSteps
+from warptape.kernels.models.recurrent.backend import COUNT, DONE, NOT_SCORED, DevicePorts, PromptSteps
+from warptape.kernels.native.jit import lean_kernel
+from warptape.kernels.native.stages import FINISHED, Stage, stage_over
 from warptape.kernels.records import Records
-from warptape.kernels.stages import FINISHED, Stage, stage_over
 from warptape.stream.device import Device, require_gpu
 from warptape.stream.instruments import Instruments
 
@@ -41,7 +41,7 @@ def read_model(path: Path) -> bytes:
 
 class Model:
     def __init__(self, spec: ModelSpec, instruments: Instruments, device: Device) -> None:
-        from warptape.kernels.lstm.scorer import open_scorer  # ONNX is slow to import
+        from warptape.kernels.models.recurrent.scorer import open_scorer  # ONNX is slow to import
 
         if device == "gpu":
             require_gpu(f"model {spec.name!r}: ")
@@ -73,17 +73,17 @@ class Model:
         """The same, on the GPU that has the features."""
         self.scorer.score_ports(ports, self._places_of(slots))
 
-    def stages(self, exchange: Exchange, steps: Records, ports: NDArray[np.float64]) -> list[Stage] | None:
+    def stages(self, host_op: HostOp, steps: Records, ports: NDArray[np.float64]) -> list[Stage] | None:
         """The same for a compiled caller, until instruments or weights change. None if it needs Python."""
         self._places_of(np.zeros(0, np.int32))
         own = self._prompt_steps
         if not (scoring := self.scorer.stage(own, int(self._places.max(initial=NOT_SCORED)) + 1)):
             return None
-        batch = steps, exchange.triggers, self._places, ports
+        batch = steps, host_op.triggers, self._places, ports
         return [
-            stage_over(_take_inputs, (own, batch, np.array(exchange.input_ports))),
+            stage_over(_take_inputs, (own, batch, np.array(host_op.input_ports))),
             scoring._replace(finish=self._score_rest),
-            stage_over(_give_scores, (own, batch, np.array(exchange.result_ports), self.scorer.version)),
+            stage_over(_give_scores, (own, batch, np.array(host_op.result_ports), self.scorer.version)),
         ]
 
     def absent_symbols(self) -> list[str]:

@@ -11,11 +11,11 @@ from warptape.kernels.errors import WarptapeError
 Content = TypeVar("Content")
 
 OUTBOX_BYTES_MAX = 64 << 20
-_PARCEL_OVERHEAD_BYTES = 1024  # its Python objects, which outweigh a single row
+_PENDING_OVERHEAD_BYTES = 1024  # its Python objects, which outweigh a single row
 
 
 @dataclass(slots=True)
-class Parcel(Generic[Content]):
+class Pending(Generic[Content]):
     content: Content
     rows: int
     size_bytes: int
@@ -24,13 +24,13 @@ class Parcel(Generic[Content]):
 
 
 class Outbox(Generic[Content]):
-    """A queue bounded in bytes. When it is full, senders wait; a parcel leaves only when acknowledged.
+    """A queue bounded in bytes. When it is full, senders wait; a item leaves only when acknowledged.
 
     All calls come from one event loop.
     """
 
     def __init__(self, bytes_max: int = OUTBOX_BYTES_MAX) -> None:
-        self.parcels: deque[Parcel[Content]] = deque()
+        self.pending: deque[Pending[Content]] = deque()
         self.size_bytes = 0
         self.rows = 0
         self._bytes_max = bytes_max
@@ -40,58 +40,58 @@ class Outbox(Generic[Content]):
 
     @property
     def oldest_s(self) -> float:
-        """How long the oldest parcel has waited; 0 when there is none."""
-        return time.monotonic() - self.parcels[0].queued_s if self.parcels else 0.0
+        """How long the oldest item has waited; 0 when there is none."""
+        return time.monotonic() - self.pending[0].queued_s if self.pending else 0.0
 
     @property
     def has_room(self) -> bool:
         return self.size_bytes < self._bytes_max and not self._error
 
     async def wait_for_room(self) -> None:
-        """The bound may then be passed by one parcel, so that none is too large."""
+        """The bound may then be passed by one item, so that none is too large."""
         while self.size_bytes >= self._bytes_max and not self._error:
             await _next(self._departure)
         self.raise_if_failed()
 
-    async def wait_for_parcel(self) -> None:
-        while not self.parcels:
+    async def wait_for_pending(self) -> None:
+        while not self.pending:
             await _next(self._arrival)
 
     async def wait_until_empty(self, timeout_s: float) -> None:
         """Returns early on failure, and quietly at the time-out."""
         try:
             async with asyncio.timeout(timeout_s):
-                while self.parcels and not self._error:
+                while self.pending and not self._error:
                     await _next(self._departure)
         except TimeoutError:
             return
 
     def put(self, content: Content, rows: int, size_bytes: int) -> asyncio.Future[None]:
         acknowledged = asyncio.get_running_loop().create_future()
-        size_bytes += _PARCEL_OVERHEAD_BYTES
-        self.parcels.append(Parcel(content, rows, size_bytes, time.monotonic(), acknowledged))
+        size_bytes += _PENDING_OVERHEAD_BYTES
+        self.pending.append(Pending(content, rows, size_bytes, time.monotonic(), acknowledged))
         self.size_bytes += size_bytes
         self.rows += rows
         self._arrival.set()
         return acknowledged
 
     def acknowledge(self, count: int) -> None:
-        """Drop the oldest parcels."""
+        """Drop the oldest items."""
         for _ in range(count):
-            parcel = self.parcels.popleft()
-            self.size_bytes -= parcel.size_bytes
-            self.rows -= parcel.rows
-            if not parcel.acknowledged.done():
-                parcel.acknowledged.set_result(None)
+            item = self.pending.popleft()
+            self.size_bytes -= item.size_bytes
+            self.rows -= item.rows
+            if not item.acknowledged.done():
+                item.acknowledged.set_result(None)
         self._departure.set()
 
     def fail(self, error: Exception) -> None:
         """Nothing more will be delivered: tell all who wait, now or later."""
         self._error = self._error or error
-        for parcel in self.parcels:
-            if not parcel.acknowledged.done():
-                parcel.acknowledged.set_exception(self._error)
-                parcel.acknowledged.exception()  # one report is enough: asyncio must not log the rest
+        for item in self.pending:
+            if not item.acknowledged.done():
+                item.acknowledged.set_exception(self._error)
+                item.acknowledged.exception()  # one report is enough: asyncio must not log the rest
         self._departure.set()
 
     def close(self, destination: str) -> int:

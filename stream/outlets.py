@@ -5,13 +5,13 @@ from time import CLOCK_REALTIME
 
 import numpy as np
 
-from warptape.kernels.addresses import Fields, address_of, call, integers, longs_at, record_of
-from warptape.kernels.jit import entry_of, subroutine
-from warptape.kernels.system import clock_ns
-from warptape.stream.edges import CompiledSink
+from warptape.kernels.native.addresses import Fields, address_of, call, integers, longs_at, record_of
+from warptape.kernels.native.jit import entry_of, subroutine
+from warptape.kernels.native.system import clock_ns
 from warptape.stream.latency import Latency, count_at_once
+from warptape.stream.protocols import CompiledSink
 from warptape.stream.rows import Rows
-from warptape.stream.sequencer.layout import desk_at
+from warptape.stream.sequencer.layout import sequencer_at
 
 OUTLET = integers("entry", "record", "output", "header", "values")
 OUTLETS = integers(
@@ -51,16 +51,19 @@ class Outlets(Fields):
 
 
 @subroutine
-def publish(address: int, desk_address: int, timing: int) -> None:
-    outlets, desk = outlets_at(address, 0), desk_at(desk_address, 0)
+def publish(address: int, sequencer_address: int, timing: int) -> None:
+    outlets, sequencer = outlets_at(address, 0), sequencer_at(sequencer_address, 0)
     for index in range(outlets.outlet_count):
         outlet = outlet_at(outlets.outlets, index)
-        if desk.row_counts[outlet.output]:
-            call(outlet.entry, (outlet.record, outlet.header, outlet.values, desk.row_counts[outlet.output]))
+        if sequencer.row_counts[outlet.output]:
+            call(
+                outlet.entry,
+                (outlet.record, outlet.header, outlet.values, sequencer.row_counts[outlet.output]),
+            )
     now_ns, row_count = clock_ns(CLOCK_REALTIME, address), 0
-    for output in range(desk.output_count):
-        longs_at(outlets.row_counts)[output] += desk.row_counts[output]
-        row_count += desk.row_counts[output]
-    outlets.events += desk.event_count
+    for output in range(sequencer.output_count):
+        longs_at(outlets.row_counts)[output] += sequencer.row_counts[output]
+        row_count += sequencer.row_counts[output]
+    outlets.events += sequencer.event_count
     outlets.batches += 1
-    count_at_once(outlets.histograms, timing, desk.event_count, row_count, now_ns)
+    count_at_once(outlets.histograms, timing, sequencer.event_count, row_count, now_ns)

@@ -5,7 +5,7 @@ Every queue on the way is bounded, and a full one makes its producer wait: nothi
     pipeline = Pipeline(engine, {"features": [sink]})
     await pipeline.start()
     try:
-        await pipeline.pour(source)
+        await pipeline.consume(source)
         await pipeline.flush()
     finally:
         rows_unsent = await pipeline.close(timeout_s=10)
@@ -22,11 +22,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from warptape.kernels.records import EVENT, NO_TIME, SECOND_NS, Records
-from warptape.stream.compute import Compute, EventRing, Stretch
-from warptape.stream.edges import CompiledSink, Sink, Source
+from warptape.stream.compute import Compute, EventRing, Span
 from warptape.stream.latency import Latency
 from warptape.stream.outlets import Outlets
 from warptape.stream.pace import Pace
+from warptape.stream.protocols import CompiledSink, Sink, Source
 from warptape.stream.publisher import Barrier
 from warptape.stream.rows import Rows
 
@@ -71,7 +71,7 @@ def tune_interpreter() -> None:
 class Pipeline:
     """Make it and call it on one event loop. The first error in the engine or a sink stops it.
 
-    That error is then raised by `pour`, `failure`, `close` and every future that was handed out.
+    That error is then raised by `consume`, `failure`, `close` and every future that was handed out.
     The caller closes the engine, after the pipeline.
     """
 
@@ -134,10 +134,10 @@ class Pipeline:
             self._tasks[-1].add_done_callback(self._fail_with_task)
         self._compute.start()
 
-    async def pour(
+    async def consume(
         self, source: Source, *, live: bool = False, pace: Pace | None = None, in_thread: bool = False
     ) -> None:
-        """Let the source write into the event ring until it is spent. Only one may pour at a time.
+        """Let the source write into the event ring until it is spent. Only one may be consumed at a time.
 
         Latency runs from each event's `received_ts` if it is `live`, and otherwise from when it is read.
         A source that blocks, as a file does, is best read `in_thread`.
@@ -148,12 +148,12 @@ class Pipeline:
         while True:
             if self._error:
                 raise self._error
-            if (stretch := ring.claim(record_bytes, read_bytes_max)) is None:
+            if (span := ring.claim(record_bytes, read_bytes_max)) is None:
                 self._has_room.clear()
                 await self._has_room.wait()
                 continue
-            start = stretch[0] // record_bytes
-            space = ring.records[start : start + stretch[1] // record_bytes]
+            start = span[0] // record_bytes
+            space = ring.records[start : start + span[1] // record_bytes]
             read_ns = NO_TIME if live else self._clock()
             count = await asyncio.to_thread(source.read_into, space) if in_thread else source.read_into(space)
             if not count:
@@ -186,18 +186,18 @@ class Pipeline:
         return Outlets(compiled, room, self.latency) if compiled == list(map(list, sinks)) else None
 
     def room_for_events(self) -> Records | None:
-        """Where live events may be written for `take_events`, while nothing is being poured."""
-        stretch = self._events.claim(_READ_RECORDS_MIN * EVENT.itemsize, _LIVE_RECORDS_MAX * EVENT.itemsize)
-        if stretch is None or self._error:
+        """Where live events may be written for `take_events`, while nothing is being consumed."""
+        span = self._events.claim(_READ_RECORDS_MIN * EVENT.itemsize, _LIVE_RECORDS_MAX * EVENT.itemsize)
+        if span is None or self._error:
             return None
-        self._room_start = stretch[0] // EVENT.itemsize
-        return self._events.records[self._room_start : self._room_start + stretch[1] // EVENT.itemsize]
+        self._room_start = span[0] // EVENT.itemsize
+        return self._events.records[self._room_start : self._room_start + span[1] // EVENT.itemsize]
 
     def take_events(self, count: int) -> None:
         self._commit(self._room_start, count, NO_TIME)
 
     def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        """Run the function on the compute thread, after all events poured so far and before any others.
+        """Run the function on the compute thread, after all events consumed so far and before any others.
 
         Its error goes to the future, and does not stop the pipeline.
         """
@@ -221,15 +221,15 @@ class Pipeline:
         return await asyncio.shield(promise)
 
     def mute(self, is_muted: bool) -> None:
-        """Events poured while muted move the engine's state, but give no rows and are not counted."""
+        """Events consumed while muted move the engine's state, but give no rows and are not counted."""
         self._compute.give(partial(setattr, self._compute, "is_muted", is_muted))
 
     def flush(self) -> asyncio.Future[None]:
-        """Completes when the rows of all events poured so far have been given to the sinks."""
+        """Completes when the rows of all events consumed so far have been given to the sinks."""
         return self._barrier(needs_acknowledgement=False)
 
     def acknowledged(self) -> asyncio.Future[None]:
-        """Completes when the sinks have acknowledged the rows of all events poured so far."""
+        """Completes when the sinks have acknowledged the rows of all events consumed so far."""
         return self._barrier(needs_acknowledgement=True)
 
     def failure(self) -> asyncio.Future[None]:
@@ -295,7 +295,7 @@ class Pipeline:
         ring, stop = self._events, start + count
         ring.read_ns[start:stop] = read_ns
         ring.decoded_ns[start:stop] = self._clock()
-        self._compute.give(Stretch(start, stop, ring.commit(count * EVENT.itemsize)))
+        self._compute.give(Span(start, stop, ring.commit(count * EVENT.itemsize)))
 
     def _barrier(self, needs_acknowledgement: bool) -> asyncio.Future[None]:
         promise = self._promise()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from warptape.kernels.records import ROW
-from warptape.stream.edges import PromptSink, Sink
 from warptape.stream.latency import Latency, Times
+from warptape.stream.protocols import PromptSink, Sink
 from warptape.stream.ring import Ring
 from warptape.stream.rows import Rows
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 class Ring:
-    """Hands out contiguous stretches of its memory in order, and takes them back in the same order.
+    """Hands out contiguous spans of its memory in order, and takes them back in the same order.
 
     Nothing is ever overwritten or dropped: a full ring refuses the claim, and calls `on_room`, on the
     consumer's thread, when it is worth trying again. Positions count bytes and only grow.
@@ -25,12 +25,12 @@ class Ring:
         self._is_wanted = False
 
     def claim(self, size_min: int, size_max: int) -> tuple[int, int] | None:
-        """Producer: the offset and size of the next free stretch, or None if there is none that long."""
+        """Producer: the offset and size of the next free span, or None if there is none that long."""
         assert size_min <= self.size_bytes
-        if (stretch := self._find(size_min, size_max)) is None:
+        if (span := self._find(size_min, size_max)) is None:
             self._is_wanted = True
-            stretch = self._find(size_min, size_max)  # the consumer may have just missed the flag
-        return stretch
+            span = self._find(size_min, size_max)  # the consumer may have just missed the flag
+        return span
 
     def commit(self, size_bytes: int) -> int:
         """Producer: keep the next bytes of the claim, and return the position that will release them."""

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from warptape.api.arguments import Data, FilePath, as_list, read_arguments
 from warptape.api.feature_stream import FeatureStream
-from warptape.connectors.live.reader import is_state_folder
-from warptape.kernels.features.spec import Trigger
+from warptape.connectors.journal.reader import is_state_folder
+from warptape.kernels.triggers import Trigger
 
 __all__ = ["FeatureStream", "replay"]
 

@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.api.arguments import Data, FilePath, is_table, pick_output, read_arguments
+from warptape.build import open_engine, open_inputs
 from warptape.connectors.files.zones import Zones
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import END, EVENT, Records
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
-from warptape.wiring.engines import open_engine
-from warptape.wiring.inputs import open_inputs
 
 _READ_RECORDS_MIN = 16384
 

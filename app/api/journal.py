@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from warptape.api.arguments import pick_output
 from warptape.connectors.sinks import NullSink
-from warptape.service.replay import open_legs
+from warptape.replaying.journal import open_epoch_replays
 from warptape.settings import Settings
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
 from warptape.stream.pipeline import Pipeline
@@ -36,18 +36,22 @@ class _Collector(NullSink):
 
 async def _collect(folder: Path, settings: Settings, output: str | None) -> tuple[pa.Table, dict[str, Any]]:
     tables, events = [], 0
-    with closing(open_legs(folder, settings)) as legs:
-        for leg in legs:
-            schema, sink = pick_output(leg.engine.schemas, output), _Collector()
-            pipeline = Pipeline(leg.engine, {schema.name: [sink]})
+    with closing(open_epoch_replays(folder, settings)) as epoch_replays:
+        for epoch_replay in epoch_replays:
+            schema, sink = pick_output(epoch_replay.engine.schemas, output), _Collector()
+            pipeline = Pipeline(epoch_replay.engine, {schema.name: [sink]})
             await pipeline.start()
             try:
-                await leg.pour(pipeline)
+                await epoch_replay.consume(pipeline)
                 await pipeline.acknowledged()
             finally:
                 await pipeline.close(_CLOSE_TIMEOUT_S)
             tables.append(pa.Table.from_batches(sink.batches, arrow_schema(schema)))
-            leg.engine.warn_of_empty_columns()
+            epoch_replay.engine.warn_of_empty_columns()
             events += pipeline.status().events
-    counts = {"events": events, "rejected": leg.engine.rejects.counts(), "device": leg.engine.device}
+    counts = {
+        "events": events,
+        "rejected": epoch_replay.engine.rejects.counts(),
+        "device": epoch_replay.engine.device,
+    }
     return pa.concat_tables(tables, promote_options="permissive"), counts

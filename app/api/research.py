@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from warptape import researching
 from warptape.api.arguments import Data, FilePath, as_list, read_arguments
-from warptape.jobs import researching
 from warptape.research.backtest.portfolio import Backtest, run_backtest
 from warptape.research.choosing import Measure
 from warptape.research.grid import Value

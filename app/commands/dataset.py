@@ -27,7 +27,7 @@ def dataset(
     out: Annotated[Path, Option(metavar="FILE.parquet", help="The file to write.")],
 ) -> None:
     """Write a training set: a replay's rows, with the forward-looking [labels] of the configuration."""
-    from warptape.jobs.researching import open_dataset
+    from warptape.researching import open_dataset
     from warptape.settings.ignored import warn_of_ignored
 
     warn_of_ignored(settings, "dataset")
@@ -46,7 +46,7 @@ def batch(
     ray: Ray = None,
 ) -> None:
     """Replay many days or symbols as separate tasks, here or on Ray. Each path starts with fresh state."""
-    from warptape.jobs.researching import run_batch
+    from warptape.researching import run_batch
 
     log.info("wrote %s rows to %s", f"{run_batch(paths, settings, out, shards, ray):,}", out)
 

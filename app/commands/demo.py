@@ -24,6 +24,6 @@ def demo(
     ] = None,
 ) -> None:
     """Run the whole service on a simulated market, with no key, broker or GPU, and print a summary."""
-    from warptape.jobs.demonstration import demonstrate
+    from warptape.tools.demo import demonstrate
 
     demonstrate(settings, seconds, symbols, rate, market)

@@ -22,7 +22,7 @@ def doctor(
     ] = False,
 ) -> None:
     """Check the configuration, driver, key, feed, broker and folders, and say how to mend each."""
-    from warptape.jobs.checkup import FAIL, examine
+    from warptape.tools.doctor import FAIL, examine
 
     has_failed = False
     for subject, finding in examine(settings, connect):

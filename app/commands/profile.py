@@ -21,8 +21,8 @@ def profile(
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="The most time to measure.")] = 3,
 ) -> None:
     """Show where a configuration's time and memory go, and what to change."""
-    from warptape.jobs import profiling
     from warptape.monitor.summary import plain_table, show
+    from warptape.tools import profiling
 
     found = profiling.profile(settings, paths or [], seconds)
     total_s = sum(found.stage_s.values())

@@ -25,7 +25,7 @@ def replay(
     """Compute rows from recordings and tables, merged in time order."""
     factor = _speed_factor(speed)
 
-    from warptape.jobs.replaying import replay_paths
+    from warptape.replaying.files import replay_paths
 
     raise typer.Exit(replay_paths(paths, settings, factor))
 

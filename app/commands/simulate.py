@@ -12,7 +12,7 @@ from typer import Option
 from warptape.kernels.errors import WarptapeError
 
 if TYPE_CHECKING:
-    from warptape.connectors.simulator.server import Simulator
+    from warptape.tools.simulator.server import Simulator
 
 log = logging.getLogger(__name__)
 
@@ -65,21 +65,21 @@ def simulate(
     """Serve recordings or a simulated market in Polygon's protocol, until stopped."""
     import uvloop
 
-    from warptape.connectors.simulator.faults import read_faults
-    from warptape.connectors.simulator.server import Simulator
+    from warptape.tools.simulator.faults import read_faults
+    from warptape.tools.simulator.server import Simulator
 
     faults = read_faults(fault or [], seed)
     if paths:
-        from warptape.connectors.simulator.recording_feed import RecordingFeed
+        from warptape.tools.simulator.recording_feed import RecordingFeed
 
         if faults.lag or faults.delay:
             raise WarptapeError("the faults lag and delay are for the simulated market, not for recordings")
         recording = RecordingFeed(paths, _read_speed(speed), symbol=symbol, timezone=timezone)
         simulator = Simulator(recording, host=host, port=port, key=key, faults=faults)
     else:
-        from warptape.connectors.simulator.market import SimulatedMarket
-        from warptape.connectors.simulator.market_feed import MarketFeed
-        from warptape.connectors.simulator.schedule import Schedule
+        from warptape.connectors.simulated_market.market import SimulatedMarket
+        from warptape.connectors.simulated_market.schedule import Schedule
+        from warptape.tools.simulator.market_feed import MarketFeed
 
         if speed != "max":
             raise WarptapeError("--speed is for recordings: set the simulated market's pace with --rate")

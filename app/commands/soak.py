@@ -45,13 +45,13 @@ def soak(
     """Put the real service under load, read its rows back from Kafka, and report latency, loss and memory."""
     import uvloop
 
-    from warptape.connectors.simulator.faults import read_faults
-    from warptape.connectors.simulator.market import SimulatedMarket
-    from warptape.connectors.simulator.schedule import Schedule
+    from warptape.connectors.simulated_market.market import SimulatedMarket
+    from warptape.connectors.simulated_market.schedule import Schedule
     from warptape.kernels.features.spec import duration_ns
-    from warptape.soak.page import summary_of
-    from warptape.soak.plan import Plan, Recordings
-    from warptape.soak.run import run_soak
+    from warptape.tools.simulator.faults import read_faults
+    from warptape.tools.soak.page import summary_of
+    from warptape.tools.soak.plan import Plan, Recordings
+    from warptape.tools.soak.run import run_soak
 
     source: SimulatedMarket | Recordings
     if paths:

@@ -38,8 +38,8 @@ def sweep(
     import pyarrow.parquet as pq
 
     from warptape.connectors.replacing import replacing
-    from warptape.jobs.researching import run_sweep
     from warptape.research.choosing import best_of_folds, ranked
+    from warptape.researching import run_sweep
 
     check_parquet(out, paths)
     with replacing(out) as unfinished:
@@ -65,9 +65,9 @@ def backtest(
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from warptape.jobs.researching import choose_sets, open_history, read_results
     from warptape.research.backtest.portfolio import run_backtest
     from warptape.research.backtest.report import report_page
+    from warptape.researching import choose_sets, open_history, read_results
     from warptape.settings.ignored import warn_of_ignored
 
     warn_of_ignored(settings, "backtest")

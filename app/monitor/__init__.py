@@ -9,8 +9,9 @@ async with serving(monitor):
 conclude(monitor)
 """
 
-from warptape.monitor.monitor import Monitor, serving
-from warptape.monitor.status import FeedStatus, Snapshot
+from warptape.monitor.http import serving
+from warptape.monitor.monitor import Monitor
+from warptape.monitor.status import FeedHealth, Snapshot
 from warptape.monitor.summary import conclude
 
-__all__ = ["FeedStatus", "Monitor", "Snapshot", "conclude", "serving"]
+__all__ = ["FeedHealth", "Monitor", "Snapshot", "conclude", "serving"]

@@ -8,7 +8,7 @@ from typing import Literal
 
 from warptape.kernels.records import SECOND_NS
 from warptape.monitor.health import RECORDING_LAG_S
-from warptape.monitor.status import FeedStatus, Snapshot
+from warptape.monitor.status import FeedHealth, Snapshot
 from warptape.settings.root import HealthSection
 
 Stage = Literal["feed", "decode", "compute", "publish"]
@@ -19,7 +19,7 @@ _RING_FILL_MAX = 0.5
 
 def slow_stage(snapshot: Snapshot, queue_s: float, limits: HealthSection) -> Stage | None:
     """None while the run keeps up. `queue_s` is how long events have lately waited for their batch."""
-    status, feed = snapshot.pipeline, snapshot.feed or FeedStatus()
+    status, feed = snapshot.pipeline, snapshot.feed or FeedHealth()
     if status.oldest_unacknowledged_s > _BEHIND_S:
         return "publish"
     if status.event_ring_fill > _RING_FILL_MAX or queue_s > _BEHIND_S:

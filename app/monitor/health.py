@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from warptape.kernels.records import SECOND_NS
-from warptape.monitor.status import FeedStatus, Snapshot
+from warptape.monitor.status import FeedHealth, Snapshot
 from warptape.settings.root import HealthSection
 
 RECORDING_LAG_S = 24 * 3600
@@ -52,7 +52,7 @@ def _faults(snapshot: Snapshot, limits: HealthSection) -> Iterator[str]:
         )
 
 
-def _feed_faults(feed: FeedStatus, limits: HealthSection) -> Iterator[str]:
+def _feed_faults(feed: FeedHealth, limits: HealthSection) -> Iterator[str]:
     if feed.fault:
         yield f"the feed is not streaming: {feed.fault}"
     elif feed.lag_s is not None and limits.lag_max / SECOND_NS < feed.lag_s <= RECORDING_LAG_S:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import Fields, address_of, integers, longs_at, record_of, row_at
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.jit import lean_kernel
+from warptape.kernels.native.addresses import Fields, address_of, integers, longs_at, record_of, row_at
+from warptape.kernels.native.jit import lean_kernel
+from warptape.kernels.native.system import copy
 from warptape.kernels.records import NO_TIME, ROW, Records
-from warptape.kernels.system import copy
 from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows
 

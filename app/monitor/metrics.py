@@ -9,7 +9,7 @@ from prometheus_client.utils import floatToGoString
 
 from warptape.kernels.records import SECOND_NS
 from warptape.monitor.health import Health
-from warptape.monitor.status import FeedStatus, Snapshot
+from warptape.monitor.status import FeedHealth, Snapshot
 from warptape.stream.latency import Histogram
 
 _BOUNDS_NS = [step * 10**power for power in range(3, 11) for step in (1, 2, 5)]  # 1 µs to 50 s
@@ -64,7 +64,7 @@ def _pipeline_metrics(snapshot: Snapshot) -> Iterator[Metric]:
     )
 
 
-def _feed_metrics(feed: FeedStatus) -> Iterator[Metric]:
+def _feed_metrics(feed: FeedHealth) -> Iterator[Metric]:
     yield _one(_GAUGE, "feed_connected", "1 while connected and subscribed.", feed.fault is None)
     if feed.lag_s is not None:
         yield _one(

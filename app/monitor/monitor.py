@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
 
 from warptape.kernels.features.schema import RowSchema
 from warptape.monitor.latest import LatestRows
-from warptape.monitor.status import FeedStatus, Phase, Snapshot
+from warptape.monitor.status import FeedHealth, Phase, Snapshot
 from warptape.settings import Settings
-from warptape.settings.root import HTTP_OFF
-from warptape.stream.edges import Sink
 from warptape.stream.pipeline import Pipeline, Status
+from warptape.stream.protocols import Sink
 
 
 class Monitor:
@@ -21,7 +19,7 @@ class Monitor:
         self.phase: Phase = "starting"
         self.latest: dict[str, LatestRows] = {}
         self.pipeline: Pipeline | None = None
-        self._feed_status: Callable[[], FeedStatus] | None = None
+        self._feed_status: Callable[[], FeedHealth] | None = None
         self._start_s = self._moved_s = 0.0
         self._batches_seen = 0
 
@@ -30,7 +28,7 @@ class Monitor:
         self.latest = {schema.name: LatestRows(schema) for schema in schemas}
         return {name: [*sinks.get(name, ()), latest] for name, latest in self.latest.items()}
 
-    def watch(self, pipeline: Pipeline, feed_status: Callable[[], FeedStatus] | None = None) -> None:
+    def watch(self, pipeline: Pipeline, feed_status: Callable[[], FeedHealth] | None = None) -> None:
         """Call once the pipeline has started. Set `phase` to "stopping" when it begins to drain."""
         if self.pipeline:
             pipeline.count_on_from(self.pipeline)
@@ -65,12 +63,3 @@ class Monitor:
         if not (is_waiting and self._moved_s and status.batches == self._batches_seen):
             self._moved_s, self._batches_seen = now_s if is_waiting else 0, status.batches
         return now_s - self._moved_s if is_waiting else 0
-
-
-def serving(monitor: Monitor) -> AbstractAsyncContextManager[object]:
-    """Answer HTTP requests for the length of an `async with`, unless the settings turn that off."""
-    if monitor.settings.http == HTTP_OFF:
-        return nullcontext()
-    from warptape.monitor.server import serve  # aiohttp is slow to import
-
-    return serve(monitor)

@@ -10,7 +10,7 @@ Phase = Literal["starting", "running", "stopping"]
 
 
 @dataclass(frozen=True)
-class FeedStatus:
+class FeedHealth:
     """The socket and the journal of a live run."""
 
     fault: str | None = None
@@ -49,4 +49,4 @@ class Snapshot:
     """How long events have waited with no batch finished, and no sink to blame."""
     rejected: dict[str, int] = field(default_factory=dict)
     latency: dict[str, Histogram] = field(default_factory=dict)
-    feed: FeedStatus | None = None
+    feed: FeedHealth | None = None

@@ -3,14 +3,14 @@
 from contextlib import AsyncExitStack
 from typing import cast
 
+from warptape.connectors.journal.writer import Journal
 from warptape.connectors.kafka.cluster import find_topic
-from warptape.connectors.live.journal import Journal
 from warptape.kernels.features.spec import FeatureSet
 from warptape.scale.relay import Relay
 from warptape.scale.router import Router
 from warptape.service.epochs import Epoch
+from warptape.service.journal_runner import JournalRunner
 from warptape.service.live import LiveRun
-from warptape.service.playback import Playback
 from warptape.service.recovery import Recovery
 from warptape.settings import Settings
 from warptape.stream.engine import Engine
@@ -29,7 +29,7 @@ class Ingest(LiveRun):
         return _RouterRecovery(self._settings, journal, self._partitions)
 
     def _open_pipeline(self, engine: Engine, epoch: Epoch) -> Pipeline:
-        at_start = self._playback.epoch.model_copy(update={"name": epoch.name})
+        at_start = self._runner.epoch.model_copy(update={"name": epoch.name})
         return cast(Pipeline, Relay(cast(Router, engine), self._kafka, self._topic, at_start))
 
 
@@ -41,12 +41,12 @@ class _RouterRecovery(Recovery):
     def _open_engine(self, features: FeatureSet, instruments: Instruments, rejects: Rejects) -> Engine:
         return cast(Engine, Router(features, instruments, rejects, self._partitions))
 
-    def _upgrade(self, engine: Engine, last: Epoch, vendor: str) -> tuple[Playback, Epoch] | None:
+    def _upgrade(self, engine: Engine, last: Epoch, vendor: str) -> tuple[JournalRunner, Epoch] | None:
         """The state is the workers', and they keep it only within an epoch. They rename its rows."""
-        playback = self._resume(engine, last, vendor) if last.version < Epoch.VERSION else None
-        return (playback, last) if playback else None
+        runner = self._resume(engine, last, vendor) if last.version < Epoch.VERSION else None
+        return (runner, last) if runner else None
 
-    def _resume(self, engine: Engine, last: Epoch, vendor: str) -> Playback | None:
+    def _resume(self, engine: Engine, last: Epoch, vendor: str) -> JournalRunner | None:
         """Workers begin each name from nothing, so an epoch that had to be renamed is rebuilt instead."""
         saved = self._checkpoint.epoch if self._checkpoint else last
         is_renamed = saved.begun_at == last.begun_at and saved.name != last.name

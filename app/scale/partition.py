@@ -10,21 +10,20 @@ from typing import Any
 import numpy as np
 from aiokafka import ConsumerRecord
 
+from warptape.build import open_engine, open_sinks
 from warptape.connectors.kafka.event_batches import Assembler, EventBatch, decode_events
 from warptape.connectors.kafka.messages import Partitioner
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ALL_INSTRUMENTS, EVENT, GAP, Records
-from warptape.scale.tally import Tally
+from warptape.replaying.journal import with_outputs
+from warptape.scale.worker_monitor import WorkerMonitor
 from warptape.service.epochs import Epoch
-from warptape.service.replay import with_outputs
 from warptape.stream.checkpoint import Arrays
-from warptape.stream.edges import Sink
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.pipeline import EVENT_RING_BYTES, Pipeline
+from warptape.stream.protocols import Sink
 from warptape.stream.rows import Rows
-from warptape.wiring.engines import open_engine
-from warptape.wiring.outputs import open_sinks
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +34,14 @@ _UPGRADED = f"-v{Epoch.VERSION}"
 class Partition:
     """Its state depends on the topic's messages alone, so any worker can go on from any checkpoint."""
 
-    def __init__(self, number: int, tally: Tally) -> None:
+    def __init__(self, number: int, worker_monitor: WorkerMonitor) -> None:
         self.number = number
         self.offset = 0
         """Of the message after the last whole batch."""
         self.sent_ms = 0
         """When the ingest process sent that batch."""
         self.fault: str | None = None
-        self._tally = tally
+        self._worker_monitor = worker_monitor
         self._assembler = Assembler()
         self._pipeline: Pipeline | None = None
         self._epoch: Epoch
@@ -74,7 +73,7 @@ class Partition:
                 batch = self._assembler.add(message)
             except (ValueError, TypeError):
                 where = f"topic {message.topic}, partition {self.number}, offset {message.offset}"
-                self._tally.rejects.add("not_an_event_batch", 1, where)
+                self._worker_monitor.rejects.add("not_an_event_batch", 1, where)
                 continue
             if batch:
                 await self._play(batch)
@@ -125,10 +124,10 @@ class Partition:
             await self._swap_models(self._pipeline, Epoch.parse(batch.body))
         else:
             events = decode_events(batch.body, self._pipeline.engine.instruments)
-            await self._pour(self._pipeline, events[repeats:], head.kind == "muted")
+            await self._consume(self._pipeline, events[repeats:], head.kind == "muted")
         self._position = head.position + head.records
 
-    async def _pour(self, pipeline: Pipeline, events: Records, is_muted: bool) -> None:
+    async def _consume(self, pipeline: Pipeline, events: Records, is_muted: bool) -> None:
         if self._is_muted != is_muted:
             self._is_muted = is_muted
             pipeline.mute(is_muted)
@@ -136,7 +135,7 @@ class Partition:
             gap, self._has_gap = np.zeros(1, EVENT), False
             gap["kind"], gap["instrument"], gap["ts"] = GAP, ALL_INSTRUMENTS, events["ts"].min()
             events = np.concatenate([gap, events])
-        await pipeline.pour(Events(events), live=True)
+        await pipeline.consume(Events(events), live=True)
 
     async def _begin(self, batch: EventBatch) -> None:
         """Start on a new epoch, with no state."""
@@ -159,7 +158,7 @@ class Partition:
             "partition %d: Kafka no longer has %s events that it needs; its rows go on in epoch %s",
             *(self.number, f"{lost:,}", rows_epoch),
         )
-        self._tally.rejects.add("lost_from_topic", lost)
+        self._worker_monitor.rejects.add("lost_from_topic", lost)
         await pipeline.acknowledged()
         await self._stop_publishing(pipeline)
         await self._publish(pipeline.engine, rows_epoch)
@@ -173,7 +172,7 @@ class Partition:
         if fault != self.fault:
             log.error("%s", fault)
         self.fault = fault
-        self._tally.rejects.add("before_epoch", records)
+        self._worker_monitor.rejects.add("before_epoch", records)
 
     async def _swap_models(self, pipeline: Pipeline, epoch: Epoch) -> None:
         for name, onnx in epoch.swapped.items() - self._epoch.swapped.items():
@@ -186,13 +185,13 @@ class Partition:
 
     async def _open_engine(self) -> Engine:
         """In a thread, so that the group's heartbeats go on."""
-        settings, instruments = self._tally.settings, Instruments(self._epoch.instruments_max)
+        settings, instruments = self._worker_monitor.settings, Instruments(self._epoch.instruments_max)
         return await asyncio.to_thread(
-            open_engine, settings, self._epoch.features, instruments, self._tally.rejects
+            open_engine, settings, self._epoch.features, instruments, self._worker_monitor.rejects
         )
 
     async def _publish(self, engine: Engine, rows_epoch: str) -> None:
-        settings = self._tally.settings
+        settings = self._worker_monitor.settings
         if settings.all_outputs().keys() != {schema.name for schema in engine.schemas}:
             settings = with_outputs(settings, self._epoch.features)
         sinks = {
@@ -202,14 +201,14 @@ class Partition:
         pipeline = Pipeline(engine, sinks, event_ring_bytes=EVENT_RING_BYTES)  # a worker may hold many
         await pipeline.start()
         self._pipeline, self._rows_epoch, self._is_muted = pipeline, rows_epoch, False
-        self._tally.add(pipeline)
+        self._worker_monitor.add(pipeline)
 
     async def _stop_publishing(self, pipeline: Pipeline) -> None:
         self._pipeline = None
         try:
             await pipeline.close(0)
         finally:
-            self._tally.retire(pipeline)
+            self._worker_monitor.retire(pipeline)
 
 
 class Events:

@@ -23,12 +23,12 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import EVENT
 from warptape.scale.router import EVERY, Router
 from warptape.service.epochs import Epoch
-from warptape.stream.edges import Source
 from warptape.stream.encoding.texts import Texts
 from warptape.stream.latency import Latency
 from warptape.stream.outbox import Outbox
 from warptape.stream.pace import Pace
 from warptape.stream.pipeline import Status
+from warptape.stream.protocols import Source
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Relay:
         self._put("epoch", self._epoch.model_dump_json().encode(), b"")
         self._shipping = asyncio.create_task(self._ship())
 
-    async def pour(self, source: Source, *, live: bool = False, pace: Pace | None = None) -> None:
+    async def consume(self, source: Source, *, live: bool = False, pace: Pace | None = None) -> None:
         while count := source.read_into(self._events):
             routed, targets = self.engine.route(self._events[:count])
             self._put(self._kind, routed.view(np.uint8).tobytes(), targets.tobytes())
@@ -113,7 +113,7 @@ class Relay:
     async def _ship(self) -> None:
         try:
             while True:
-                await self._outbox.wait_for_parcel()
+                await self._outbox.wait_for_pending()
                 loads = self._next_loads()
                 await self._deliver(list(self._batches(loads)))
                 self._outbox.acknowledge(len(loads))
@@ -125,11 +125,11 @@ class Relay:
 
     def _next_loads(self) -> Sequence[_Load]:
         """The oldest that wait: one epoch, or a round's worth of one kind of events."""
-        kind, parcels = next(groupby(self._outbox.parcels, lambda parcel: parcel.content.kind))
+        kind, pending = next(groupby(self._outbox.pending, lambda item: item.content.kind))
         loads, size_bytes = [], 0
-        for parcel in parcels:
-            loads.append(parcel.content)
-            if (size_bytes := size_bytes + parcel.size_bytes) >= _ROUND_BYTES or kind == "epoch":
+        for item in pending:
+            loads.append(item.content)
+            if (size_bytes := size_bytes + item.size_bytes) >= _ROUND_BYTES or kind == "epoch":
                 break
         return loads
 

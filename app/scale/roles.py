@@ -16,10 +16,10 @@ def open_role(settings: Settings) -> tuple[Monitor, Run | None]:
         from warptape.scale.ingest import Ingest
 
         return (monitor := Monitor(settings)), Ingest(settings, monitor).run
-    from warptape.scale.tally import Tally
     from warptape.scale.worker import Worker
+    from warptape.scale.worker_monitor import WorkerMonitor
 
-    return (tally := Tally(settings)), Worker(tally).run
+    return (worker_monitor := WorkerMonitor(settings)), Worker(worker_monitor).run
 
 
 def _check(settings: Settings) -> None:

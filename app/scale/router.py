@@ -13,19 +13,19 @@ from numpy.typing import NDArray
 
 from warptape.connectors.kafka.messages import partition_of
 from warptape.kernels import records
-from warptape.kernels.addresses import address_of
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.compiler import compile_features
-from warptape.kernels.features.exchanges import CrossSection, OtherSymbol
 from warptape.kernels.features.intervals import FROM_1970
+from warptape.kernels.features.ports import CrossSection, OtherSymbol
 from warptape.kernels.features.spec import FeatureSet
-from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.native.addresses import address_of
+from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, NO_TIME, SECOND_NS, Records
 from warptape.service.changes import count_scores
 from warptape.stream.instruments import Instruments
 from warptape.stream.migration.arrays import Migration
 from warptape.stream.rejects import Rejects
-from warptape.stream.sequencer.layout import DESK, NEVER, desk_at
+from warptape.stream.sequencer.layout import NEVER, SEQUENCER, sequencer_at
 from warptape.stream.sequencer.planning import advance_clock
 
 _CALENDAR_STEP_NS = 60 * SECOND_NS
@@ -50,7 +50,7 @@ class Router:
             (out.name, model.name): count_scores(model) for out in features.outputs for model in out.models
         }
         program = compile_features(features, scores)
-        operations = [exchange.operation for phase in program.phases for exchange in phase.exchanges]
+        operations = [host_op.operation for phase in program.phases for host_op in phase.host_ops]
         if any(isinstance(operation, CrossSection) for operation in operations):
             raise WarptapeError(
                 "rank and the cross_ functions compare all symbols, and a worker sees only some: "
@@ -66,8 +66,8 @@ class Router:
             for length in program.bar_lengths
         }
         self._periods_ns = np.array(sorted(periods_ns - {0}), np.int64)
-        self._desk = np.zeros(1, DESK)
-        self._desk["grace_ns"] = features.grace_ns
+        self._clock = np.zeros(1, SEQUENCER)
+        self._clock["grace_ns"] = features.grace_ns
         self._counts = np.zeros(partitions + 1, np.int64)
         self._known = np.zeros(partitions + 1, np.int64)
         """By target: the time as its last record left it."""
@@ -91,18 +91,18 @@ class Router:
             self._homes[self._home_count] = EVERY if is_named else partition_of(symbol, self.partitions)
             self._home_count += 1
         routed, targets = np.zeros(2 * len(events), EVENT), np.empty(2 * len(events), np.int32)
-        state = (address_of(self._desk), self._periods_ns, self._homes, self._known, self._counts)
+        state = (address_of(self._clock), self._periods_ns, self._homes, self._known, self._counts)
         count, market_events = _route(events, routed, targets, *state)
         self.event_count += market_events
         return routed[:count], targets[:count]
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
-        clock = np.array([self._desk[name][0] for name in _CLOCK_FIELDS])
+        clock = np.array([self._clock[name][0] for name in _CLOCK_FIELDS])
         return {"clock": clock, "counts": self._counts.copy(), "known": self._known.copy()}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         for name, value in zip(_CLOCK_FIELDS, arrays["clock"], strict=True):
-            self._desk[name] = value
+            self._clock[name] = value
         self._counts[:], self._known[:] = arrays["counts"], arrays["known"]
 
     def close(self) -> None:
@@ -117,32 +117,36 @@ def _route(
     events: Records,
     routed: Records,
     targets: NDArray[np.int32],
-    desk_address: int,
+    sequencer_address: int,
     periods_ns: NDArray[np.int64],
     homes: NDArray[np.int32],
     known: NDArray[np.int64],
     counts: NDArray[np.int64],
 ) -> tuple[int, int]:
-    desk, count, market_events = desk_at(desk_address, 0), 0, 0
+    sequencer, count, market_events = sequencer_at(sequencer_address, 0), 0, 0
     for event in events:
         kind = event.kind
         target = EVERY if event.instrument == ALL_INSTRUMENTS else homes[event.instrument]
         is_marker = kind == records.GAP or kind == records.RESET
-        is_believed = not is_marker and advance_clock(desk, event)
-        tells_time = is_believed and event.ts == desk.greatest_ts and kind != records.BAR
-        now = desk.greatest_ts + desk.clock_ts  # neither goes back, so this changes when either does
-        if desk.clock_ts >= desk.next_due_ts:
+        is_believed = not is_marker and advance_clock(sequencer, event)
+        tells_time = is_believed and event.ts == sequencer.greatest_ts and kind != records.BAR
+        now = (
+            sequencer.greatest_ts + sequencer.clock_ts
+        )  # neither goes back, so this changes when either does
+        if sequencer.clock_ts >= sequencer.next_due_ts:
             # Bars close everywhere, and their rows bear this event's arrival time.
-            desk.next_due_ts = NEVER
+            sequencer.next_due_ts = NEVER
             for period_ns in periods_ns:
-                desk.next_due_ts = min(desk.next_due_ts, (desk.clock_ts // period_ns + 1) * period_ns)
-            _write_clock(routed[count], desk, event.received_ts)
+                sequencer.next_due_ts = min(
+                    sequencer.next_due_ts, (sequencer.clock_ts // period_ns + 1) * period_ns
+                )
+            _write_clock(routed[count], sequencer, event.received_ts)
             targets[count], known[EVERY], count = EVERY, now, count + 1
         if kind == CLOCK:
             continue
         if not tells_time and max(known[target], known[EVERY]) < now:
             # Whether this event is late depends on times that its partition has not seen.
-            _write_clock(routed[count], desk, NO_TIME)
+            _write_clock(routed[count], sequencer, NO_TIME)
             targets[count], count = target, count + 1
         routed[count] = event
         targets[count], known[target], count = target, now, count + 1
@@ -154,7 +158,7 @@ def _route(
 
 
 @subroutine
-def _write_clock(record: Any, desk: Any, received_ts: int) -> None:
+def _write_clock(record: Any, sequencer: Any, received_ts: int) -> None:
     record.kind, record.instrument, record.received_ts = CLOCK, ALL_INSTRUMENTS, received_ts
-    record.ts = desk.greatest_ts
-    record.detail = desk.greatest_ts - desk.clock_ts > desk.grace_ns  # the time is a bar's end
+    record.ts = sequencer.greatest_ts
+    record.detail = sequencer.greatest_ts - sequencer.clock_ts > sequencer.grace_ns  # the time is a bar's end

@@ -8,10 +8,10 @@ from typing import Any
 
 from warptape.connectors.kafka.group import Member
 from warptape.kernels.records import SECOND_NS
-from warptape.monitor import FeedStatus
+from warptape.monitor import FeedHealth
 from warptape.scale.checkpoints import PartitionCheckpoints
 from warptape.scale.partition import Partition
-from warptape.scale.tally import Tally
+from warptape.scale.worker_monitor import WorkerMonitor
 from warptape.stream.checkpoint import Arrays
 from warptape.stream.pipeline import tune_interpreter
 
@@ -21,8 +21,8 @@ _SAVING_SHARE = 0.75  # of the time allowed for draining
 
 
 class Worker:
-    def __init__(self, tally: Tally) -> None:
-        self._tally, self._settings = tally, tally.settings
+    def __init__(self, worker_monitor: WorkerMonitor) -> None:
+        self._worker_monitor, self._settings = worker_monitor, worker_monitor.settings
         self._saving_s = self._settings.state.drain_max / SECOND_NS * _SAVING_SHARE
         kafka, scale = self._settings.kafka.connection(), self._settings.scale
         self._member = Member(
@@ -38,12 +38,12 @@ class Worker:
     async def run(self, stop: asyncio.Event, reread: asyncio.Event) -> None:
         """Run until told to stop, or raise what stopped it."""
         self._checkpoints(0).folder.parent.mkdir(parents=True, exist_ok=True)
-        self._tally.begin(self._feed_status)
+        self._worker_monitor.begin(self._feed_status)
         tune_interpreter()
         tasks = [asyncio.create_task(work) for work in (self._work(), self._keep(), stop.wait())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            self._tally.phase = "stopping"
+            self._worker_monitor.phase = "stopping"
             for ended in done:
                 ended.result()
             await self._hand_over()
@@ -59,7 +59,7 @@ class Worker:
         while True:
             fetched = await self._member.fetch()
             async with self._between_fetches:
-                if self._tally.phase == "stopping":
+                if self._worker_monitor.phase == "stopping":
                     return
                 if self._member.share is not self._share:
                     await self._take_up_share()
@@ -74,7 +74,7 @@ class Worker:
         for number in self._held.keys() - kept:
             await self._held.pop(number).close()
         for number in sorted(share.partitions - self._held.keys()):
-            self._held[number] = partition = Partition(number, self._tally)
+            self._held[number] = partition = Partition(number, self._worker_monitor)
             if checkpoint := await asyncio.to_thread(self._checkpoints(number).load):
                 await partition.restore(*checkpoint)
             self._saved[number] = partition.offset
@@ -127,12 +127,12 @@ class Worker:
         assert self._settings.state.folder
         return PartitionCheckpoints(self._settings.state.folder, self._settings.scale.topic, number)
 
-    def _feed_status(self) -> FeedStatus:
+    def _feed_status(self) -> FeedHealth:
         """A worker's feed is the events topic."""
         held, now_s = list(self._held.values()), time.time()
         behind = [each for each in held if each.sent_ms and self._member.is_behind(each.number, each.offset)]
         latest_ms = max((each.sent_ms for each in held), default=0)
-        return FeedStatus(
+        return FeedHealth(
             fault=self._member.fault or next((each.fault for each in held if each.fault), None),
             silent_s=now_s - latest_ms / 1000 if latest_ms else 0,
             backlog_s=max((now_s - each.sent_ms / 1000 for each in behind), default=0),

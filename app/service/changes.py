@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from warptape.connectors.live.entries import ModelSwap
-from warptape.connectors.live.recorder import Recorder
+from warptape.connectors.feed.recorder import Recorder
+from warptape.connectors.journal.entries import ModelSwap
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
 from warptape.service.epochs import Epoch, Weights, models_of, with_weights
@@ -62,7 +62,7 @@ class Changes:
 
 def count_scores(model: ModelSpec) -> int:
     """Import the model, so that a bad file never reaches the journal."""
-    from warptape.kernels.lstm.importer.model import import_model
+    from warptape.kernels.models.recurrent.importer.model import import_model
 
     window = None if model.mode == "carried" else model.window
     try:

@@ -31,9 +31,9 @@ class Checkpoint:
     epoch: Epoch
     position: int
     names: Sequence[tuple[str, str | None]]
-    """Of all instruments by slot: the player may hold events of some that the engine has yet to see."""
+    """Of all instruments by slot: the entry decoder may hold events of some that the engine has not seen."""
     engine: Arrays
-    player: Arrays
+    entry_decoder: Arrays
 
 
 class Checkpoints:
@@ -48,7 +48,7 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint) -> None:
         self.folder.mkdir(exist_ok=True)
-        parts = {"engine": checkpoint.engine, "player": checkpoint.player}
+        parts = {"engine": checkpoint.engine, "player": checkpoint.entry_decoder}
         write_checkpoint(
             self._path(Place(checkpoint.epoch.begun_at, checkpoint.position)),
             {
@@ -109,12 +109,16 @@ class Checkpoints:
 
     def _load(self, place: Place) -> Checkpoint:
         description, arrays = read_checkpoint(self._path(place))
-        engine, player = (
+        engine, entry_decoder = (
             {name.removeprefix(part): array for name, array in arrays.items() if name.startswith(part)}
             for part in ("engine/", "player/")
         )
         return Checkpoint(
-            Epoch.parse(description["epoch"]), description["position"], description["names"], engine, player
+            Epoch.parse(description["epoch"]),
+            description["position"],
+            description["names"],
+            engine,
+            entry_decoder,
         )
 
     def _path(self, place: Place) -> Path:

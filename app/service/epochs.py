@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from warptape.connectors.live.entries import Configuration, Entry, ModelSwap
+from warptape.connectors.journal.entries import Configuration, Entry, ModelSwap
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import FeatureSet, ModelSpec
 

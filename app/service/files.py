@@ -13,7 +13,7 @@ from warptape.kernels.features.schema import RowSchema
 from warptape.settings import Settings
 from warptape.settings.outputs import is_path
 from warptape.stream.checkpoint import put_on_disk
-from warptape.stream.edges import Sink
+from warptape.stream.protocols import Sink
 from warptape.stream.rows import Rows
 
 log = logging.getLogger(__name__)

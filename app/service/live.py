@@ -8,19 +8,19 @@ from contextlib import AsyncExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from warptape.connectors.live.entries import Tick
-from warptape.connectors.live.journal import Journal
-from warptape.connectors.live.recorder import Recorder
-from warptape.connectors.polygon.compiling import compiling_decoder
+from warptape.build import open_sinks
+from warptape.connectors.feed.recorder import Recorder
+from warptape.connectors.journal.entries import Idle
+from warptape.connectors.journal.writer import Journal
 from warptape.kernels.records import SECOND_NS
-from warptape.monitor import FeedStatus, Monitor
+from warptape.monitor import FeedHealth, Monitor
 from warptape.service.changes import Changes
+from warptape.service.checkpointer import Checkpointer
 from warptape.service.checkpoints import Checkpoint
 from warptape.service.epochs import Epoch
 from warptape.service.files import OutputFiles
-from warptape.service.keeper import Keeper
+from warptape.service.journal_runner import time_of
 from warptape.service.pinning import check_cores, pinned
-from warptape.service.playback import time_of
 from warptape.service.recovery import Recovery
 from warptape.service.turn.turns import Turns
 from warptape.settings import Settings
@@ -28,7 +28,6 @@ from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.pipeline import Pipeline, tune_interpreter
 from warptape.stream.rejects import Rejects
-from warptape.wiring.outputs import open_sinks
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +36,12 @@ _BACKLOG_SHARE, _LAST_ENTRY_SHARE, _SINKS_SHARE = 0.6, 0.7, 0.95
 
 
 class LiveRun:
-    """socket -> recorder -> journal -> playback -> pipeline -> sinks, all wired on one event loop."""
+    """socket -> recorder -> journal -> runner -> pipeline -> sinks, all wired on one event loop."""
 
     def __init__(self, settings: Settings, monitor: Monitor) -> None:
         self._settings, self._monitor = settings, monitor
         self._files = OutputFiles(settings)
-        self._keeper: Keeper | None = None
+        self._checkpointer: Checkpointer | None = None
         self._between_entries = asyncio.Lock()
         self._has_news = False
         self._playing_ts: int | None = None
@@ -59,8 +58,8 @@ class LiveRun:
             recording = _start(self._recorder.run(self._turns), stack)
             playing = _start(self._play(), stack)
             helpers = [_start(self._apply_changes(reread), stack)]
-            if self._keeper:
-                helpers.append(_start(self._keep(self._keeper), stack))
+            if self._checkpointer:
+                helpers.append(_start(self._keep(self._checkpointer), stack))
             ends = [recording, playing, *helpers, _start(stop.wait(), stack), self._pipeline.failure()]
             done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             self._monitor.phase = "stopping"
@@ -77,19 +76,18 @@ class LiveRun:
         instruments, rejects = Instruments(settings.limits.instruments), Rejects()
         self._journal = journal = stack.enter_context(closing(Journal(settings.state.folder)))
         if settings.state.folder:
-            self._keeper = Keeper(settings.state, journal, self._files)
-            await self._keeper.apply_limits()
+            self._checkpointer = Checkpointer(settings.state, journal, self._files)
+            await self._checkpointer.apply_limits()
         recovery = await asyncio.to_thread(self._open_recovery, journal)
-        self._recorder = Recorder(
-            settings.feed.connection(*settings.warm_up_bars()), journal, instruments, rejects
-        )
+        feed = settings.feed.connection(*settings.warm_up_bars())
+        self._recorder = Recorder(feed, journal, instruments, rejects)
         computes = settings.role == "all"
-        with compiling_decoder() if computes and self._recorder.vendor == "polygon" else nullcontext():
+        with feed.venue.compiling_decoder() if computes else nullcontext():
             # In a thread, so that health checks are answered meanwhile.
-            self._playback, epoch = await asyncio.to_thread(
+            self._runner, epoch = await asyncio.to_thread(
                 recovery.open, instruments, rejects, self._recorder.vendor
             )
-        engine = stack.enter_context(closing(self._playback.engine))
+        engine = stack.enter_context(closing(self._runner.engine))
         self._pipeline = self._open_pipeline(engine, epoch)
         await self._pipeline.start()
         stack.push_async_callback(self._pipeline.close, settings.state.drain_max / SECOND_NS)
@@ -98,7 +96,7 @@ class LiveRun:
         recovery.record(epoch.model_copy(update={"files": tuple(map(str, self._files.paths))}))
         log.info("epoch %s", epoch.name)
         self._changes = Changes(settings, epoch, self._recorder)
-        self._follower = stack.enter_context(closing(journal.follow(self._playback.position)))
+        self._follower = stack.enter_context(closing(journal.follow(self._runner.position)))
         self._turns = await asyncio.to_thread(self._open_turns) if computes else None
 
     def _open_turns(self) -> Turns:
@@ -106,7 +104,7 @@ class LiveRun:
             self._recorder,
             self._journal,
             self._follower,
-            self._playback,
+            self._runner,
             self._pipeline,
             is_between_entries=lambda: not self._between_entries.locked(),
             on_played=partial(setattr, self, "_has_news", True),
@@ -121,36 +119,36 @@ class LiveRun:
         return Pipeline(engine, self._monitor.tap(engine.schemas, sinks))
 
     async def _play(self) -> None:
-        playback, follower = self._playback, self._follower
-        if self._keeper and playback.epoch.inherits and playback.position == playback.epoch.rows_from:
-            await self._keeper.save(await self._capture())
+        runner, follower = self._runner, self._follower
+        if self._checkpointer and runner.epoch.inherits and runner.position == runner.epoch.rows_from:
+            await self._checkpointer.save(await self._capture())
         while True:
             await follower.wait()
             async with self._between_entries:
-                was_rebuilding = playback.is_rebuilding
-                entry = follower.read(playback.next_stop)
+                was_rebuilding = runner.is_rebuilding
+                entry = follower.read(runner.next_stop)
                 assert entry
                 self._playing_ts = time_of(entry)
-                self._has_news |= type(entry) is not Tick
-                is_live = playback.position >= self._live_from
-                await playback.play(entry, follower.position, self._pipeline, live=is_live)
-                if was_rebuilding and not playback.is_rebuilding and self._keeper:
-                    await self._keeper.save(await playback.capture(self._pipeline))
-            if playback.position < self._journal.end:
+                self._has_news |= type(entry) is not Idle
+                is_live = runner.position >= self._live_from
+                await runner.play(entry, follower.position, self._pipeline, live=is_live)
+                if was_rebuilding and not runner.is_rebuilding and self._checkpointer:
+                    await self._checkpointer.save(await runner.capture(self._pipeline))
+            if runner.position < self._journal.end:
                 await asyncio.sleep(0)  # the socket is read during a long catch-up too
             else:
                 self._playing_ts = None
 
-    async def _keep(self, keeper: Keeper) -> None:
+    async def _keep(self, checkpointer: Checkpointer) -> None:
         while True:
-            await asyncio.sleep(keeper.interval_s(self._playback.pause_s))
-            if (self._has_news or keeper.fault) and not self._playback.is_rebuilding:
-                await keeper.save(await self._capture())
-            await keeper.apply_limits()
+            await asyncio.sleep(checkpointer.interval_s(self._runner.pause_s))
+            if (self._has_news or checkpointer.fault) and not self._runner.is_rebuilding:
+                await checkpointer.save(await self._capture())
+            await checkpointer.apply_limits()
 
     async def _capture(self) -> Checkpoint:
         async with self._between_entries:
-            self._has_news, capture = False, self._playback.capture(self._pipeline)
+            self._has_news, capture = False, self._runner.capture(self._pipeline)
         return await capture
 
     async def _apply_changes(self, reread: asyncio.Event) -> None:
@@ -163,41 +161,43 @@ class LiveRun:
         now_s = asyncio.get_running_loop().time
         start_s, allowed_s = now_s(), self._settings.state.drain_max / SECOND_NS
         backlog_end_s = start_s + allowed_s * _BACKLOG_SHARE
-        while self._playback.position < self._journal.end and now_s() < backlog_end_s and not playing.done():
+        while self._runner.position < self._journal.end and now_s() < backlog_end_s and not playing.done():
             await asyncio.sleep(0.01)
         capture: asyncio.Task[Checkpoint] | None = None
         with suppress(TimeoutError):
             async with asyncio.timeout_at(start_s + allowed_s * _LAST_ENTRY_SHARE):
                 await self._between_entries.acquire()
-            if self._keeper and not (playing.done() or self._playback.is_rebuilding):
-                capture = self._playback.capture(self._pipeline)
+            if self._checkpointer and not (playing.done() or self._runner.is_rebuilding):
+                capture = self._runner.capture(self._pipeline)
         await _cancel(playing)
-        if self._keeper:
-            await self._keeper.wait_until_idle()
+        if self._checkpointer:
+            await self._checkpointer.wait_until_idle()
         try:
             rows_unsent = await self._pipeline.close(start_s + allowed_s * _SINKS_SHARE - now_s())
         finally:
             outcomes = await asyncio.gather(*filter(None, [capture]), return_exceptions=True)
-        if self._keeper and outcomes and isinstance(outcomes[0], Checkpoint):
-            await self._keeper.save(outcomes[0], is_last=True)
+        if self._checkpointer and outcomes and isinstance(outcomes[0], Checkpoint):
+            await self._checkpointer.save(outcomes[0], is_last=True)
         self._report_unsent(rows_unsent)
         if not playing.cancelled():
             playing.result()
 
     def _report_unsent(self, rows: int) -> None:
-        backlog_bytes = self._journal.end - self._playback.position
+        backlog_bytes = self._journal.end - self._runner.position
         if rows or backlog_bytes:
             log.warning(
                 "stopped with %s rows unsent and %s bytes of the feed not yet computed; %s",
                 f"{rows:,}",
                 f"{backlog_bytes:,}",
-                "the next start sends them" if self._keeper else "with no --state folder, they are lost",
+                "the next start sends them"
+                if self._checkpointer
+                else "with no --state folder, they are lost",
             )
 
-    def _feed_status(self) -> FeedStatus:
+    def _feed_status(self) -> FeedHealth:
         feed, now_ns = self._recorder.status, time.time_ns()
-        backlog_bytes = self._journal.end - self._playback.position
-        return FeedStatus(
+        backlog_bytes = self._journal.end - self._runner.position
+        return FeedHealth(
             fault=None if feed.connected else feed.last_fault or "connecting",
             lag_s=feed.lag_s,
             silent_s=(now_ns - feed.last_frame_ts) / SECOND_NS,
@@ -209,7 +209,7 @@ class LiveRun:
             refused=feed.refused,
             backlog_bytes=backlog_bytes,
             backlog_s=(now_ns - (self._playing_ts or now_ns)) / SECOND_NS,
-            journal_fault=feed.journal_fault or (self._keeper.fault if self._keeper else None),
+            journal_fault=feed.journal_fault or (self._checkpointer.fault if self._checkpointer else None),
         )
 
 

@@ -4,9 +4,9 @@ import asyncio
 import signal
 from collections.abc import Awaitable, Callable
 
+from warptape.build import check_destinations
 from warptape.monitor import Monitor, serving
 from warptape.service.live import LiveRun
-from warptape.wiring.outputs import check_destinations
 
 _SECOND_INTERRUPT_AFTER_S = 1  # a terminal and a launcher may each pass on the same Ctrl-C
 

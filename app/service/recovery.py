@@ -8,19 +8,19 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from warptape.connectors.live.entries import Configuration
-from warptape.connectors.live.journal import Journal
-from warptape.connectors.live.reader import JournalReader
+from warptape.build import check_room_for_feed, open_engine
+from warptape.connectors.journal.entries import Configuration
+from warptape.connectors.journal.reader import JournalReader
+from warptape.connectors.journal.writer import Journal
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import SECOND_NS
 from warptape.service.checkpoints import Checkpoint, Checkpoints
 from warptape.service.epochs import Epoch, have_equal_weights, with_weights
-from warptape.service.playback import Playback, time_at
+from warptape.service.journal_runner import JournalRunner, time_at
 from warptape.settings import Settings
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
-from warptape.wiring.engines import check_room_for_feed, open_engine
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ class Recovery:
         self._journal.append(epoch.entry(time.time_ns()))
         self._journal.sync()
 
-    def open(self, instruments: Instruments, rejects: Rejects, vendor: str) -> tuple[Playback, Epoch]:
-        """Compile everything. Give the playback at its starting point, and the epoch for new rows."""
+    def open(self, instruments: Instruments, rejects: Rejects, vendor: str) -> tuple[JournalRunner, Epoch]:
+        """Compile everything. Give the runner at its starting point, and the epoch for new rows."""
         features, last = self._settings.feature_set(), self._last
         engine = None
         if (
@@ -67,8 +67,8 @@ class Recovery:
         ):
             as_begun = with_weights(features, last.replaced)
             engine = self._open_engine(as_begun, instruments, rejects)
-            if engine.fingerprint == last.fingerprint and (playback := self._resume(engine, last, vendor)):
-                return playback, last
+            if engine.fingerprint == last.fingerprint and (runner := self._resume(engine, last, vendor)):
+                return runner, last
             if engine.opens(last.fingerprint) and (upgraded := self._upgrade(engine, last, vendor)):
                 return upgraded
             if last.swapped:
@@ -79,7 +79,7 @@ class Recovery:
             cause = "the features have" if last.version == Epoch.VERSION else "warptape's rules have"
             log.warning("%s changed, so a new epoch begins", cause)
         epoch = self._new_epoch(engine, features, self._rebuild_start())
-        return Playback(engine, epoch, epoch.state_from, vendor), epoch
+        return JournalRunner(engine, epoch, epoch.state_from, vendor), epoch
 
     def _new_epoch(self, engine: Engine, features: FeatureSet, state_from: int) -> Epoch:
         if state_from < (rows_from := self._first_unacknowledged()):
@@ -93,7 +93,7 @@ class Recovery:
             rows_from=rows_from,
         )
 
-    def _upgrade(self, engine: Engine, last: Epoch, vendor: str) -> tuple[Playback, Epoch] | None:
+    def _upgrade(self, engine: Engine, last: Epoch, vendor: str) -> tuple[JournalRunner, Epoch] | None:
         """Go on from an earlier release's state, as it was far enough back to rebuild what has changed."""
         newest = self._checkpoint
         if not newest or newest.epoch.version == Epoch.VERSION or not engine.opens(newest.epoch.fingerprint):
@@ -106,10 +106,10 @@ class Recovery:
             engine, engine.features, checkpoint.position if checkpoint else newest.epoch.state_from
         )
         epoch = epoch.model_copy(update={"inherits_from": newest.epoch.begun_at, "swapped": last.swapped})
-        playback = Playback(engine, epoch, epoch.state_from, vendor)
+        runner = JournalRunner(engine, epoch, epoch.state_from, vendor)
         if checkpoint:
-            playback.restore(replace(checkpoint, epoch=epoch))
-        return playback, epoch
+            runner.restore(replace(checkpoint, epoch=epoch))
+        return runner, epoch
 
     def _upgrade_start(self, engine: Engine, newest: Checkpoint) -> Checkpoint | None:
         """None stands for the empty state with which those features began."""
@@ -137,20 +137,20 @@ class Recovery:
         check_room_for_feed(engine, self._settings)
         return engine
 
-    def _resume(self, engine: Engine, last: Epoch, vendor: str) -> Playback | None:
+    def _resume(self, engine: Engine, last: Epoch, vendor: str) -> JournalRunner | None:
         checkpoint = self._checkpoint
         has_checkpoint = checkpoint is not None and checkpoint.epoch.begun_at == last.begun_at
         if not has_checkpoint and (last.state_from < self._journal.start or last.inherits):
             return None
-        playback = Playback(engine, last.model_copy(update={"swapped": {}}), last.state_from, vendor)
+        runner = JournalRunner(engine, last.model_copy(update={"swapped": {}}), last.state_from, vendor)
         if checkpoint and has_checkpoint:
-            playback.restore(checkpoint)
+            runner.restore(checkpoint)
         log.info(
             "going on from %s, with %.1f MB of the journal to play again",
             "the checkpoint" if has_checkpoint else self._time_at(last.state_from),
-            (self._journal.end - playback.position) / 1e6,
+            (self._journal.end - runner.position) / 1e6,
         )
-        return playback
+        return runner
 
     def _first_unacknowledged(self) -> int:
         """What the last run may not have published is published with the new features."""

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, WrapValidator
 from pydantic_settings import NoDecode
 
-from warptape.connectors.live.feed import Dialect, FeedSettings
+from warptape.connectors.feed.settings import FeedSettings
+from warptape.connectors.venues import DEFAULT_VENUE, VENUES
 from warptape.kernels.records import SECOND_NS
 from warptape.settings.values import DurationNs, Names, PositiveDurationNs, Section
 
@@ -17,8 +18,8 @@ _FOR_EVER_NS = 10**18
 
 
 def _key_from_environment() -> SecretStr | None:
-    key = os.environ.get("POLYGON_API_KEY", "").strip() or os.environ.get("MASSIVE_API_KEY", "").strip()
-    return SecretStr(key) if key else None
+    keys = (os.environ.get(name, "").strip() for name in DEFAULT_VENUE.key_variables)
+    return next((SecretStr(key) for key in keys if key), None)
 
 
 def _check_url(url: str) -> str:
@@ -49,7 +50,7 @@ class FeedSection(Section):
     url: Annotated[str, AfterValidator(_check_url)] = "wss://socket.polygon.io/stocks"
     subscribe: Names = ()
     api_key: SecretStr | None = Field(default_factory=_key_from_environment)
-    dialect: Dialect | None = None
+    dialect: Literal[tuple(VENUES)] | None = None  # type: ignore[valid-type]
     rest_url: Annotated[str, AfterValidator(_check_url)] | None = None
     delay: DurationNs | None = None
     idle: PositiveDurationNs | None = None

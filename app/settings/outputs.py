@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field, StringConstraints, ValidationInfo, 
 from warptape.connectors.shared_memory.address import Address, is_shared_memory, of_output
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import ModelSpec, OutputSpec, Trigger
+from warptape.kernels.features.spec import ModelSpec, OutputSpec
+from warptape.kernels.triggers import Trigger
 from warptape.settings.values import BarLengthNs, DurationNs, FilePath, Names, Section, locate
 
 MAIN_OUTPUT = "features"

@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from warptape.connectors.simulator.market import START_MS, SimulatedMarket
-from warptape.connectors.simulator.schedule import Schedule
+from warptape.connectors.simulated_market.market import START_MS, SimulatedMarket
+from warptape.connectors.simulated_market.schedule import Schedule
 from warptape.kernels.features.spec import FeatureSet, OutputSpec
 from warptape.kernels.records import EVENT, WARM_UP, Records
 from warptape.stream.device import gpu_obstacle

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from support.models import lstm_model
-from warptape.kernels.lstm.importer.model import import_model
+from warptape.kernels.models.recurrent.importer.model import import_model
 
 SHAPES = {"small": (128, (96,) * 2, 64), "medium": (192, (160,) * 3, 96), "large": (512, (736,) * 4, 128)}
 """Inputs, units of each layer, and window."""

@@ -15,8 +15,8 @@ from websockets.client import ClientProtocol
 from websockets.frames import Frame
 from websockets.uri import parse_uri
 
-from warptape.kernels.jit import kernel
-from warptape.kernels.system import write
+from warptape.kernels.native.jit import kernel
+from warptape.kernels.native.system import write
 
 JOURNAL_BYTES, READ_BYTES = 64 << 20, 1 << 16
 _TWO_BYTE_LENGTH = 126

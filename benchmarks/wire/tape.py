@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.wire import WARM_UP_S
 from benchmarks.wire.cases import SCORED_SYMBOL, Load
-from warptape.connectors.simulator.market import SimulatedMarket
-from warptape.connectors.simulator.schedule import Schedule
+from warptape.connectors.simulated_market.market import SimulatedMarket
+from warptape.connectors.simulated_market.schedule import Schedule
 
 _BLOCK_FRAMES = 8192
 _WARM_UP_FRAMES_A_SYMBOL = 4  # so that nearly all have been seen

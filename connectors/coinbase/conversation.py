@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import orjson
 
-from warptape.connectors.live.conversation import Conversation
+from warptape.connectors.conversation import Conversation
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import SECOND_NS
 
@@ -32,7 +32,7 @@ _CONTROL_BYTES = 256
 
 
 class _CoinbaseConversation(Conversation):
-    vendor = "coinbase"
+    _BOOK_CHANNELS = ("level2",)
     words_to_heed = _CONTROL_WORDS
     _THEIR_NAMES: ClassVar[dict[str, str]]
 

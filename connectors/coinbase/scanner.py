@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from warptape.connectors.coinbase.levels import OBJECTS, TRIPLES, read_levels
 from warptape.connectors.coinbase.members import (
     amount_at,
     count_at,
@@ -26,10 +27,9 @@ from warptape.connectors.coinbase.memory import (
     memory_at,
     product_at,
 )
-from warptape.connectors.scanning.coinbase_levels import OBJECTS, TRIPLES, read_levels
-from warptape.connectors.scanning.machine import byte_at, digit_run
-from warptape.connectors.scanning.names import NO_NAME
-from warptape.connectors.scanning.syntax import (
+from warptape.connectors.json_scan.intrinsics import byte_at, digit_run
+from warptape.connectors.json_scan.names import NO_NAME
+from warptape.connectors.json_scan.syntax import (
     CLOSE_ARRAY,
     COMMA,
     FRAME_BYTES_MAX,
@@ -40,10 +40,11 @@ from warptape.connectors.scanning.syntax import (
     skip_spaces,
     value_end,
 )
-from warptape.connectors.scanning.values import BAD_TIME
+from warptape.connectors.json_scan.values import BAD_TIME
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
-from warptape.kernels.addresses import call, events_at, integers, longs_at, record_of
-from warptape.kernels.jit import lean_kernel, rare_subroutine, subroutine
+from warptape.kernels.native.addresses import call, events_at, integers, longs_at, record_of
+from warptape.kernels.native.jit import lean_kernel, rare_subroutine, subroutine
+from warptape.kernels.native.system import find_byte
 from warptape.kernels.records import (
     ENDS_MESSAGE,
     EVENT,
@@ -55,7 +56,6 @@ from warptape.kernels.records import (
     TRADE,
     Records,
 )
-from warptape.kernels.system import find_byte
 from warptape.stream.instruments import NO_SLOT
 
 DECLINED = -1

@@ -8,19 +8,17 @@ from typing import Any
 import numpy as np
 import orjson
 
-from warptape.connectors.decoders import open_decoder
 from warptape.connectors.files.reading import Reading, UnusableFile
 from warptape.connectors.files.text import TextFile, whole_lines
-from warptape.kernels.jit import kernel
+from warptape.connectors.venues import DEFAULT_VENUE, VENUES, venue_of_recording
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import NO_TIME, SECOND_NS, TIME_MAX_NS, Records
 from warptape.stream.rejects import Rejects
 
-_POLYGON = re.compile(rb'"ev\\?"\s*:')
-_COINBASE = re.compile(
-    rb'"sequence_num"\s*:|"type"\s*:\s*"(subscriptions|snapshot|l2update|ticker|match|last_match|heartbeat)"'
-)
 _STAMPED = re.compile(rb"^(\d{10}(?:\.\d+)?): (?=[\[{])", re.MULTILINE)
 _ENVELOPE = re.compile(rb'\s*\{\s*"t"\s*:\s*"(header|http|connect|send|recv)"')
+_ENVELOPES_DIALECT = "coinbase-advanced"
+"""Of a file of envelopes whose first frame lies beyond its head."""
 
 Unwrap = Callable[[bytes], tuple[bytes, int]]
 """Gives a line's frame and arrival time."""
@@ -32,15 +30,13 @@ def holds_frames(head: bytes) -> bool:
     if b"{" not in head:
         return False
     starts_as_json = re.search(rb"^\s*[\[{]", head, re.MULTILINE) or _STAMPED.search(head)
-    return bool(
-        _ENVELOPE.match(head) or (starts_as_json and (_POLYGON.search(head) or _COINBASE.search(head)))
-    )
+    return bool(_ENVELOPE.match(head) or (starts_as_json and venue_of_recording(head)))
 
 
 def polygon_lines(file: TextFile, rejects: Rejects) -> Iterator[bytes] | None:
     """Blocks of lines, each a frame or an array's item, if the file holds Polygon's frames, unwrapped."""
     head = file.head()
-    if holds_frames(head) and _POLYGON.search(head) and not _wrapping(head):
+    if holds_frames(head) and venue_of_recording(head) is DEFAULT_VENUE and not _wrapping(head):
         return _lines(file, _is_array(head), rejects)
     return None
 
@@ -51,7 +47,7 @@ class FrameReader:
     def __init__(self, file: TextFile, head: bytes, reading: Reading) -> None:
         self._file = file
         self._reading = reading
-        self._vendor = "polygon" if _POLYGON.search(head) else "coinbase"
+        self._venue = venue_of_recording(head) or VENUES[_ENVELOPES_DIALECT]
         self._unwrap = _wrapping(head)
         self._is_array = not self._unwrap and _is_array(head)
         self._decoder: Any = None
@@ -75,7 +71,7 @@ class FrameReader:
     def _feed(self) -> Generator[bool, None, None]:
         """Give the decoder one more block at each step."""
         path, rejects = self._file.path, self._reading.rejects
-        self._decoder = open_decoder(self._vendor, self._reading.instruments, self._reading.rejects)
+        self._decoder = self._venue.open_decoder(self._reading.instruments, self._reading.rejects)
         self._decoder.where = f"{path}, written one item to a line," if self._is_array else str(path)
         first_line, before = 1, rejects.counts()
         for block in _lines(self._file, self._is_array, rejects):

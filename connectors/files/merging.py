@@ -7,7 +7,7 @@ import numpy as np
 from warptape.connectors.files.reading import BlockSource, ClosingSource, blocks_of
 from warptape.connectors.files.sorting import spilled
 from warptape.connectors.files.wild_times import FAR_AHEAD_NS
-from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.records import ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, TIE_RANKS, WILD_TIME, Records
 
 OPEN_SOURCES_MAX = 32

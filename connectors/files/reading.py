@@ -10,8 +10,8 @@ import numpy as np
 from warptape.connectors.files.zones import Zones
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import EVENT, Records
-from warptape.stream.edges import Source
 from warptape.stream.instruments import Instruments
+from warptape.stream.protocols import Source
 from warptape.stream.rejects import Rejects
 
 BLOCK_EVENTS = 1 << 16

@@ -18,7 +18,7 @@ from warptape.connectors.files.wild_times import count_strays
 from warptape.connectors.files.zones import Zones
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import ALL_INSTRUMENTS, END, NO_TIME, Records
 from warptape.stream.instruments import NO_SLOT, Instruments
 from warptape.stream.rejects import Rejects

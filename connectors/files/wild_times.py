@@ -3,7 +3,7 @@
 import numpy as np
 
 from warptape.connectors.files.reading import Reader, join
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import (
     ENDS_MESSAGE,
     EVENT,

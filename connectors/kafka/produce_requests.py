@@ -7,8 +7,16 @@ from numpy.typing import NDArray
 
 from warptape.connectors.kafka.checksum import checksum_address
 from warptape.connectors.kafka.record_batches import BATCH_HEAD_BYTES, BATCHES, Batches
-from warptape.kernels.addresses import Fields, address_of, array_of, call, integers, longs_at, record_of
-from warptape.kernels.jit import lean_kernel, subroutine
+from warptape.kernels.native.addresses import (
+    Fields,
+    address_of,
+    array_of,
+    call,
+    integers,
+    longs_at,
+    record_of,
+)
+from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.stream.encoding.memory import copy_bytes
 
 _REQUEST_ID_AT = 8  # after the size of the rest, and the kind and version of the request
@@ -17,10 +25,10 @@ _MAGIC = 2
 _PLACE_BYTES = 8  # before each batch: its partition and size
 _LENGTH_ENDS_AT, _CHECKSUM_ENDS_AT = 12, 21
 
-_DESK = integers(
+_WORK = integers(
     "request", "opening_bytes", "led", "led_count", "producer_id", "epoch", "sent", "checksum", "batch_count"
 )
-_desk_at, _batches_at, _bytes_from = record_of(_DESK), record_of(BATCHES), array_of(np.dtype(np.uint8))
+_work_at, _batches_at, _bytes_from = record_of(_WORK), record_of(BATCHES), array_of(np.dtype(np.uint8))
 
 
 class Identity:
@@ -39,8 +47,8 @@ class RequestWriter:
         request = np.empty(len(opening) + 4 + len(led) * (_PLACE_BYTES + batch_bytes_max), np.uint8)
         self._request = request.data
         self._request[: len(opening)] = opening
-        self._desk = Fields(_DESK)
-        self._desk.update(
+        self._work = Fields(_WORK)
+        self._work.update(
             request=address_of(request),
             opening_bytes=len(opening),
             led=address_of(self._led),
@@ -54,12 +62,12 @@ class RequestWriter:
     @property
     def batch_count(self) -> int:
         """In the latest request."""
-        return self._desk["batch_count"]
+        return self._work["batch_count"]
 
     def write(self, batches: Batches, request_id: int) -> memoryview:
         """Empty if this leader has none of the batches. It lasts until the next call."""
         time_ms = time.time_ns() // 1_000_000
-        return self._request[: _write_request(self._desk.address, batches.address, request_id, time_ms)]
+        return self._request[: _write_request(self._work.address, batches.address, request_id, time_ms)]
 
 
 def compile_kernel() -> None:
@@ -67,18 +75,18 @@ def compile_kernel() -> None:
 
 
 @lean_kernel
-def _write_request(desk_address: int, batches_address: int, request_id: int, time_ms: int) -> int:
-    desk, batches = _desk_at(desk_address, 0), _batches_at(batches_address, 0)
-    request, memory = _bytes_from(desk.request, 0), _bytes_from(batches.memory, 0)  # lengths are not read
-    at, desk.batch_count = desk.opening_bytes + 4, 0
-    for place in range(desk.led_count):
-        partition = longs_at(desk.led)[place]
+def _write_request(work_address: int, batches_address: int, request_id: int, time_ms: int) -> int:
+    work, batches = _work_at(work_address, 0), _batches_at(batches_address, 0)
+    request, memory = _bytes_from(work.request, 0), _bytes_from(batches.memory, 0)  # lengths are not read
+    at, work.batch_count = work.opening_bytes + 4, 0
+    for place in range(work.led_count):
+        partition = longs_at(work.led)[place]
         if partition >= batches.partitions:  # the topic grew after the packer was made
             continue
         size, count = longs_at(batches.sizes)[partition], longs_at(batches.counts)[partition]
         if not count:
             continue
-        desk.batch_count += 1
+        work.batch_count += 1
         at = _write(request, at, partition, 4)
         at = start = _write(request, at, BATCH_HEAD_BYTES + size, 4)
         at = _write(request, at, np.int64(0), 8)  # the base offset
@@ -90,18 +98,18 @@ def _write_request(desk_address: int, batches_address: int, request_id: int, tim
         at = _write(request, at, count - 1, 4)  # the last offset
         at = _write(request, at, time_ms, 8)  # the first time, and the greatest
         at = _write(request, at, time_ms, 8)
-        at = _write(request, at, desk.producer_id, 8)
-        at = _write(request, at, desk.epoch, 2)
-        at = _write(request, at, longs_at(desk.sent)[partition] % _SEQUENCES, 4)
+        at = _write(request, at, work.producer_id, 8)
+        at = _write(request, at, work.epoch, 2)
+        at = _write(request, at, longs_at(work.sent)[partition] % _SEQUENCES, 4)
         at = _write(request, at, count, 4)
         at = copy_bytes(request, at, memory, partition * batches.capacity, size)
-        checksum = call(desk.checksum, (0, desk.request + checked_at, at - checked_at))
+        checksum = call(work.checksum, (0, work.request + checked_at, at - checked_at))
         _write(request, checked_at - 4, np.int64(checksum), 4)
-    if not desk.batch_count:
+    if not work.batch_count:
         return 0
     _write(request, np.int64(0), at - 4, 4)
     _write(request, np.int64(_REQUEST_ID_AT), request_id, 4)
-    _write(request, desk.opening_bytes, desk.batch_count, 4)
+    _write(request, work.opening_bytes, work.batch_count, 4)
     return at
 
 

@@ -10,8 +10,8 @@ from aiokafka.record.util import encode_varint
 from numpy.typing import NDArray
 
 from warptape.connectors.kafka.messages import Messages
-from warptape.kernels.addresses import Fields, address_of, array_of, integers, longs_at, record_of
-from warptape.kernels.jit import lean_kernel, subroutine
+from warptape.kernels.native.addresses import Fields, address_of, array_of, integers, longs_at, record_of
+from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.records import Records
 from warptape.stream.encoding.memory import copy_bytes
 

@@ -36,7 +36,7 @@ class KafkaSink:
         self._producer = Producer(settings, topic)
         self._outbox: Outbox[None] = Outbox(settings.outbox_bytes_max)
         self._is_open = False
-        # The outbox's parcels are, in order: finished by this round, packed for the next, and still to pack.
+        # The outbox's items are, in order: finished by this round, packed for the next, and still to pack.
         self._sent_count = self._packed_count = 0
         self._unpacked: deque[Messages] = deque()
         self._first_unpacked = 0  # among the messages of the oldest of those
@@ -83,7 +83,7 @@ class KafkaSink:
         messages = self._encoder.encode(rows)
         if self._unpacked or not self._pack(messages):
             self._unpacked.append(messages.copy())
-        if not self._outbox.parcels:
+        if not self._outbox.pending:
             self._begin_round()
         return self._outbox.put(None, len(rows.header), messages.size_bytes)
 
@@ -122,7 +122,7 @@ class KafkaSink:
             self._outbox.fail(error)
             return
         self._outbox.acknowledge(self._sent_count)
-        if self._outbox.parcels:
+        if self._outbox.pending:
             try:
                 self._begin_round()
             except Exception as unforeseen:  # the event loop would only log it

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from subprocess import DEVNULL, Popen
 
 from warptape.connectors.polygon.decoder import PolygonDecoder
-from warptape.connectors.scanning.polygon_frames import scan_frames
-from warptape.kernels.jit import is_cached
+from warptape.connectors.polygon.scanning.frames import scan_frames
+from warptape.kernels.native.jit import is_cached
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 

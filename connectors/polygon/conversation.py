@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from warptape.connectors.live.conversation import Conversation, Fault
+from warptape.connectors.conversation import Conversation, Fault
 from warptape.kernels.errors import WarptapeError
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,6 @@ _EVENT_TIME_MS = re.compile(rb'"[te]": ?(\d{13})\b')
 
 
 class PolygonConversation(Conversation):
-    vendor = "polygon"
-
     def __init__(self, topics: Iterable[str], api_key: str) -> None:
         self._api_key = api_key
         self._secret = api_key.encode() if len(api_key) >= _REAL_KEY_LENGTH_MIN else None

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import orjson
 
+from warptape.connectors.json_scan.intrinsics import PADDING
+from warptape.connectors.json_scan.names import NAME
+from warptape.connectors.json_scan.syntax import FRAME_BYTES_MAX
 from warptape.connectors.polygon.conditions import CONDITION_EFFECTS
-from warptape.connectors.scanning.machine import PADDING
-from warptape.connectors.scanning.names import NAME
-from warptape.connectors.scanning.polygon_events import REASONS
-from warptape.connectors.scanning.polygon_frames import (
+from warptape.connectors.polygon.scanning.events import REASONS
+from warptape.connectors.polygon.scanning.frames import (
     ASK_ORJSON,
     DONE,
     NO_ROOM,
@@ -19,11 +20,10 @@ from warptape.connectors.scanning.polygon_frames import (
     scan_frames,
     scan_read,
 )
-from warptape.connectors.scanning.polygon_layouts import VENUE_NAMES
-from warptape.connectors.scanning.syntax import FRAME_BYTES_MAX
+from warptape.connectors.polygon.scanning.layouts import VENUE_NAMES
 from warptape.connectors.symbols import canonical_symbol, is_futures_spread, is_option, is_pair
-from warptape.kernels.addresses import Fields, address_of
-from warptape.kernels.jit import entry_of
+from warptape.kernels.native.addresses import Fields, address_of
+from warptape.kernels.native.jit import entry_of
 from warptape.kernels.records import EVENT, NO_TIME, ROUND_THE_CLOCK, Records
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects

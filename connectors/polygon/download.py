@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import orjson
 
-from warptape.connectors.polygon.history import History
-from warptape.connectors.polygon.rest import UNREACHABLE, PolygonRest, RestError
+from warptape.connectors.history import RestError
+from warptape.connectors.polygon.history import PolygonHistory
+from warptape.connectors.polygon.rest import UNREACHABLE, PolygonRest
 from warptape.connectors.polygon.series import Period, Series
 from warptape.connectors.replacing import replacing
 from warptape.kernels.errors import WarptapeError
@@ -117,7 +118,9 @@ class Download:
         if not aged:
             return
         first, last = min(each.scale_day for each in aged), max(each.now.date() for each in aged)
-        latest = {s.symbol: s.day for s in History(self._rest, "stocks").splits(first, last, self._stop)}
+        latest = {
+            s.symbol: s.day for s in PolygonHistory(self._rest, "stocks").splits(first, last, self._stop)
+        }
         for ledger in aged:
             if (day := latest.get(ledger.series.ticker)) and day >= ledger.scale_day:
                 raise WarptapeError(

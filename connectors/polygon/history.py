@@ -4,28 +4,23 @@ import threading
 from collections.abc import Iterator
 from datetime import date, datetime, time
 from typing import Any, NamedTuple
-from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.connectors.history import NEW_YORK, Event, RestError, StockSplit, reach_ns
 from warptape.connectors.polygon.rest import (
     PAGE_ROWS_MAX,
     PolygonRest,
-    RestError,
     bars_target,
     splits_target,
     ticks_target,
 )
-from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.records import SECOND_NS
 
-Event = dict[str, Any]
 PAST_BAR = np.dtype([("start_ms", "i8"), *((name, "f8") for name in "ohlcv")])
 
 _MS_NS = 1_000_000
-_DAY_NS = 86_400 * SECOND_NS
-NEW_YORK = ZoneInfo("America/New_York")
 _NOT_NEW_TRADES = (10, 11, 12)  # records of cancellations, errors and corrections
 _TRADE_KEYS = {"p": "price", "s": "size", "ds": "decimal_size", "c": "conditions", "i": "id", "x": "exchange"}
 _TRADE_KEYS |= {"trfi": "trf_id"}
@@ -49,23 +44,12 @@ _MARKETS = {
 }
 
 
-class StockSplit(NamedTuple):
-    symbol: str
-    day: date
-    ratio: float
-    """New shares for each old one."""
-
-
 def has_history(market: str) -> bool:
     return market in _MARKETS
 
 
-def trading_day(ts: int) -> date:
-    return datetime.fromtimestamp(ts // SECOND_NS, NEW_YORK).date()
-
-
-class History:
-    """Each method blocks, and raises RestError if it fails or `stop` is set."""
+class PolygonHistory:
+    """A `VendorHistory`."""
 
     def __init__(self, rest: PolygonRest, market: str) -> None:
         self._rest, self._market = rest, _MARKETS[market]
@@ -77,7 +61,6 @@ class History:
     def events(
         self, channel: str, symbol: str, start_ns: int, end_ns: int, stop: threading.Event
     ) -> Iterator[list[tuple[int, Event]]]:
-        """Page by page, what the channel sent in this span, each event with its exact time."""
         head = {"ev": channel, self._market.symbol_key: symbol}
         if bar_s := _BAR_SECONDS.get(channel):
             bar_ns = bar_s * SECOND_NS
@@ -134,7 +117,6 @@ class History:
         return head | {"s": start_ms, "e": start_ms + 1000 * bar_s} | dict(zip("ohlcv", values, strict=True))
 
     def splits(self, first: date, last: date, stop: threading.Event) -> list[StockSplit]:
-        """All splits that took effect on these days and those between."""
         found = set()  # the vendor has listed a split twice
         for page in self._rest.pages(splits_target(first.isoformat(), last.isoformat()), stop):
             try:
@@ -148,16 +130,6 @@ class History:
     def _ticker(self, symbol: str) -> str:
         prefix = self._market.prefix
         return prefix + symbol.replace("-", "").replace("/", "") if prefix else symbol
-
-
-def split_topic(topic: str) -> tuple[str, str]:
-    channel, _, symbol = topic.partition(".")
-    return channel, canonical_symbol(symbol)
-
-
-def reach_ns(bar_s: int, count: int) -> int:
-    """How far back so many bars may lie: markets are shut for most of a week, and for long weekends."""
-    return 6 * count * bar_s * SECOND_NS + 5 * _DAY_NS
 
 
 def _tick(row: dict[str, Any], channel: str) -> tuple[int, Event]:

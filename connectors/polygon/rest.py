@@ -14,12 +14,12 @@ from urllib.parse import quote, urlencode, urlsplit
 import orjson
 import urllib3
 
+from warptape.connectors.history import CONNECTIONS, RestError
 from warptape.kernels.errors import WarptapeError
 
 log = logging.getLogger(__name__)
 
 PAGE_ROWS_MAX = 50_000
-CONNECTIONS = 8
 RATE_WAIT_MAX_S = 60.0
 RATE_WAITS_MAX = 20
 FAILURES_MAX = 4
@@ -29,14 +29,6 @@ UNREACHABLE = 0
 _BAR_UNITS = ((86_400, "day"), (3600, "hour"), (60, "minute"), (1, "second"))
 
 Page = dict[str, Any]
-
-
-class RestError(WarptapeError):
-    """A request failed, and trying again did not help."""
-
-    def __init__(self, message: str, status: int | None = None, wait_s: float = 0) -> None:
-        super().__init__(message)
-        self.status, self.wait_s = status, wait_s
 
 
 class PolygonRest:

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from warptape.connectors.polygon.history import NEW_YORK
-from warptape.connectors.polygon.rest import PolygonRest, RestError, bars_target, ticks_target
+from warptape.connectors.history import NEW_YORK, RestError
+from warptape.connectors.polygon.rest import PolygonRest, bars_target, ticks_target
 from warptape.connectors.symbols import canonical_symbol, is_pair
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import SECOND_NS

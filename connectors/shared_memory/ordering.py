@@ -1,9 +1,9 @@
 """Every access to a ring's counters. Python cannot keep a processor such as ARM from reordering them."""
 
-from warptape.kernels.addresses import integers, longs_at, record_of
-from warptape.kernels.jit import brief_kernel, lean_kernel
+from warptape.kernels.native.addresses import integers, longs_at, record_of
+from warptape.kernels.native.jit import brief_kernel, lean_kernel
+from warptape.kernels.native.system import copy, fence
 from warptape.kernels.records import ROW
-from warptape.kernels.system import copy, fence
 
 # The writer's own record. Nothing is read back from the file, so no reader can lead the writer astray.
 WRITER = integers(

@@ -11,8 +11,8 @@ import numpy as np
 from warptape.connectors.shared_memory import files
 from warptape.connectors.shared_memory.layout import HEADER, MAGIC, NAME, VERSION, offset_of
 from warptape.connectors.shared_memory.ordering import load
-from warptape.kernels.addresses import address_of
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.native.addresses import address_of
 from warptape.kernels.records import ROW
 
 

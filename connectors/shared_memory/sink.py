@@ -15,9 +15,9 @@ from warptape.connectors.shared_memory import files
 from warptape.connectors.shared_memory.address import Address
 from warptape.connectors.shared_memory.layout import MAGIC, NAME, describe, offset_of, row_bytes
 from warptape.connectors.shared_memory.ordering import WRITER, append_rows, store
-from warptape.kernels.addresses import Fields, address_of
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.schema import RowSchema
+from warptape.kernels.native.addresses import Fields, address_of
 from warptape.kernels.records import ROW
 from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows

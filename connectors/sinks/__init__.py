@@ -10,7 +10,7 @@ from warptape.connectors.sinks.formats import WRITERS
 from warptape.connectors.sinks.sink import FileSink
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.schema import RowSchema
-from warptape.stream.edges import Sink
+from warptape.stream.protocols import Sink
 from warptape.stream.rows import Rows
 
 

@@ -66,11 +66,11 @@ class FileSink:
     @property
     def is_ready(self) -> bool:
         """A pipe's thread must finish first, or a busy feed would never let it."""
-        return self._outbox.has_room and not (self._lines and self._outbox.parcels)
+        return self._outbox.has_room and not (self._lines and self._outbox.pending)
 
     def send_now(self, rows: Rows) -> Awaitable[None] | None:
         self._was_sent_to = True
-        if self._lines and not self._outbox.parcels and len(rows.header) <= _AT_ONCE_ROWS_MAX:
+        if self._lines and not self._outbox.pending and len(rows.header) <= _AT_ONCE_ROWS_MAX:
             rest = self._destination.write_what_fits(self._lines.encode(rows))
             if not rest:
                 return None

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import Fields, address_of
-from warptape.kernels.backend import Backend, Block, ExchangeStages, RunExchanges, plain_memory
+from warptape.kernels.backend import Backend, Block, HostOpStages, RunHostOps, plain_memory
 from warptape.kernels.cpu.books import BOOKS, run_books
 from warptape.kernels.cpu.interpreter import run_table
 from warptape.kernels.cpu.table import Buffers, Table
 from warptape.kernels.features.program import Program
+from warptape.kernels.native.addresses import Fields, address_of
+from warptape.kernels.native.stages import Stage, stage_of
 from warptape.kernels.primitives.book import QUOTE_BOOK_WORDS
-from warptape.kernels.stages import Stage, stage_of
 
 
 class CpuBackend(Backend):
@@ -52,11 +52,11 @@ class CpuBackend(Backend):
             faults=address_of(self.book_faults),
         )
 
-    def stages(self, exchanges: ExchangeStages) -> list[Stage] | None:
+    def stages(self, host_ops: HostOpStages) -> list[Stage] | None:
         books = stage_of(run_books, self._book_fields.address)  # loads now, and not at the first book
         stages = [books] if self.books or len(self._queries) else []
         for phase, table in self._tables:
-            if (following := exchanges(phase, self._ports)) is None:
+            if (following := host_ops(phase, self._ports)) is None:
                 return None
             stages += [stage_of(run_table, table.fields.address), *following]
         return stages
@@ -72,7 +72,7 @@ class CpuBackend(Backend):
         self,
         count: int,
         results: Sequence[Block],
-        exchange: RunExchanges | None,
+        host_op: RunHostOps | None,
         meanwhile: Callable[[], None] | None = None,
         keeps_steps: bool = False,
     ) -> None:
@@ -82,8 +82,8 @@ class CpuBackend(Backend):
         self.aim_stages(results)
         for phase, table in self._tables:
             run_table(table.fields.address, count)
-            if exchange and phase.exchanges:
-                exchange(phase, count)
+            if host_op and phase.host_ops:
+                host_op(phase, count)
 
     def warm_up(self) -> None:
         self.run(0, [], None)

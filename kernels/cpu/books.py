@@ -1,11 +1,11 @@
 """Applies a batch's levels to their books, and answers what the features ask of each step's book."""
 
-from warptape.kernels.addresses import bytes_at, floats_at, integers, longs_at, record_of, step_at
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.addresses import bytes_at, floats_at, integers, longs_at, record_of, step_at
+from warptape.kernels.native.jit import kernel
+from warptape.kernels.native.stages import FINISHED
 from warptape.kernels.primitives.book import answer_queries, apply_level
 from warptape.kernels.primitives.portable import at
 from warptape.kernels.records import OF_LEVEL
-from warptape.kernels.stages import FINISHED
 
 BOOKS = integers(
     "steps", "book_addresses", "no_book", "queries", "query_count", "ports", "port_count", "faults"

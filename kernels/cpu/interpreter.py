@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from warptape.kernels.addresses import bytes_at, call, integers, prefetch, record_of, step_at
-from warptape.kernels.cpu.machine import INSTRUCTION, domain_at, instruction_at, member_at
+from warptape.kernels.cpu.instructions import INSTRUCTION, domain_at, instruction_at, member_at
 from warptape.kernels.features.program import HISTORY_SLACK
-from warptape.kernels.features.triggers import EVERY_STEP
-from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.native.addresses import bytes_at, call, integers, prefetch, record_of, step_at
+from warptape.kernels.native.jit import kernel, subroutine
+from warptape.kernels.native.stages import FINISHED
 from warptape.kernels.records import STEP
-from warptape.kernels.stages import FINISHED
+from warptape.kernels.triggers import EVERY_STEP
 
 STEP_BYTES, INSTRUCTION_BYTES = STEP.itemsize, INSTRUCTION.itemsize
 TABLE = integers(

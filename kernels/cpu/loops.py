@@ -5,9 +5,9 @@ from functools import cache
 from math import nan
 from typing import Any
 
-from warptape.kernels.addresses import floats_at, ints_at, longs_at, singles_at, step_at
-from warptape.kernels.cpu.machine import LOOP_SIGNATURE, column_at, instruction_at, member_at
-from warptape.kernels.jit import callback, subroutine
+from warptape.kernels.cpu.instructions import LOOP_SIGNATURE, column_at, instruction_at, member_at
+from warptape.kernels.native.addresses import floats_at, ints_at, longs_at, singles_at, step_at
+from warptape.kernels.native.jit import callback, subroutine
 from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, windows  # noqa: F401 (cache key)
 from warptape.kernels.primitives.portable import History, Primitive, at
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import Fields, address_of
 from warptape.kernels.cpu import loops
+from warptape.kernels.cpu.instructions import COLUMN, DOMAIN, INSTRUCTION, MEMBER
 from warptape.kernels.cpu.interpreter import TABLE
-from warptape.kernels.cpu.machine import COLUMN, DOMAIN, INSTRUCTION, MEMBER
 from warptape.kernels.features.program import Node, Op, Phase, Program
+from warptape.kernels.native.addresses import Fields, address_of
 from warptape.kernels.primitives.portable import Primitive
 
 EVERY_CLASS = (1 << 32) - 1

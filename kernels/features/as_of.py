@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from warptape.kernels.features import triggers
+from warptape.kernels import triggers
 from warptape.kernels.features.expression import Expr, Form, ambient, constant, derive, rebuilt
 from warptape.kernels.primitives import arithmetic, readings
 
@@ -35,8 +35,8 @@ class AsOf:
         return derive(arithmetic.where, ambient(readings.fires, detail=self._closes), at_close, x)
 
     def _in_tick_rows(self, x: Expr) -> Expr:
-        """Only a sample or an exchange can read ticks and yet step on bars alone."""
-        is_at_close = x.op in (Form.SAMPLE, Form.EXCHANGE) and x.moves == self._closes
+        """Only a sample or a host operation can read ticks and yet step on bars alone."""
+        is_at_close = x.op in (Form.SAMPLE, Form.HOST_OP) and x.moves == self._closes
         inputs = tuple(map(self.in_bar_rows if is_at_close else self.in_tick_rows, x.inputs))
         return x if inputs == x.inputs else rebuilt(x, inputs)
 

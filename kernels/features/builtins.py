@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from warptape.kernels.features import calendar, triggers
-from warptape.kernels.features.exchanges import BookQuery, CrossSection, OtherSymbol
+from warptape.kernels import triggers
+from warptape.kernels.features import calendar
 from warptape.kernels.features.expression import (
     ArgumentError,
     Expr,
@@ -27,6 +27,7 @@ from warptape.kernels.features.expression import (
     source,
     stateful,
 )
+from warptape.kernels.features.ports import BookQuery, CrossSection, OtherSymbol
 from warptape.kernels.primitives import arithmetic, book, queues, readings, recurrences, timed, windows
 from warptape.kernels.primitives.portable import Primitive
 from warptape.kernels.records import SECOND_NS, SIDE
@@ -291,14 +292,14 @@ def ask_book(question: int, check: Callable[[Expr], Expr], side: Expr, parameter
     if side.value is None or side.axes or side.is_duration or abs(side.value) != 1:
         raise ArgumentError("the side of a book is BID or ASK")
     query = BookQuery(question, int(side.value))
-    return source(Form.EXCHANGE, triggers.TOP_OF_BOOK, check(parameter), detail=query)
+    return source(Form.HOST_OP, triggers.TOP_OF_BOOK, check(parameter), detail=query)
 
 
 def across_symbols(setting: Setting, operation: CrossSection | OtherSymbol, x: Expr) -> Expr:
     if x.moves != setting.bar_triggers:
         raise ArgumentError("features across symbols work on bars; read anything else with sample(x, close)")
     timelike = x.timelike if isinstance(operation, OtherSymbol) else Timelike.NO
-    return source(Form.EXCHANGE, setting.bar_triggers, x, detail=operation, timelike=timelike)
+    return source(Form.HOST_OP, setting.bar_triggers, x, detail=operation, timelike=timelike)
 
 
 def look_up(table: calendar.DayTable, day: Expr) -> Expr:

@@ -10,15 +10,15 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels import triggers
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features import triggers
 from warptape.kernels.features.as_of import AsOf
 from warptape.kernels.features.builtins import Setting
-from warptape.kernels.features.exchanges import ModelScores
 from warptape.kernels.features.expression import Expr, Form, lane_labels, pick, source, walk
 from warptape.kernels.features.intervals import BarLength, counting_of, open_bars_max
 from warptape.kernels.features.lowering import Lowering
 from warptape.kernels.features.parser import Value
+from warptape.kernels.features.ports import ModelScores
 from warptape.kernels.features.program import Node, Op, Output, Phase, Program, nodes_of
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.features.scope import FeatureScope, LibraryScope
@@ -130,8 +130,8 @@ def _row_triggers(features: FeatureSet, spec: OutputSpec) -> int:
 
 def _bar_lengths(features: FeatureSet, phases: Sequence[Phase]) -> tuple[BarLength, ...]:
     nodes = nodes_of(phases)
-    exchanges = [exchange for phase in phases for exchange in phase.exchanges]
-    shared = [each.triggers for each in exchanges if not isinstance(each.operation, ModelScores)]
+    host_ops = [host_op for phase in phases for host_op in phase.host_ops]
+    shared = [each.triggers for each in host_ops if not isinstance(each.operation, ModelScores)]
     return tuple(
         BarLength(
             length_ns,
@@ -206,7 +206,7 @@ def _model_result(
                 else "it must be a series that reads no score"
             )
             raise WarptapeError(f"input {formula} of model {model.name}: {reason}")
-    results = source(Form.EXCHANGE, mask, *inputs, detail=scores)
+    results = source(Form.HOST_OP, mask, *inputs, detail=scores)
     picks = {str(index): pick(results, index) for index in wanted}
     return picks if len(picks) > 1 else picks.popitem()[1]
 

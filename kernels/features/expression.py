@@ -18,9 +18,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from warptape.kernels.features.triggers import ANY_TRADE, EVERY_STEP
 from warptape.kernels.primitives import arithmetic, recurrences, timed, windows
 from warptape.kernels.primitives.portable import Primitive, interpreted
+from warptape.kernels.triggers import ANY_TRADE, EVERY_STEP
 
 LANES_MAX = 4096
 lanes_allowed = ContextVar("lanes_allowed", default=LANES_MAX)
@@ -42,7 +42,7 @@ class Form(Enum):
     HISTORY = auto()  # the latest values of a series, shared by its windows
     SAMPLE = auto()  # the input, as it stands when something else moves
     PULSE = auto()  # the input on some steps, and null on all others
-    EXCHANGE = auto()  # computed outside the feature kernels: by a book, a model, or across symbols
+    HOST_OP = auto()  # computed outside the feature kernels: by a book, a model, or across symbols
 
 
 class Timelike(IntEnum):
@@ -58,7 +58,7 @@ class Expr:
     op: Primitive | Form
     inputs: tuple["Expr", ...]
     detail: Any
-    """A primitive's `size` or table, the index of a pick, what an exchange does, or a duration's step."""
+    """A primitive's `size` or table, the index of a pick, a host operation, or a duration's step."""
     axes: tuple[Axis, ...]
     moves: int
     """The triggers on which operators that read this will step."""

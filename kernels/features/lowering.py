@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.features.exchanges import BookQuery, ModelScores
 from warptape.kernels.features.expression import Axis, Expr, Form, evaluate, lane_count, lane_values
-from warptape.kernels.features.program import HISTORY_SLACK, Exchange, Node, Op, Phase, Task
-from warptape.kernels.features.triggers import EVERY_STEP
+from warptape.kernels.features.ports import BookQuery, ModelScores
+from warptape.kernels.features.program import HISTORY_SLACK, HostOp, Node, Op, Phase, Task
 from warptape.kernels.primitives.portable import Primitive
+from warptape.kernels.triggers import EVERY_STEP
 
 TASK_STATE_WORDS_MAX = 48
 """Later columns stop sharing a task's nodes past this, so that its state fits a GPU thread's registers."""
@@ -26,7 +26,7 @@ class Lowering:
         self.port_count = 0
         self.book_queries: list[tuple[float, float, float, float]] = []
         self._sinks: list[Node] = []
-        self._exchanges: defaultdict[int, list[Exchange]] = defaultdict(list)
+        self._host_ops: defaultdict[int, list[HostOp]] = defaultdict(list)
         self._placed: dict[Hashable, Node] = {}
         self._ports: dict[Hashable, tuple[int, int]] = {}
 
@@ -39,7 +39,7 @@ class Lowering:
             groups[sink.task or sink].append(sink)
         tasks = [Task(_in_order(sinks)) for sinks in groups.values()]
         return tuple(
-            Phase([task for task in tasks if task.nodes[-1].phase == phase], self._exchanges[phase])
+            Phase([task for task in tasks if task.nodes[-1].phase == phase], self._host_ops[phase])
             for phase in range(max(sink.phase for sink in self._sinks) + 1)
         )
 
@@ -69,10 +69,10 @@ class Lowering:
                 return self._resample(Op.SELECT, x.inputs[0], x.detail, domain, axes)
             case Form.PULSE:
                 return self.place(x.inputs[0], domain, axes)
-            case Form.EXCHANGE:
-                return self._import(*self._exchange(x, axes), domain, lanes)
-            case Form.PICK if x.inputs[0].op is Form.EXCHANGE:
-                port, phase = self._exchange(x.inputs[0], axes)
+            case Form.HOST_OP:
+                return self._import(*self._host_op(x, axes), domain, lanes)
+            case Form.PICK if x.inputs[0].op is Form.HOST_OP:
+                port, phase = self._host_op(x.inputs[0], axes)
                 return self._import(port + x.detail, phase, domain, lanes)
             case Form.PICK:
                 return self._node(Op.PICK, [self.place(x.inputs[0], domain, axes)], domain, lanes, x.detail)
@@ -103,8 +103,8 @@ class Lowering:
         node.detail = max(node.detail, 1 << (int(window.max()) + HISTORY_SLACK).bit_length())
         return node
 
-    def _exchange(self, x: Expr, axes: Axes) -> tuple[int, int]:
-        """The first port of an exchange's results, and the first phase that can read them."""
+    def _host_op(self, x: Expr, axes: Axes) -> tuple[int, int]:
+        """The first port of a host operation's results, and the first phase that can read them."""
         if (x, axes) in self._ports:
             return self._ports[x, axes]
         results = self._new_ports(x.detail.results if isinstance(x.detail, ModelScores) else lane_count(axes))
@@ -118,7 +118,7 @@ class Lowering:
             exports = [self._export(self.place(operand, x.moves, axes), x.moves) for operand in x.inputs]
             ports = tuple(export.detail + lane for export in exports for lane in range(export.lanes))
             phase = max(export.phase for export in exports) + 1
-            self._exchanges[phase - 1].append(Exchange(x.detail, x.moves, ports, tuple(results), (x, axes)))
+            self._host_ops[phase - 1].append(HostOp(x.detail, x.moves, ports, tuple(results), (x, axes)))
         self._ports[x, axes] = results[0], phase
         return results[0], phase
 

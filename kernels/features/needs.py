@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from functools import cache
 
 from warptape.kernels.features.expression import Expr, walk
-from warptape.kernels.features.triggers import ANY_TRADE, BAR_END, EVERY_STEP, TOP_OF_BOOK
 from warptape.kernels.primitives import arithmetic, readings, recurrences
+from warptape.kernels.triggers import ANY_TRADE, BAR_END, EVERY_STEP, TOP_OF_BOOK
 
 log = logging.getLogger(__name__)
 

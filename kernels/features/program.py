@@ -2,7 +2,7 @@
 
 Each node is evaluated on the steps of its domain. Nodes that share state form a task, and tasks
 are independent, so the GPU runs them side by side. Tasks run in phases, and pass values to later
-ones through ports. Between phases come the exchanges: models, and operations across symbols.
+ones through ports. Between phases come the host operations: models, and operations across symbols.
 """
 
 from collections.abc import Iterable, Mapping
@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.features.exchanges import CrossSection, ModelScores, OtherSymbol
 from warptape.kernels.features.expression import Axis, Expr
 from warptape.kernels.features.intervals import BarLength
+from warptape.kernels.features.ports import CrossSection, ModelScores, OtherSymbol
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.primitives.portable import Primitive
 from warptape.kernels.primitives.timed import ITEM_WORDS
@@ -94,7 +94,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class HostOp:
     operation: OtherSymbol | CrossSection | ModelScores
     triggers: int
     input_ports: tuple[int, ...]
@@ -105,7 +105,7 @@ class Exchange:
 @dataclass(frozen=True)
 class Phase:
     tasks: list[Task]
-    exchanges: list[Exchange]
+    host_ops: list[HostOp]
     """Run after the tasks."""
 
 

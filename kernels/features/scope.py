@@ -17,9 +17,9 @@ from warptape.kernels.features.builtins import (
     with_step,
 )
 from warptape.kernels.features.catalogue import Entry, catalogue
-from warptape.kernels.features.exchanges import OtherSymbol
 from warptape.kernels.features.expression import ArgumentError, Expr, lane_labels, one_lane
 from warptape.kernels.features.parser import Formula, FormulaError, Value, parse, suggestion
+from warptape.kernels.features.ports import OtherSymbol
 
 CALLS_MAX = 10_000
 """Functions that call functions can multiply without end."""

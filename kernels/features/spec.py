@@ -7,8 +7,7 @@ from typing import Literal
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import SECOND_NS
-
-Trigger = Literal["event", "trade", "quote", "book", "bar"]
+from warptape.kernels.triggers import Trigger
 
 HOUR_NS = 3600 * SECOND_NS
 DAY_NS = 24 * HOUR_NS

@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import Fields, address_of
-from warptape.kernels.backend import SMALLER_BATCH, Backend, Block, ExchangeStages, RunExchanges, plain_memory
+from warptape.kernels.backend import SMALLER_BATCH, Backend, Block, HostOpStages, RunHostOps, plain_memory
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.program import Op, Program, nodes_of
-from warptape.kernels.features.triggers import ANY_TICK
 from warptape.kernels.gpu.launching import (
     BATCH,
     BOOKS,
@@ -28,7 +26,9 @@ from warptape.kernels.gpu.launching import (
     wait,
 )
 from warptape.kernels.gpu.source import BLOCK_THREADS, WARP_THREADS, ProgramSource, blocks_across
-from warptape.kernels.stages import Stage, stage_of
+from warptape.kernels.native.addresses import Fields, address_of
+from warptape.kernels.native.stages import Stage, stage_of
+from warptape.kernels.triggers import ANY_TICK
 
 if TYPE_CHECKING:
     from warptape.kernels.gpu.cuda import Cuda
@@ -125,7 +125,7 @@ class GpuBackend(Backend):
         self,
         count: int,
         results: Sequence[Block],
-        exchange: RunExchanges | None,
+        host_op: RunHostOps | None,
         meanwhile: Callable[[], None] | None = None,
         keeps_steps: bool = False,
     ) -> None:
@@ -138,7 +138,7 @@ class GpuBackend(Backend):
         held = self._aim(results)
         if meanwhile and not keeps_steps:
             self._check(wait(launcher))
-        first = self._run_to_last_exchange(count, part_steps, exchange) if exchange else BOOKS
+        first = self._run_to_last_host_op(count, part_steps, host_op) if host_op else BOOKS
         if part_steps < count:
             self._finish_in_parts(count, part_steps, first, held)
         else:
@@ -149,8 +149,8 @@ class GpuBackend(Backend):
             meanwhile()
         self._check(wait(launcher))
 
-    def stages(self, exchanges: ExchangeStages) -> list[Stage] | None:
-        if any(exchange.triggers & ANY_TICK for phase in self.program.phases for exchange in phase.exchanges):
+    def stages(self, host_ops: HostOpStages) -> list[Stage] | None:
+        if any(host_op.triggers & ANY_TICK for phase in self.program.phases for host_op in phase.host_ops):
             return None
         return [stage_of(run_promptly, self._prompt.address, self._finish_stage)]
 
@@ -187,14 +187,14 @@ class GpuBackend(Backend):
             self._result_addresses[output] = address
         return held
 
-    def _run_to_last_exchange(self, count: int, part_steps: int, exchange: RunExchanges) -> int:
+    def _run_to_last_host_op(self, count: int, part_steps: int, host_op: RunHostOps) -> int:
         """Returns the first launch that is left to make."""
         first = BOOKS
         for stop, phase in enumerate(self.program.phases, FIRST_PHASE + 1):
-            if phase.exchanges:
+            if phase.host_ops:
                 for part in range(-(-count // part_steps)):
                     self._check(launch(self._launcher_address, part, first, stop))
-                exchange(phase, count)
+                host_op(phase, count)
                 first = stop
         return first
 
@@ -227,8 +227,8 @@ class GpuBackend(Backend):
     def _plan_launches(self) -> NDArray[Any]:
         launches = [("gather", 1, 4, 0), ("run_books", 1, 0, WARP_THREADS)]
         for number, phase in enumerate(self.program.phases):
-            team_threads = BLOCK_THREADS if any(task.lanes > 1 for task in phase.tasks) else WARP_THREADS
-            launches.append((f"run_phase_{number}", max(blocks_across(phase), 1), 0, team_threads))
+            group_threads = BLOCK_THREADS if any(task.lanes > 1 for task in phase.tasks) else WARP_THREADS
+            launches.append((f"run_phase_{number}", max(blocks_across(phase), 1), 0, group_threads))
         return np.array(
             [(self._cuda.handle(self._find_kernel(name)), *rest) for name, *rest in launches], LAUNCH
         )

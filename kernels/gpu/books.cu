@@ -1,6 +1,6 @@
 // One thread keeps each instrument's book: changes to one book are serial, so the gain is across books.
 extern "C" __global__ void run_books(const __grid_constant__ Batch batch) {
-  using Warp = Team<WARP_THREADS>;
+  using Warp = ThreadGroup<WARP_THREADS>;
   double no_book[QUOTE_BOOK_WORDS] = {};
   for (int group = Warp::number(); group < batch.group_count; group += Warp::count()) {
     const int first = batch.starts[group], stop = batch.starts[group + 1];

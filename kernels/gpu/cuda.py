@@ -8,10 +8,10 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import address_of
 from warptape.kernels.errors import NoRoom, WarptapeError
 from warptape.kernels.gpu.launching import DRIVER_FUNCTIONS
 from warptape.kernels.gpu.source import COMPILER_OPTIONS
+from warptape.kernels.native.addresses import address_of
 
 _PORTABLE_AND_MAPPED = 3
 _runtime = cupy.cuda.runtime

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from warptape.kernels.addresses import call, integers, ints_at, longs_at, record_of
 from warptape.kernels.features.compiler import OUTPUTS_MAX
 from warptape.kernels.gpu.source import BLOCK_THREADS
-from warptape.kernels.jit import brief_kernel, kernel, lean_kernel, subroutine
-from warptape.kernels.stages import FINISHED, UNFINISHED
-from warptape.kernels.system import clock_ns
+from warptape.kernels.native.addresses import call, integers, ints_at, longs_at, record_of
+from warptape.kernels.native.jit import brief_kernel, kernel, lean_kernel, subroutine
+from warptape.kernels.native.stages import FINISHED, UNFINISHED
+from warptape.kernels.native.system import clock_ns
 
 BLOCKS_MAX = 65_535
 PARTS_MAX = 16
@@ -69,7 +69,7 @@ prompt_at, route_at = record_of(PROMPT), record_of(ROUTE)
 
 @lean_kernel
 def run_promptly(prompt_address: int, step_count: int) -> int:
-    """A whole batch with no exchange. It is left unfinished if the GPU fails, or is slow."""
+    """A whole batch with no host operation. It is left unfinished if the GPU fails, or is slow."""
     prompt = prompt_at(prompt_address, 0)
     launcher, row_counts = launcher_at(prompt.launcher, 0), longs_at(prompt.row_counts)
     batch = batch_at(launcher.batch, 0)

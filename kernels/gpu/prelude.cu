@@ -100,7 +100,7 @@ __device__ void move(double* target, const double* source, long long count) {
 
 // The threads that take one instrument together: a warp, or a whole block.
 template <int THREADS>
-struct Team {
+struct ThreadGroup {
   __device__ static int member() { return threadIdx.x % THREADS; }
   __device__ static int number() { return (blockIdx.y * BLOCK_THREADS + threadIdx.x) / THREADS; }
   __device__ static int count() { return gridDim.y * BLOCK_THREADS / THREADS; }

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.features import triggers
+from warptape.kernels import triggers
 from warptape.kernels.features.compiler import OUTPUTS_MAX
 from warptape.kernels.features.program import HISTORY_SLACK, LANES_PER_HISTORY, Phase, Program, nodes_of
 from warptape.kernels.gpu.tasks import Shape, TaskSource
@@ -42,7 +42,7 @@ _DEFINITIONS = {
 _TASK = """
 __device__ __noinline__ void {name}(const Batch& given, int block) {{
   constexpr int lanes = {lanes}, lane_blocks = (lanes + BLOCK_THREADS - 1) / BLOCK_THREADS;
-  using Own = Team<lanes == 1 ? WARP_THREADS : BLOCK_THREADS>;
+  using Own = ThreadGroup<lanes == 1 ? WARP_THREADS : BLOCK_THREADS>;
   const Batch batch = given;  // a copy, so that stores do not make its fields be read again
   const int variant = block / lane_blocks, wanted = block % lane_blocks * BLOCK_THREADS + Own::member();
   const bool has_lane = wanted < lanes;  // the others only help to stage steps

@@ -16,7 +16,7 @@ import numba
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from warptape.kernels.jit import subroutine
+from warptape.kernels.native.jit import subroutine
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Step = Any

@@ -2,9 +2,9 @@
 
 from math import nan
 
-from warptape.kernels.features.triggers import BAR_END
 from warptape.kernels.primitives.portable import Pointer, Step, instant_of, primitive, time_of
 from warptape.kernels.records import LATENESS_NS, NO_PLACE, OF_BAR, OVERTAKEN
+from warptape.kernels.triggers import BAR_END
 
 
 @primitive()

@@ -11,8 +11,8 @@ import pyarrow as pa
 from warptape.research.annualising import bars_per_year
 from warptape.research.backtest.trader import FIELDS, Fill, Trader
 from warptape.research.grid import Value
-from warptape.research.history import History
 from warptape.research.markets import read_markets
+from warptape.research.recorded_data import RecordedData
 from warptape.research.signals import live_formulas, position_and_its_features
 from warptape.research.strategy import POSITION, Strategy
 from warptape.research.sweep.account import sharpe
@@ -33,7 +33,7 @@ class Backtest:
     """`ts`, `equity`, `drawdown` and gross `exposure`, at each close."""
 
 
-def run_backtest(history: History, strategy: Strategy, chosen: Mapping[str, Value]) -> Backtest:
+def run_backtest(history: RecordedData, strategy: Strategy, chosen: Mapping[str, Value]) -> Backtest:
     features, functions = live_formulas(history, strategy, chosen)
     history = replace(history, features=replace(history.features, functions=functions))
     named = position_and_its_features(history.scope(features))

@@ -14,8 +14,8 @@ from warptape.kernels.features.parser import FormulaError, parse
 from warptape.kernels.features.scope import FeatureScope
 from warptape.kernels.features.spec import DAY_NS, duration_ns
 from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE
-from warptape.research.history import read_formula
 from warptape.research.markets import Floats
+from warptape.research.recorded_data import read_formula
 
 _USAGE = "write forward_return or forward_direction, as in forward_return(mid, '5m', delay='1s')"
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from warptape.connectors.files.zones import Zones
 from warptape.kernels.features.expression import ambient
-from warptape.kernels.features.spec import FeatureSet, Trigger
-from warptape.kernels.features.triggers import UTC_SESSION
+from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.primitives import readings
 from warptape.kernels.records import NO_TIME, Records
+from warptape.kernels.triggers import UTC_SESSION, Trigger
 from warptape.research.labels.formulas import Label
 from warptape.research.labels.horizons import STAND, Horizon
 from warptape.research.labels.hours import CRYPTO, EXCHANGE, FOREX, Hours

@@ -9,8 +9,8 @@ from warptape.kernels.features.builtins import counted
 from warptape.kernels.features.expression import Expr, ambient, apply, gated, pulse
 from warptape.kernels.primitives import arithmetic, readings
 from warptape.kernels.records import NO_TIME, Records
-from warptape.research.history import BAR_CLOSE
 from warptape.research.markets import Floats
+from warptape.research.recorded_data import BAR_CLOSE
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]

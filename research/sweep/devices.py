@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import address_of
+from warptape.kernels.native.addresses import address_of
 from warptape.research.sweep.source import cpu_kernels, cuda_source
 from warptape.research.sweep.stages import Program
 

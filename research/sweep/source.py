@@ -15,10 +15,10 @@ import numpy as np
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from warptape.kernels.addresses import floats_at, longs_at, record_of, singles_at
 from warptape.kernels.gpu.source import fixed_source
 from warptape.kernels.gpu.translate import translate
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.addresses import floats_at, longs_at, record_of, singles_at
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, windows  # noqa: F401 (cache key)
 from warptape.kernels.primitives.portable import History, at, callees
 from warptape.research.sweep.account import account

@@ -23,7 +23,7 @@ from warptape.kernels.gpu.translate import literal
 from warptape.kernels.primitives import arithmetic
 from warptape.kernels.primitives.portable import Primitive
 from warptape.kernels.primitives.timed import ITEM_WORDS
-from warptape.research.history import BAR_CLOSE
+from warptape.research.recorded_data import BAR_CLOSE
 from warptape.research.sweep.account import account
 
 SHARERS_MIN = 4
@@ -201,7 +201,7 @@ def _is_given(x: Expr) -> bool:
     if x.op is Form.PICK:
         return _is_given(x.inputs[0])
     has_own_pace = x.op in (Form.SAMPLE, Form.PULSE) or x.remembers
-    return not x.axes or x.op is Form.EXCHANGE or (has_own_pace and x.moves != BAR_CLOSE)
+    return not x.axes or x.op is Form.HOST_OP or (has_own_pace and x.moves != BAR_CLOSE)
 
 
 def _line(stage: Stage, value: str) -> str:

@@ -16,8 +16,8 @@ from warptape.kernels.features.as_of import AsOf
 from warptape.research.annualising import bars_per_year
 from warptape.research.cluster import Cluster
 from warptape.research.grid import METRICS, SETS_MAX, Grid
-from warptape.research.history import History
 from warptape.research.markets import Market, read_markets, unit_cost
+from warptape.research.recorded_data import RecordedData
 from warptape.research.signals import swept_position
 from warptape.research.strategy import POSITION, Strategy, WalkForward
 from warptape.research.sweep.account import Floats
@@ -38,7 +38,7 @@ _FLOAT32_COUNT_MAX = 1 << 24
 class Sweep:
     """Making it reads the history, and computes all that the sets have in common."""
 
-    def __init__(self, history: History, strategy: Strategy, device: Device) -> None:
+    def __init__(self, history: RecordedData, strategy: Strategy, device: Device) -> None:
         self.grid, self.device, self._folds = Grid(strategy.grid), device, strategy.walk_forward.folds
         if not self.grid.values:
             raise WarptapeError("the grid is empty: list some parameters under [strategy.grid]")

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import NO_TIME, Records
 from warptape.stream.encoding.texts import InstrumentTexts, Texts
 from warptape.stream.instruments import Instruments

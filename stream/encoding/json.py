@@ -10,9 +10,9 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import Fields, address_of, array_of, integers, longs_at, record_of
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.jit import lean_kernel, subroutine
+from warptape.kernels.native.addresses import Fields, address_of, array_of, integers, longs_at, record_of
+from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.records import NO_TIME, Records
 from warptape.stream.encoding.memory import BLOCK_BYTES, copy_bytes, find_either
 from warptape.stream.encoding.texts import InstrumentTexts, Texts
@@ -26,10 +26,10 @@ _PADDING = " " * BLOCK_BYTES  # so that whole blocks may be read at the last val
 _RECEIVED_TS, _SEQ, _FLAGS, _BAR_START, _NULL, _ENDING, _FIRST_COLUMN = range(7)
 
 # Numba takes longer to accept an array than to write a row, so those that seldom change go by address.
-_DESK = integers(
+_WORK = integers(
     "on_bars", "pieces", "piece_starts", "piece_count", "openings", "opening_starts", "data", "starts"
 )
-_desk_at, _bytes_from = record_of(_DESK), array_of(np.dtype(np.uint8))
+_work_at, _bytes_from = record_of(_WORK), array_of(np.dtype(np.uint8))
 
 
 class JsonEncoder:
@@ -48,8 +48,8 @@ class JsonEncoder:
         self._instrument_count = self._rows_max = -1
         self.memory = Texts.of([])
         """It begins with the latest rows' texts."""
-        self._desk = Fields(_DESK)
-        self._desk.update(
+        self._work = Fields(_WORK)
+        self._work.update(
             on_bars=schema.on_bars,
             pieces=address_of(self._pieces.data),
             piece_starts=address_of(self._pieces.starts),
@@ -67,7 +67,7 @@ class JsonEncoder:
         if len(header) > self._rows_max or len(rows.instruments.names) != self._instrument_count:
             self._prepare(rows)
         numbers = orjson.dumps((rows.values.ravel(), _PADDING), option=orjson.OPT_SERIALIZE_NUMPY)
-        return self._text[: _write_rows(self._desk.address, header, numbers)]
+        return self._text[: _write_rows(self._work.address, header, numbers)]
 
     def _prepare(self, rows: Rows) -> None:
         """Take up new instruments, and make room."""
@@ -81,7 +81,7 @@ class JsonEncoder:
         if size_max > len(data):
             data = np.empty(size_max, np.uint8)
         self.memory, self._text = Texts(data, starts), data.data
-        self._desk.update(
+        self._work.update(
             openings=address_of(openings.data),
             opening_starts=address_of(openings.starts),
             data=address_of(data),
@@ -98,13 +98,13 @@ def _opening(symbol: str, venue: str | None) -> bytes:
 
 
 @lean_kernel
-def _write_rows(desk_address: int, header: Records, numbers: bytes) -> int:
-    desk = _desk_at(desk_address, 0)
+def _write_rows(work_address: int, header: Records, numbers: bytes) -> int:
+    work = _work_at(work_address, 0)
     # Nothing reads the lengths of these three.
-    openings, pieces = _bytes_from(desk.openings, 0), _bytes_from(desk.pieces, 0)
-    data = _bytes_from(desk.data, 0)
-    opening_starts, piece_starts = longs_at(desk.opening_starts), longs_at(desk.piece_starts)
-    starts, on_bars, piece_count = longs_at(desk.starts), desk.on_bars, desk.piece_count
+    openings, pieces = _bytes_from(work.openings, 0), _bytes_from(work.pieces, 0)
+    data = _bytes_from(work.data, 0)
+    opening_starts, piece_starts = longs_at(work.opening_starts), longs_at(work.piece_starts)
+    starts, on_bars, piece_count = longs_at(work.starts), work.on_bars, work.piece_count
     at = starts[0] = 0
     number_at = 2  # past "[["
     for row in range(len(header)):

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.features.compiler import ScoreCounts
-from warptape.kernels.features.exchanges import ModelScores, OtherSymbol
 from warptape.kernels.features.intervals import FROM_1970
-from warptape.kernels.features.program import Exchange, Phase, Program
+from warptape.kernels.features.ports import ModelScores, OtherSymbol
+from warptape.kernels.features.program import HostOp, Phase, Program
 from warptape.kernels.features.spec import WEEK_NS, FeatureSet
-from warptape.kernels.features.triggers import EVERY_STEP, bar_close
 from warptape.kernels.records import AFTER_GAP, ROUND_THE_CLOCK, ROW
+from warptape.kernels.triggers import EVERY_STEP, bar_close
 from warptape.stream.migration.carrying import Carrying, longest_of
 from warptape.stream.migration.layout import layout_of
 from warptape.stream.sequencer import layout
@@ -76,7 +76,7 @@ class Migration:
             if filling := carrying.filling():
                 fillings.append(filling)
                 new["sequencer/instruments"]["is_unfilled"][is_utc == group] = True
-        self._carry_exchanges(old, new, carryings)
+        self._carry_host_ops(old, new, carryings)
         self._carry_conflated_rows(old, new, AFTER_GAP if fillings else 0)
         _start_filling(new, longest_of(fillings))
         return new
@@ -85,13 +85,13 @@ class Migration:
         return Carrying(self._old, self._program, self._features, self._recut_lengths[is_utc])
 
     def _carry_sequencer(self, old: Mapping[str, NDArray[Any]], new: Arrays) -> None:
-        desk = _desk(new)
-        for name, value in zip(_OLD_DESK, old["sequencer/desk"], strict=True):
-            desk[name] = value
-        desk["triggers_seen"] = EVERY_STEP
+        lasting = _lasting(new)
+        for name, value in zip(_OLD_LASTING, old["sequencer/desk"], strict=True):
+            lasting[name] = value
+        lasting["triggers_seen"] = EVERY_STEP
         for name in ("sequencer/instruments", "sequencer/series"):
             _copy_fields(old[name], new[name])
-        new["sequencer/instruments"]["reached_ts"] = desk["greatest_ts"]
+        new["sequencer/instruments"]["reached_ts"] = lasting["greatest_ts"]
 
     def _carry_bars(
         self, old: Mapping[str, NDArray[Any]], new: Arrays, slots: NDArray[Any], recut: list[int]
@@ -113,23 +113,23 @@ class Migration:
                     bars["next"][slot, place] = layout.NOBODY
                     _append(dues[place], bars[:, place], slot, due_ts)
                 slot = int(old_bars["next"][slot, old_place])
-        _desk(new)["next_due_ts"] = dues["due_ts"].min()
+        _lasting(new)["next_due_ts"] = dues["due_ts"].min()
 
-    def _carry_exchanges(
+    def _carry_host_ops(
         self, old: Mapping[str, NDArray[Any]], new: Arrays, carryings: list[Carrying]
     ) -> None:
-        def origin_of(exchange: Exchange) -> Exchange | None:
-            origins = [carrying.origin_of(exchange) for carrying in carryings]
+        def origin_of(host_op: HostOp) -> HostOp | None:
+            origins = [carrying.origin_of(host_op) for carrying in carryings]
             return origins[0] if origins and all(origins) else None
 
-        old_others = _exchanges(self._old.phases, OtherSymbol)
-        for index, exchange in enumerate(_exchanges(self._program.phases, OtherSymbol)):
-            nulls, origin = np.full(len(exchange.input_ports), np.nan), origin_of(exchange)
+        old_others = _host_ops(self._old.phases, OtherSymbol)
+        for index, host_op in enumerate(_host_ops(self._program.phases, OtherSymbol)):
+            nulls, origin = np.full(len(host_op.input_ports), np.nan), origin_of(host_op)
             new[f"exchanges/{index}"] = old[f"exchanges/{old_others.index(origin)}"] if origin else nulls
-        for exchange in _exchanges(self._program.phases, ModelScores):
-            assert isinstance(exchange.operation, ModelScores)
-            prefix = f"model{self._models.index((exchange.operation.output, exchange.operation.model))}"
-            for name in () if origin_of(exchange) else _MODEL_MEMORY:
+        for host_op in _host_ops(self._program.phases, ModelScores):
+            assert isinstance(host_op.operation, ModelScores)
+            prefix = f"model{self._models.index((host_op.operation.output, host_op.operation.model))}"
+            for name in () if origin_of(host_op) else _MODEL_MEMORY:
                 new[f"{prefix}/{name}"] = old[f"{prefix}/{name}"][:0]
 
     def _carry_conflated_rows(self, old: Mapping[str, NDArray[Any]], new: Arrays, flags: int) -> None:
@@ -139,19 +139,19 @@ class Migration:
             header["seen_ts"], header["flags"] = header["ts"], header["flags"] | flags
 
 
-_OLD_DESK = ("greatest_ts", "clock_ts", "next_due_ts", "gap_until_ts", "book_count")
+_OLD_LASTING = ("greatest_ts", "clock_ts", "next_due_ts", "gap_until_ts", "book_count")
 
 
-def _desk(arrays: Arrays) -> NDArray[Any]:
+def _lasting(arrays: Arrays) -> NDArray[Any]:
     return arrays["sequencer/desk"].view(layout.LASTING)
 
 
 def _start_filling(new: Arrays, filling: Filling) -> None:
-    desk, clocks = _desk(new), sorted(filling.steps, key=int.bit_count)[: layout.CLOCKS_MAX]
-    desk["unfilled_count"] = np.count_nonzero(new["sequencer/instruments"]["is_unfilled"])
-    desk["unfilled_until_ts"] = desk["greatest_ts"] + filling.duration_ns
-    desk["filling_triggers"][0, : len(clocks)] = clocks
-    desk["filling_steps"][0, : len(clocks)] = [filling.steps[clock] for clock in clocks]
+    lasting, clocks = _lasting(new), sorted(filling.steps, key=int.bit_count)[: layout.CLOCKS_MAX]
+    lasting["unfilled_count"] = np.count_nonzero(new["sequencer/instruments"]["is_unfilled"])
+    lasting["unfilled_until_ts"] = lasting["greatest_ts"] + filling.duration_ns
+    lasting["filling_triggers"][0, : len(clocks)] = clocks
+    lasting["filling_steps"][0, : len(clocks)] = [filling.steps[clock] for clock in clocks]
 
 
 def _append(due: Any, bars: NDArray[Any], slot: int, due_ts: int) -> None:
@@ -167,7 +167,5 @@ def _copy_fields(old: NDArray[Any], new: NDArray[Any]) -> None:
         new[name] = old[name]
 
 
-def _exchanges(phases: tuple[Phase, ...], kind: type) -> list[Exchange]:
-    return [
-        exchange for phase in phases for exchange in phase.exchanges if isinstance(exchange.operation, kind)
-    ]
+def _host_ops(phases: tuple[Phase, ...], kind: type) -> list[HostOp]:
+    return [host_op for phase in phases for host_op in phase.host_ops if isinstance(host_op.operation, kind)]

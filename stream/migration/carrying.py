@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from warptape.kernels.features import calendar
 from warptape.kernels.features.builtins import extent_of, longest
 from warptape.kernels.features.compiler import digest, stateful_nodes
-from warptape.kernels.features.exchanges import ModelScores
 from warptape.kernels.features.expression import Expr, Form, walk
-from warptape.kernels.features.program import Exchange, Node, Op, Program
+from warptape.kernels.features.ports import ModelScores
+from warptape.kernels.features.program import HostOp, Node, Op, Program
 from warptape.kernels.features.spec import DAY_NS, WEEK_NS, FeatureSet
-from warptape.kernels.features.triggers import bar_close
 from warptape.kernels.primitives import readings, recurrences, timed, windows
+from warptape.kernels.triggers import bar_close
 from warptape.stream.migration.layout import Layout
 from warptape.stream.sequencer.unfilled import Filling
 
@@ -39,7 +39,7 @@ class Carrying:
         self._old_nodes = {
             self._key(node): node for node in sorted(old.nodes, key=lambda node: node.buffer_words)
         }
-        self._old_exchanges = [exchange for phase in old.phases for exchange in phase.exchanges]
+        self._old_host_ops = [host_op for phase in old.phases for host_op in phase.host_ops]
         self._nodes = stateful_nodes(program.phases)
         self._origins = {node: origin for node in self._nodes if (origin := self._origin(node))}
 
@@ -56,11 +56,11 @@ class Carrying:
                 np.put_along_axis(_buffers(state, node), places % node.buffer_words, latest, axis=2)
         return state
 
-    def origin_of(self, exchange: Exchange) -> Exchange | None:
-        x, axes = exchange.meaning
+    def origin_of(self, host_op: HostOp) -> HostOp | None:
+        x, axes = host_op.meaning
         same = (
             old
-            for old in self._old_exchanges
+            for old in self._old_host_ops
             if (self._meaning(old.meaning[0]), old.meaning[1]) == (self._meaning(x), axes)
         )
         return None if self._reads_recut(x) else next(same, None)
@@ -75,9 +75,9 @@ class Carrying:
 
     @cached_property
     def _changed(self) -> list[Expr]:
-        exchanges = (each for phase in self._program.phases for each in phase.exchanges)
+        host_ops = (each for phase in self._program.phases for each in phase.host_ops)
         nodes = (node.meaning[0] for node in self._nodes if node.meaning and node not in self._origins)
-        return [*nodes, *(each.meaning[0] for each in exchanges if not self.origin_of(each))]
+        return [*nodes, *(each.meaning[0] for each in host_ops if not self.origin_of(each))]
 
     def _origin(self, node: Node) -> Node | None:
         origin = self._old_nodes.get(self._key(node))

@@ -25,9 +25,9 @@ from warptape.kernels.features.lowering import Lowering
 from warptape.kernels.features.program import Node, Phase
 from warptape.kernels.features.scope import LibraryScope
 from warptape.kernels.features.spec import FeatureSet
-from warptape.kernels.features.triggers import EVERY_STEP
 from warptape.kernels.primitives import arithmetic, recurrences
 from warptape.kernels.primitives.portable import Primitive
+from warptape.kernels.triggers import EVERY_STEP
 
 _BUCKETS, _MOMENT_WORDS = 61, 5
 

@@ -3,11 +3,10 @@
 from math import inf
 from typing import Any
 
-from warptape.kernels.addresses import ints_at, row_at
 from warptape.kernels.features.intervals import IN_DAYS, IN_MONTHS
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS, WEEK_NS
-from warptape.kernels.features.triggers import BAR_CLASSES, BUILT_BAR, PASSED_BAR, TAKEN_BAR
-from warptape.kernels.jit import rare_subroutine, subroutine
+from warptape.kernels.native.addresses import ints_at, row_at
+from warptape.kernels.native.jit import rare_subroutine, subroutine
 from warptape.kernels.records import (
     ADDS_VOLUME,
     DATED,
@@ -19,6 +18,7 @@ from warptape.kernels.records import (
     SETS_LAST,
     WARM_UP,
 )
+from warptape.kernels.triggers import BAR_CLASSES, BUILT_BAR, PASSED_BAR, TAKEN_BAR
 from warptape.stream.sequencer.bar_ends import expect_end, forget_next_end, place_of_end
 from warptape.stream.sequencer.intervals import interval_of, interval_of_dated, interval_of_days, own_interval
 from warptape.stream.sequencer.layout import (
@@ -46,13 +46,13 @@ OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)
 
 
 @subroutine
-def add_trade(desk: Any, length: int, event: Any, flags: int) -> bool:
+def add_trade(sequencer: Any, length: int, event: Any, flags: int) -> bool:
     """Returns False if its bar has closed."""
-    series = _series_graded(desk, length, event, FROM_TRADES)
-    interval = interval_of(desk, length, event.ts, flags)
-    if interval.end_ts <= max(desk.clock_ts, series.closed_ts):
+    series = _series_graded(sequencer, length, event, FROM_TRADES)
+    interval = interval_of(sequencer, length, event.ts, flags)
+    if interval.end_ts <= max(sequencer.clock_ts, series.closed_ts):
         return False
-    bar, price = _open_bar(desk, interval, event), event.values[0]
+    bar, price = _open_bar(sequencer, interval, event), event.values[0]
     if flags & ADDS_VOLUME:
         bar.values[VOLUME] += event.values[1]
     if flags & (SETS_HIGH_LOW | SETS_LAST):
@@ -63,15 +63,15 @@ def add_trade(desk: Any, length: int, event: Any, flags: int) -> bool:
 
 
 @rare_subroutine
-def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> int:
+def add_source_bar(sequencer: Any, length: int, event: Any, is_timely: bool) -> int:
     """Makes at most one step, so that the event has one row. Returns why it was not used, or NO_FAULT."""
-    setting, slot = length_at(desk.lengths, length), event.instrument
+    setting, slot = length_at(sequencer.lengths, length), event.instrument
     flags, fault = 0 if is_timely else LATE, NO_FAULT
     if setting.is_used and is_timely:
         grade = _grade(event.ts - event.detail, setting)
-        series = _series_graded(desk, length, event, grade)
-        interval = _interval_for(desk, length, event, grade)
-        is_late = interval.due_ts <= desk.clock_ts
+        series = _series_graded(sequencer, length, event, grade)
+        interval = _interval_for(sequencer, length, event, grade)
+        is_late = interval.due_ts <= sequencer.clock_ts
         if grade < series.grade:
             pass  # a finer source makes this instrument's bars
         elif event.ts <= max(series.source_end_ts, series.closed_ts):
@@ -80,59 +80,71 @@ def add_source_bar(desk: Any, length: int, event: Any, is_timely: bool) -> int:
             flags, fault = LATE, LATE_BAR
         elif grade == FROM_SHORTER_BARS or (setting.is_shared and not is_late):
             series.source_end_ts = event.ts
-            _hold(desk, length, interval, event, grade != FROM_SHORTER_BARS)
+            _hold(sequencer, length, interval, event, grade != FROM_SHORTER_BARS)
             if grade != FROM_SHORTER_BARS:
                 return NO_FAULT
         else:
-            desk.boundary += 1
+            sequencer.boundary += 1
             flags, end_ts = LATE if setting.is_shared else 0, event.ts
             _close(
-                desk, slot, length, TAKEN_BAR, event, event.detail, end_ts, end_ts, event.received_ts, flags
+                sequencer,
+                slot,
+                length,
+                TAKEN_BAR,
+                event,
+                event.detail,
+                end_ts,
+                end_ts,
+                event.received_ts,
+                flags,
             )
             return NO_FAULT
-    ts = event.ts if is_timely else desk.greatest_ts
-    step = _add_values(desk, slot, PASSED_BAR << BAR_CLASSES * length, event, event.detail, ts)
-    instrument = instrument_at(desk.instruments, slot)
+    ts = event.ts if is_timely else sequencer.greatest_ts
+    step = _add_values(sequencer, slot, PASSED_BAR << BAR_CLASSES * length, event, event.detail, ts)
+    instrument = instrument_at(sequencer.instruments, slot)
     seen_ts, flags = max(ts, instrument.reached_ts), flags | instrument.flags
-    add_rows(desk, step, ts, seen_ts, event.received_ts, event.detail, event.flags, flags)
+    add_rows(sequencer, step, ts, seen_ts, event.received_ts, event.detail, event.flags, flags)
     return fault
 
 
 @rare_subroutine
-def close_due_bars(desk: Any, received_ts: int) -> bool:
+def close_due_bars(sequencer: Any, received_ts: int) -> bool:
     """Close bars up to the clock, oldest first. Returns False if the batch filled before they all had."""
-    while desk.next_due_ts <= desk.clock_ts:
-        if desk.step_count >= desk.batch_max:
+    while sequencer.next_due_ts <= sequencer.clock_ts:
+        if sequencer.step_count >= sequencer.batch_max:
             return False
         place = 0
-        while due_at(desk.due, place).due_ts != desk.next_due_ts:
+        while due_at(sequencer.due, place).due_ts != sequencer.next_due_ts:
             place += 1
-        due, length = due_at(desk.due, place), place // desk.open_bars_max % desk.length_count
-        compared_ts, last_end_ts = NO_TIME, _last_end(desk, place, length)
+        due, length = due_at(sequencer.due, place), place // sequencer.open_bars_max % sequencer.length_count
+        compared_ts, last_end_ts = NO_TIME, _last_end(sequencer, place, length)
         while due.first != NOBODY:
-            if desk.step_count >= desk.batch_max and not length_at(desk.lengths, length).is_shared:
+            if (
+                sequencer.step_count >= sequencer.batch_max
+                and not length_at(sequencer.lengths, length).is_shared
+            ):
                 return False
             slot = due.first
-            bar = open_bar_of(desk, slot, place)
+            bar = open_bar_of(sequencer, slot, place)
             due.first, bar.due_ts = bar.next, NO_TIME
             if bar.first_ts != NEVER:
                 row_ts = max(bar.end_ts, last_end_ts if bar.flags & DATED else NO_TIME)
-                desk.boundary += row_ts > compared_ts  # no row is compared with a later one
+                sequencer.boundary += row_ts > compared_ts  # no row is compared with a later one
                 compared_ts, moves = max(compared_ts, row_ts), TAKEN_BAR if bar.is_whole else BUILT_BAR
-                _close(desk, slot, length, moves, bar, bar.start_ts, bar.end_ts, row_ts, received_ts, 0)
-                _conflate_at_end(desk, row_ts)
+                _close(sequencer, slot, length, moves, bar, bar.start_ts, bar.end_ts, row_ts, received_ts, 0)
+                _conflate_at_end(sequencer, row_ts)
         due.due_ts = NEVER
-        _find_next_due(desk)
+        _find_next_due(sequencer)
     return True
 
 
 @subroutine
-def _last_end(desk: Any, place: int, length: int) -> int:
+def _last_end(sequencer: Any, place: int, length: int) -> int:
     """Of the bars that are compared as they close here. The rows of dated ones all stand at that time."""
     last_end_ts = NO_TIME
-    slot = due_at(desk.due, place).first if length_at(desk.lengths, length).is_shared else NOBODY
+    slot = due_at(sequencer.due, place).first if length_at(sequencer.lengths, length).is_shared else NOBODY
     while slot != NOBODY:
-        bar = open_bar_of(desk, slot, place)
+        bar = open_bar_of(sequencer, slot, place)
         last_end_ts, slot = max(last_end_ts, bar.end_ts), bar.next
     return last_end_ts
 
@@ -151,35 +163,35 @@ def _grade(span_ns: int, setting: Any) -> int:
 
 
 @subroutine
-def _interval_for(desk: Any, length: int, event: Any, grade: int) -> Any:
+def _interval_for(sequencer: Any, length: int, event: Any, grade: int) -> Any:
     """Where a vendor's bar goes. History joins the bar that the live feed goes on with."""
-    is_of_days = length_at(desk.lengths, length).counting in (IN_DAYS, IN_MONTHS)
+    is_of_days = length_at(sequencer.lengths, length).counting in (IN_DAYS, IN_MONTHS)
     is_daily = event.ts - event.detail >= SHORTEST_DAY_NS and not event.flags & WARM_UP
     if grade == FROM_SHORTER_BARS and is_of_days and is_daily:
-        return interval_of_days(desk, length, event)
+        return interval_of_days(sequencer, length, event)
     if grade != FROM_SHORTER_BARS and event.flags & DATED:
-        return interval_of_dated(desk, length, event)
-    interval = interval_of(desk, length, event.ts - 1, event.flags)
+        return interval_of_dated(sequencer, length, event)
+    interval = interval_of(sequencer, length, event.ts - 1, event.flags)
     if grade != FROM_SHORTER_BARS and interval.end_ts != event.ts:
-        interval = own_interval(desk, length, interval.number, event.detail, event.ts)
+        interval = own_interval(sequencer, length, interval.number, event.detail, event.ts)
     return interval
 
 
 @subroutine
-def _hold(desk: Any, length: int, interval: Any, event: Any, is_whole: bool) -> None:
+def _hold(sequencer: Any, length: int, interval: Any, event: Any, is_whole: bool) -> None:
     """Keep a vendor's bar, whole or as a part, until the clock closes its interval."""
-    bar = _open_bar(desk, interval, event)
+    bar = _open_bar(sequencer, interval, event)
     bar.values[VOLUME] += event.values[VOLUME]
     _widen(bar, event.values[HIGH], event.values[LOW])
     _set_ends(bar, event.ts, event.values[OPEN], event.values[CLOSE])
     bar.end_ts, bar.is_whole = max(bar.end_ts, event.ts), is_whole
     bar.start_ts = event.detail if is_whole else bar.start_ts
-    expect_end(desk, event.instrument, length, bar, interval.grid == OWN_GRID)
+    expect_end(sequencer, event.instrument, length, bar, interval.grid == OWN_GRID)
 
 
 @subroutine
 def _close(
-    desk: Any,
+    sequencer: Any,
     slot: int,
     length: int,
     moves: int,
@@ -191,87 +203,87 @@ def _close(
     flags: int,
 ) -> None:
     """`bar` is an open bar or an event."""
-    setting = length_at(desk.lengths, length)
-    series_of(desk, slot, length).closed_ts = end_ts
-    step = _add_values(desk, slot, moves << BAR_CLASSES * length, bar, start_ts, end_ts)
-    instrument, is_late = instrument_at(desk.instruments, slot), flags & LATE
+    setting = length_at(sequencer.lengths, length)
+    series_of(sequencer, slot, length).closed_ts = end_ts
+    step = _add_values(sequencer, slot, moves << BAR_CLASSES * length, bar, start_ts, end_ts)
+    instrument, is_late = instrument_at(sequencer.instruments, slot), flags & LATE
     if setting.reads_ticks and instrument.reached_ts >= end_ts:
         step.marks |= OVERTAKEN
-        step.place = place_of_end(desk, slot, length, end_ts)
-        flags |= LATE if step.place == NO_PLACE else kept_end_of(desk, slot, length, step.place).flags
+        step.place = place_of_end(sequencer, slot, length, end_ts)
+        flags |= LATE if step.place == NO_PLACE else kept_end_of(sequencer, slot, length, step.place).flags
     else:
         flags |= instrument.flags
     if setting.is_shared:
-        instrument.compared_ts = max(instrument.compared_ts, desk.clock_ts if is_late else row_ts)
-    add_rows(desk, step, row_ts, row_ts, received_ts, start_ts, bar.flags, flags)
+        instrument.compared_ts = max(instrument.compared_ts, sequencer.clock_ts if is_late else row_ts)
+    add_rows(sequencer, step, row_ts, row_ts, received_ts, start_ts, bar.flags, flags)
 
 
 @subroutine
-def _add_values(desk: Any, slot: int, moves: int, bar: Any, start_ts: int, end_ts: int) -> Any:
-    ints_at(desk.boundaries)[desk.step_count] = desk.boundary
-    step = add_bar_step(desk, slot, moves, start_ts, end_ts, bar.flags)
+def _add_values(sequencer: Any, slot: int, moves: int, bar: Any, start_ts: int, end_ts: int) -> Any:
+    ints_at(sequencer.boundaries)[sequencer.step_count] = sequencer.boundary
+    step = add_bar_step(sequencer, slot, moves, start_ts, end_ts, bar.flags)
     for index in range(5):
         step.values[index] = bar.values[index]
     return step
 
 
 @subroutine
-def _conflate_at_end(desk: Any, end_ts: int) -> None:
+def _conflate_at_end(sequencer: Any, end_ts: int) -> None:
     """A bar that waited for others is not late, however long after its end the next event came."""
-    for output in range(desk.output_count):
-        row = row_of(desk, output, desk.step_count - 1)
-        if row >= 0 and desk.conflated_outputs >> output & 1:
-            row_at(desk.headers, row).known_ts = end_ts
+    for output in range(sequencer.output_count):
+        row = row_of(sequencer, output, sequencer.step_count - 1)
+        if row >= 0 and sequencer.conflated_outputs >> output & 1:
+            row_at(sequencer.headers, row).known_ts = end_ts
 
 
 @subroutine
-def _series_graded(desk: Any, length: int, event: Any, grade: int) -> Any:
+def _series_graded(sequencer: Any, length: int, event: Any, grade: int) -> Any:
     """The instrument's series. When a better source first speaks, what a worse one had begun is void."""
-    series = series_of(desk, event.instrument, length)
+    series = series_of(sequencer, event.instrument, length)
     if grade > series.grade and not event.flags & WARM_UP:
         if series.grade:
-            _void_bars(desk, event.instrument, length)
+            _void_bars(sequencer, event.instrument, length)
         series.grade = grade
     return series
 
 
 @rare_subroutine
-def _void_bars(desk: Any, slot: int, length: int) -> None:
-    series = series_of(desk, slot, length)
+def _void_bars(sequencer: Any, slot: int, length: int) -> None:
+    series = series_of(sequencer, slot, length)
     series.source_end_ts = NO_TIME
-    forget_next_end(desk, slot, length)
-    for place in range(desk.place_count):
-        if place // desk.open_bars_max % desk.length_count == length:
-            _empty(open_bar_of(desk, slot, place))
+    forget_next_end(sequencer, slot, length)
+    for place in range(sequencer.place_count):
+        if place // sequencer.open_bars_max % sequencer.length_count == length:
+            _empty(open_bar_of(sequencer, slot, place))
 
 
 @subroutine
-def _open_bar(desk: Any, interval: Any, event: Any) -> Any:
-    bar = open_bar_of(desk, event.instrument, interval.place)
+def _open_bar(sequencer: Any, interval: Any, event: Any) -> Any:
+    bar = open_bar_of(sequencer, event.instrument, interval.place)
     due_ts = interval.due_ts
     if bar.due_ts == NO_TIME:
         _empty(bar)
         bar.due_ts, bar.start_ts, bar.end_ts = due_ts, interval.start_ts, interval.end_ts
         bar.next = NOBODY
-        due = due_at(desk.due, interval.place)
+        due = due_at(sequencer.due, interval.place)
         if due.first == NOBODY:
             due.due_ts, due.first = due_ts, event.instrument
-            desk.next_due_ts = min(desk.next_due_ts, due_ts)
+            sequencer.next_due_ts = min(sequencer.next_due_ts, due_ts)
         else:
-            open_bar_of(desk, due.last, interval.place).next = event.instrument
+            open_bar_of(sequencer, due.last, interval.place).next = event.instrument
         due.last = event.instrument
         if due_ts > due.due_ts:  # vendors in different zones end one day at different times
             due.due_ts = due_ts
-            _find_next_due(desk)
+            _find_next_due(sequencer)
     bar.flags = event.flags
     return bar
 
 
 @rare_subroutine
-def _find_next_due(desk: Any) -> None:
-    desk.next_due_ts = NEVER
-    for place in range(desk.place_count):
-        desk.next_due_ts = min(desk.next_due_ts, due_at(desk.due, place).due_ts)
+def _find_next_due(sequencer: Any) -> None:
+    sequencer.next_due_ts = NEVER
+    for place in range(sequencer.place_count):
+        sequencer.next_due_ts = min(sequencer.next_due_ts, due_at(sequencer.due, place).due_ts)
 
 
 @subroutine

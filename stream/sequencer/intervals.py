@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from warptape.kernels.addresses import longs_at
 from warptape.kernels.features.calendar import DAY_S
 from warptape.kernels.features.intervals import FROM_1970, FROM_OPEN, IN_DAYS, IN_MONTHS
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS
-from warptape.kernels.jit import rare_subroutine, subroutine
+from warptape.kernels.native.addresses import longs_at
+from warptape.kernels.native.jit import rare_subroutine, subroutine
 from warptape.kernels.records import EASTMOST_NS, IN_UTC_DAYS
 from warptape.stream.sequencer.layout import EXCHANGE_GRID, GRIDS, OWN_GRID, UTC_GRID, interval_at, length_at
 from warptape.stream.sequencer.wall_clock import (
@@ -22,87 +22,87 @@ DAYS_AFTER_MONDAY = 3
 
 
 @subroutine
-def interval_of(desk: Any, length: int, ts: int, flags: int) -> Any:
+def interval_of(sequencer: Any, length: int, ts: int, flags: int) -> Any:
     """It lasts until the next call. Most events fall in the same one as the last, and so need no division."""
-    is_utc = length_at(desk.lengths, length).counting == FROM_1970 or flags & IN_UTC_DAYS
+    is_utc = length_at(sequencer.lengths, length).counting == FROM_1970 or flags & IN_UTC_DAYS
     grid = UTC_GRID if is_utc else EXCHANGE_GRID
-    interval = interval_at(desk.intervals, length * GRIDS + grid)
+    interval = interval_at(sequencer.intervals, length * GRIDS + grid)
     if not interval.start_ts <= ts < interval.end_ts:
-        _find_interval(desk, length, grid, ts)
+        _find_interval(sequencer, length, grid, ts)
     return interval
 
 
 @subroutine
-def own_interval(desk: Any, length: int, number: int, start_ts: int, end_ts: int) -> Any:
+def own_interval(sequencer: Any, length: int, number: int, start_ts: int, end_ts: int) -> Any:
     """One that a vendor's bars have set, and that is on neither of our grids."""
-    return _set_interval(desk, length, OWN_GRID, number, start_ts, end_ts)
+    return _set_interval(sequencer, length, OWN_GRID, number, start_ts, end_ts)
 
 
 @subroutine
-def interval_of_dated(desk: Any, length: int, bar: Any) -> Any:
+def interval_of_dated(sequencer: Any, length: int, bar: Any) -> Any:
     """Bars of one date wait for each other and for the session's, whichever midnights their files have."""
     next_date = (bar.ts + EASTMOST_NS) // DAY_NS
-    session_end_ts = session_start(desk, next_date)
-    interval = own_interval(desk, length, next_date, bar.detail, bar.ts)
+    session_end_ts = session_start(sequencer, next_date)
+    interval = own_interval(sequencer, length, next_date, bar.detail, bar.ts)
     interval.due_ts = max(bar.ts, session_end_ts, next_date * DAY_NS)
-    if length_at(desk.lengths, length).counting in (IN_DAYS, IN_MONTHS):
-        of_sessions = interval_of(desk, length, session_end_ts - 1, 0)
+    if length_at(sequencer.lengths, length).counting in (IN_DAYS, IN_MONTHS):
+        of_sessions = interval_of(sequencer, length, session_end_ts - 1, 0)
         interval.place = of_sessions.place if of_sessions.end_ts == session_end_ts else interval.place
     return interval
 
 
 @subroutine
-def interval_of_days(desk: Any, length: int, bar: Any) -> Any:
+def interval_of_days(sequencer: Any, length: int, bar: Any) -> Any:
     """The week or month of a vendor's daily bar, from and to the time of day at which that starts."""
-    date, days = date_of_bar(desk, bar.detail, bar.flags), (bar.ts - bar.detail + DAY_NS // 2) // DAY_NS
-    number, first, stop = _period_of(desk, length, date + days - 1)
+    date, days = date_of_bar(sequencer, bar.detail, bar.flags), (bar.ts - bar.detail + DAY_NS // 2) // DAY_NS
+    number, first, stop = _period_of(sequencer, length, date + days - 1)
     offset_ns = bar.detail - date * DAY_NS
     start_ts, end_ts = first * DAY_NS + offset_ns, stop * DAY_NS + offset_ns
-    if offset_ns and is_local_midnight(desk, bar.detail):
-        start_ts, end_ts = time_at(desk, first * DAY_S), time_at(desk, stop * DAY_S)
-    interval = own_interval(desk, length, number, start_ts, end_ts)
+    if offset_ns and is_local_midnight(sequencer, bar.detail):
+        start_ts, end_ts = time_at(sequencer, first * DAY_S), time_at(sequencer, stop * DAY_S)
+    interval = own_interval(sequencer, length, number, start_ts, end_ts)
     interval.due_ts += HOUR_NS  # the vendor's clocks may go back meanwhile
-    if length_at(desk.lengths, length).is_shared:
-        interval.due_ts = max(interval.due_ts, session_start(desk, stop), stop * DAY_NS)
+    if length_at(sequencer.lengths, length).is_shared:
+        interval.due_ts = max(interval.due_ts, session_start(sequencer, stop), stop * DAY_NS)
     return interval
 
 
 @rare_subroutine
-def _find_interval(desk: Any, length: int, grid: int, ts: int) -> None:
-    setting = length_at(desk.lengths, length)
+def _find_interval(sequencer: Any, length: int, grid: int, ts: int) -> None:
+    setting = length_at(sequencer.lengths, length)
     length_ns = setting.length_ns
     if grid == UTC_GRID and setting.counting in (FROM_1970, FROM_OPEN):
         number = ts // length_ns
         start_ts, end_ts = number * length_ns, (number + 1) * length_ns
     elif grid == UTC_GRID:
-        number, first, stop = _period_of(desk, length, ts // DAY_NS)
+        number, first, stop = _period_of(sequencer, length, ts // DAY_NS)
         start_ts, end_ts = first * DAY_NS, stop * DAY_NS
     elif setting.counting == FROM_OPEN:
-        session = _session_of(desk, ts)
-        start_ts = ts - (ts - time_at(desk, longs_at(desk.opens_s)[session])) % length_ns
+        session = _session_of(sequencer, ts)
+        start_ts = ts - (ts - time_at(sequencer, longs_at(sequencer.opens_s)[session])) % length_ns
         # A session's first bar may be short, and needs a number apart from the last one before it.
         number = start_ts // length_ns + 2 * session
-        end_ts = min(start_ts + length_ns, session_start(desk, session + 1))
-        start_ts = max(start_ts, session_start(desk, session))
+        end_ts = min(start_ts + length_ns, session_start(sequencer, session + 1))
+        start_ts = max(start_ts, session_start(sequencer, session))
     else:
-        number, first, stop = _period_of(desk, length, _session_of(desk, ts))
-        start_ts, end_ts = session_start(desk, first), session_start(desk, stop)
-    _set_interval(desk, length, grid, number, min(start_ts, ts), end_ts)
+        number, first, stop = _period_of(sequencer, length, _session_of(sequencer, ts))
+        start_ts, end_ts = session_start(sequencer, first), session_start(sequencer, stop)
+    _set_interval(sequencer, length, grid, number, min(start_ts, ts), end_ts)
 
 
 @subroutine
-def _session_of(desk: Any, ts: int) -> int:
+def _session_of(sequencer: Any, ts: int) -> int:
     """By its start, which a clock that goes back could otherwise pass twice."""
-    local_seconds(desk, ts)
-    return int(desk.session + (ts >= session_start(desk, desk.session + 1)))
+    local_seconds(sequencer, ts)
+    return int(sequencer.session + (ts >= session_start(sequencer, sequencer.session + 1)))
 
 
 @rare_subroutine
-def _period_of(desk: Any, length: int, date: int) -> tuple[int, int, int]:
+def _period_of(sequencer: Any, length: int, date: int) -> tuple[int, int, int]:
     """The number of the period that holds the date, its first date, and that of the next."""
-    setting = length_at(desk.lengths, length)
+    setting = length_at(sequencer.lengths, length)
     if setting.counting == IN_MONTHS:
-        starts, months = longs_at(desk.month_starts), setting.length_ns // MONTH_NS
+        starts, months = longs_at(sequencer.month_starts), setting.length_ns // MONTH_NS
         month = date * DAY_NS // MONTH_NS + 1
         while starts[month] > date:
             month -= 1
@@ -115,11 +115,11 @@ def _period_of(desk: Any, length: int, date: int) -> tuple[int, int, int]:
 
 
 @subroutine
-def _set_interval(desk: Any, length: int, grid: int, number: int, start_ts: int, end_ts: int) -> Any:
-    interval = interval_at(desk.intervals, length * GRIDS + grid)
+def _set_interval(sequencer: Any, length: int, grid: int, number: int, start_ts: int, end_ts: int) -> Any:
+    interval = interval_at(sequencer.intervals, length * GRIDS + grid)
     interval.start_ts, interval.end_ts, interval.due_ts, interval.number = start_ts, end_ts, end_ts, number
     interval.grid = grid
-    interval.place = (grid * desk.length_count + length) * desk.open_bars_max + (
-        number & desk.open_bars_max - 1
+    interval.place = (grid * sequencer.length_count + length) * sequencer.open_bars_max + (
+        number & sequencer.open_bars_max - 1
     )
     return interval

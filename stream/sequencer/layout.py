@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from warptape.kernels.addresses import record_of
 from warptape.kernels.features.compiler import OUTPUTS_MAX
-from warptape.kernels.jit import subroutine
+from warptape.kernels.native.addresses import record_of
+from warptape.kernels.native.jit import subroutine
 
 NEVER = np.iinfo(np.int64).max
 NOBODY = -1
@@ -35,9 +35,9 @@ LASTING = np.dtype(
         ("filling_steps", "i8", (CLOCKS_MAX,)),
     ]
 )
-"""The part of the desk that lasts from batch to batch."""
+"""The part of the sequencer's state that lasts from batch to batch."""
 
-DESK = np.dtype(
+SEQUENCER = np.dtype(
     [
         *LASTING.descr,
         # The batch in hand.
@@ -177,23 +177,25 @@ TRADER = np.dtype(
 DUE = np.dtype([("due_ts", "i8"), ("first", "i4"), ("last", "i4")])
 """The instruments with an open bar in one interval, in order of arrival."""
 
-desk_at, instrument_at, length_at = record_of(DESK), record_of(INSTRUMENT), record_of(LENGTH)
+sequencer_at, instrument_at, length_at = record_of(SEQUENCER), record_of(INSTRUMENT), record_of(LENGTH)
 series_at, open_bar_at, due_at = record_of(SERIES), record_of(OPEN_BAR), record_of(DUE)
 interval_at, kept_end_at = record_of(INTERVAL), record_of(KEPT_END)
 kept_trade_at, trader_at = record_of(KEPT_TRADE), record_of(TRADER)
 
 
 @subroutine
-def series_of(desk: Any, slot: int, length: int) -> Any:
-    return series_at(desk.series, slot * desk.length_count + length)
+def series_of(sequencer: Any, slot: int, length: int) -> Any:
+    return series_at(sequencer.series, slot * sequencer.length_count + length)
 
 
 @subroutine
-def open_bar_of(desk: Any, slot: int, place: int) -> Any:
+def open_bar_of(sequencer: Any, slot: int, place: int) -> Any:
     """The bars of one interval lie together, as trades keep to one interval for long."""
-    return open_bar_at(desk.bars, place * desk.instruments_max + slot)
+    return open_bar_at(sequencer.bars, place * sequencer.instruments_max + slot)
 
 
 @subroutine
-def kept_end_of(desk: Any, slot: int, length: int, place: int) -> Any:
-    return kept_end_at(desk.kept_ends, (slot * desk.length_count + length) * desk.open_bars_max + place)
+def kept_end_of(sequencer: Any, slot: int, length: int, place: int) -> Any:
+    return kept_end_at(
+        sequencer.kept_ends, (slot * sequencer.length_count + length) * sequencer.open_bars_max + place
+    )

@@ -3,15 +3,15 @@
 from typing import Any
 
 from warptape.kernels import records
-from warptape.kernels.addresses import event_at, ints_at, prefetch
 from warptape.kernels.features.calendar import DAY_S
-from warptape.kernels.features.triggers import (
+from warptape.kernels.native.addresses import event_at, ints_at, prefetch
+from warptape.kernels.native.jit import kernel, subroutine
+from warptape.kernels.primitives.book import SNAPSHOT_STARTS
+from warptape.kernels.records import ADDS_VOLUME, CROSSED, LATE, NO_TIME, SECOND_NS, SETS_HIGH_LOW, SETS_LAST
+from warptape.kernels.triggers import (
     BOOK_MESSAGE,
     QUOTE_EVENT,
 )
-from warptape.kernels.jit import kernel, subroutine
-from warptape.kernels.primitives.book import SNAPSHOT_STARTS
-from warptape.kernels.records import ADDS_VOLUME, CROSSED, LATE, NO_TIME, SECOND_NS, SETS_HIGH_LOW, SETS_LAST
 from warptape.stream.sequencer.bar_ends import pass_bar_ends
 from warptape.stream.sequencer.bars import add_source_bar, add_trade, close_due_bars
 from warptape.stream.sequencer.duplicates import is_duplicate
@@ -28,11 +28,11 @@ from warptape.stream.sequencer.layout import (
     TOO_MANY_BOOKS,
     TRADER,
     TRADES_KEPT,
-    desk_at,
     due_at,
     instrument_at,
     interval_at,
     length_at,
+    sequencer_at,
 )
 from warptape.stream.sequencer.steps import add_rows, add_step
 from warptape.stream.sequencer.wall_clock import local_seconds
@@ -51,95 +51,100 @@ INSTRUMENT_BYTES, SERIES_BYTES, OPEN_BAR_BYTES = INSTRUMENT.itemsize, SERIES.ite
 
 
 @kernel
-def plan_batch(desk_address: int, events: int, count: int) -> None:
+def plan_batch(sequencer_address: int, events: int, count: int) -> None:
     """Turn events into steps until the batch is full, or a record needs the engine's attention."""
-    desk = desk_at(desk_address, 0)
-    desk.record_count, desk.event_count, desk.last_kind = _plan(desk, events, count)
+    sequencer = sequencer_at(sequencer_address, 0)
+    sequencer.record_count, sequencer.event_count, sequencer.last_kind = _plan(sequencer, events, count)
 
 
 @subroutine
-def _plan(desk: Any, events: int, count: int) -> tuple[int, int, int]:
-    desk.step_count = desk.new_book_count = desk.boundary = 0
-    for output in range(desk.output_count):
-        desk.row_counts[output] = 0
+def _plan(sequencer: Any, events: int, count: int) -> tuple[int, int, int]:
+    sequencer.step_count = sequencer.new_book_count = sequencer.boundary = 0
+    for output in range(sequencer.output_count):
+        sequencer.row_counts[output] = 0
     market_events = 0
     for index in range(count):
         prefetch(events + (index + 4 * PREFETCH_EVENTS) * EVENT_BYTES)
-        _fetch_ahead(desk, event_at(events, min(index + PREFETCH_EVENTS, count - 1)))
+        _fetch_ahead(sequencer, event_at(events, min(index + PREFETCH_EVENTS, count - 1)))
         event = event_at(events, index)
         kind = event.kind
-        if _is_ordinary(desk, event):
+        if _is_ordinary(sequencer, event):
             # The general path below would do the same, but take a third longer.
-            _move_clock(desk, event.ts, desk.grace_ns)
-            _add_tick(desk, event, kind, event.flags & records.IN_UTC_DAYS, True)
+            _move_clock(sequencer, event.ts, sequencer.grace_ns)
+            _add_tick(sequencer, event, kind, event.flags & records.IN_UTC_DAYS, True)
             market_events += 1
             continue
         if kind == records.GAP or kind == records.RESET:
             return index + 1, market_events, kind
-        is_timely = advance_clock(desk, event)
-        if desk.next_due_ts <= desk.clock_ts and not close_due_bars(desk, event.received_ts):
+        is_timely = advance_clock(sequencer, event)
+        if sequencer.next_due_ts <= sequencer.clock_ts and not close_due_bars(sequencer, event.received_ts):
             return index, market_events, 0
         if kind == records.END:
             return index + 1, market_events, kind
         if kind == records.CLOCK:
             continue
-        if desk.step_count >= desk.batch_max:
+        if sequencer.step_count >= sequencer.batch_max:
             return index, market_events, 0
-        if not 0 <= event.instrument < desk.instrument_count:
+        if not 0 <= event.instrument < sequencer.instrument_count:
             return index, market_events, NO_SUCH_INSTRUMENT
         is_whole_event = kind != records.LEVEL or event.flags & records.ENDS_MESSAGE != 0
         market_events += is_whole_event and not event.flags & records.WARM_UP
-        desk.counted[TIME_AHEAD] += is_whole_event and not is_timely and not _is_timeless(event)
+        sequencer.counted[TIME_AHEAD] += is_whole_event and not is_timely and not _is_timeless(event)
         if kind == records.BAR:
-            _add_bar(desk, event, is_timely)
+            _add_bar(sequencer, event, is_timely)
         elif kind == records.TRADE or kind == records.QUOTE:
-            _add_tick(desk, event, kind, event.flags, is_timely)
+            _add_tick(sequencer, event, kind, event.flags, is_timely)
         else:
-            _add_level(desk, event, is_timely, is_whole_event)
+            _add_level(sequencer, event, is_timely, is_whole_event)
     return count, market_events, 0
 
 
 @subroutine
-def _is_ordinary(desk: Any, event: Any) -> bool:
+def _is_ordinary(sequencer: Any, event: Any) -> bool:
     """A timely trade or quote that closes no bar, and that the batch has room for."""
     return bool(
         (event.kind == records.TRADE or event.kind == records.QUOTE)
         and not event.flags & records.WARM_UP
         and _is_believed(event)
-        and max(desk.clock_ts, event.ts - desk.grace_ns) < desk.next_due_ts
-        and desk.step_count < desk.batch_max
-        and 0 <= event.instrument < desk.instrument_count
+        and max(sequencer.clock_ts, event.ts - sequencer.grace_ns) < sequencer.next_due_ts
+        and sequencer.step_count < sequencer.batch_max
+        and 0 <= event.instrument < sequencer.instrument_count
     )
 
 
 @subroutine
-def _fetch_ahead(desk: Any, event: Any) -> None:
+def _fetch_ahead(sequencer: Any, event: Any) -> None:
     """A whole market's records do not fit the nearest caches."""
-    prefetch(desk.steps + (desk.step_count + PREFETCH_EVENTS) * STEP_BYTES)
-    prefetch(desk.headers + (desk.row_counts[0] + PREFETCH_EVENTS) * ROW_BYTES)
-    prefetch(desk.kept_trades + (desk.trade_count + PREFETCH_EVENTS & TRADES_KEPT - 1) * KEPT_TRADE_BYTES)
-    prefetch(desk.instruments + event.instrument * INSTRUMENT_BYTES)
+    prefetch(sequencer.steps + (sequencer.step_count + PREFETCH_EVENTS) * STEP_BYTES)
+    prefetch(sequencer.headers + (sequencer.row_counts[0] + PREFETCH_EVENTS) * ROW_BYTES)
+    prefetch(
+        sequencer.kept_trades + (sequencer.trade_count + PREFETCH_EVENTS & TRADES_KEPT - 1) * KEPT_TRADE_BYTES
+    )
+    prefetch(sequencer.instruments + event.instrument * INSTRUMENT_BYTES)
     trader = event.instrument * (event.kind == records.TRADE)
-    prefetch(desk.series + trader * desk.length_count * SERIES_BYTES)
-    prefetch(desk.traders + trader * TRADER_BYTES)
-    bar = desk.bars + (interval_at(desk.intervals, 0).place * desk.instruments_max + trader) * OPEN_BAR_BYTES
+    prefetch(sequencer.series + trader * sequencer.length_count * SERIES_BYTES)
+    prefetch(sequencer.traders + trader * TRADER_BYTES)
+    bar = (
+        sequencer.bars
+        + (interval_at(sequencer.intervals, 0).place * sequencer.instruments_max + trader) * OPEN_BAR_BYTES
+    )
     prefetch(bar)
     prefetch(bar + OPEN_BAR_BYTES - 1)
 
 
 @subroutine
-def advance_clock(desk: Any, event: Any) -> bool:
+def advance_clock(sequencer: Any, event: Any) -> bool:
     """Returns whether the event's time is believed."""
     if event.kind == records.END:
-        for index in range(desk.place_count):
-            if due_at(desk.due, index).due_ts != NEVER:
-                desk.clock_ts = max(desk.clock_ts, due_at(desk.due, index).due_ts)
+        for index in range(sequencer.place_count):
+            if due_at(sequencer.due, index).due_ts != NEVER:
+                sequencer.clock_ts = max(sequencer.clock_ts, due_at(sequencer.due, index).due_ts)
         return True
     if not _is_believed(event):
         return False
     # Even without a grace, a bar must not close the interval that it ends: other symbols' bars are to come.
     is_bar_end = event.kind == records.BAR or (event.kind == records.CLOCK and event.detail != 0)
-    _move_clock(desk, event.ts, max(desk.grace_ns, int(is_bar_end)))
+    _move_clock(sequencer, event.ts, max(sequencer.grace_ns, int(is_bar_end)))
     return True
 
 
@@ -150,8 +155,11 @@ def _is_believed(event: Any) -> bool:
 
 
 @subroutine
-def _move_clock(desk: Any, ts: int, grace_ns: int) -> None:
-    desk.greatest_ts, desk.clock_ts = max(desk.greatest_ts, ts), max(desk.clock_ts, ts - grace_ns)
+def _move_clock(sequencer: Any, ts: int, grace_ns: int) -> None:
+    sequencer.greatest_ts, sequencer.clock_ts = (
+        max(sequencer.greatest_ts, ts),
+        max(sequencer.clock_ts, ts - grace_ns),
+    )
 
 
 @subroutine
@@ -160,94 +168,111 @@ def _is_timeless(event: Any) -> bool:
 
 
 @subroutine
-def _add_bar(desk: Any, event: Any, is_timely: bool) -> None:
-    fault, slot, ts = NO_FAULT, event.instrument, _believed_ts(desk, event, is_timely)
-    pass_bar_ends(desk, slot, ts - 1, event.flags)
-    for length in range(desk.length_count):
-        fault = max(fault, add_source_bar(desk, length, event, is_timely))
-    pass_bar_ends(desk, slot, ts, event.flags)
-    instrument = instrument_at(desk.instruments, slot)
+def _add_bar(sequencer: Any, event: Any, is_timely: bool) -> None:
+    fault, slot, ts = NO_FAULT, event.instrument, _believed_ts(sequencer, event, is_timely)
+    pass_bar_ends(sequencer, slot, ts - 1, event.flags)
+    for length in range(sequencer.length_count):
+        fault = max(fault, add_source_bar(sequencer, length, event, is_timely))
+    pass_bar_ends(sequencer, slot, ts, event.flags)
+    instrument = instrument_at(sequencer.instruments, slot)
     instrument.reached_ts = max(instrument.reached_ts, ts)
     if fault != NO_FAULT and not event.flags & records.WARM_UP:
-        desk.counted[fault] += 1
+        sequencer.counted[fault] += 1
 
 
 @subroutine
-def _add_tick(desk: Any, event: Any, kind: int, event_flags: int, is_timely: bool) -> None:
+def _add_tick(sequencer: Any, event: Any, kind: int, event_flags: int, is_timely: bool) -> None:
     """A trade or a quote."""
     third = event.values[2]
     if kind == records.QUOTE:
-        pass_bar_ends(desk, event.instrument, _believed_ts(desk, event, is_timely), event_flags)
-        moves, instrument = QUOTE_EVENT, instrument_at(desk.instruments, event.instrument)
+        pass_bar_ends(sequencer, event.instrument, _believed_ts(sequencer, event, is_timely), event_flags)
+        moves, instrument = QUOTE_EVENT, instrument_at(sequencer.instruments, event.instrument)
         instrument.flags = instrument.flags & ~CROSSED | (event.values[0] > third) * CROSSED
-    elif event.detail and is_timely and is_duplicate(desk, event):
-        desk.counted[DUPLICATE_TRADE] += 1
+    elif event.detail and is_timely and is_duplicate(sequencer, event):
+        sequencer.counted[DUPLICATE_TRADE] += 1
         return
     else:
-        flags = _trade_flags(desk, event)
+        flags = _trade_flags(sequencer, event)
         moves, third = 1 << (flags & (ADDS_VOLUME | SETS_LAST)), float(event.side)
         missed_a_bar = False
-        for length in range(desk.length_count):
-            if is_timely and length_at(desk.lengths, length).is_used:
-                missed_a_bar |= not add_trade(desk, length, event, flags)
-        desk.counted[LATE_TRADE] += missed_a_bar
-        pass_bar_ends(desk, event.instrument, _believed_ts(desk, event, is_timely), event_flags)
-    is_late = not is_timely or event.ts < desk.clock_ts
-    _add_event_step(desk, event, moves, third, event.values[3], event_flags, is_timely, is_late)
+        for length in range(sequencer.length_count):
+            if is_timely and length_at(sequencer.lengths, length).is_used:
+                missed_a_bar |= not add_trade(sequencer, length, event, flags)
+        sequencer.counted[LATE_TRADE] += missed_a_bar
+        pass_bar_ends(sequencer, event.instrument, _believed_ts(sequencer, event, is_timely), event_flags)
+    is_late = not is_timely or event.ts < sequencer.clock_ts
+    _add_event_step(sequencer, event, moves, third, event.values[3], event_flags, is_timely, is_late)
 
 
 @subroutine
-def _add_level(desk: Any, event: Any, is_timely: bool, ends_message: bool) -> None:
-    instrument = instrument_at(desk.instruments, event.instrument)
-    if not _has_book(desk, instrument, event):
-        desk.counted[TOO_MANY_BOOKS] += ends_message
+def _add_level(sequencer: Any, event: Any, is_timely: bool, ends_message: bool) -> None:
+    instrument = instrument_at(sequencer.instruments, event.instrument)
+    if not _has_book(sequencer, instrument, event):
+        sequencer.counted[TOO_MANY_BOOKS] += ends_message
         return
-    pass_bar_ends(desk, event.instrument, _believed_ts(desk, event, is_timely), event.flags)
+    pass_bar_ends(sequencer, event.instrument, _believed_ts(sequencer, event, is_timely), event.flags)
     starts_snapshot = event.flags & records.STARTS_SNAPSHOT != 0
     instrument.flags &= ~(CROSSED | starts_snapshot * records.STALE_BOOK)
     moves, side, starts = ends_message * BOOK_MESSAGE, float(event.side), 1.0 * starts_snapshot
-    is_late = (not is_timely or event.ts < desk.clock_ts) and not _is_timeless(event)
+    is_late = (not is_timely or event.ts < sequencer.clock_ts) and not _is_timeless(event)
     _add_event_step(
-        desk, event, moves, side, starts, event.flags, is_timely, is_late
+        sequencer, event, moves, side, starts, event.flags, is_timely, is_late
     ).marks = records.OF_LEVEL
 
 
 @subroutine
 def _add_event_step(
-    desk: Any, event: Any, moves: int, third: float, fourth: float, flags: int, is_timely: bool, is_late: bool
+    sequencer: Any,
+    event: Any,
+    moves: int,
+    third: float,
+    fourth: float,
+    flags: int,
+    is_timely: bool,
+    is_late: bool,
 ) -> Any:
-    ts, instrument = _believed_ts(desk, event, is_timely), instrument_at(desk.instruments, event.instrument)
+    ts, instrument = (
+        _believed_ts(sequencer, event, is_timely),
+        instrument_at(sequencer.instruments, event.instrument),
+    )
     reached_ts = instrument.reached_ts = max(instrument.reached_ts, ts)
-    step = add_step(desk, event.instrument, moves, ts, ts, flags)
+    step = add_step(sequencer, event.instrument, moves, ts, ts, flags)
     step.values[0], step.values[1] = event.values[0], event.values[1]
     step.values[records.SIDE], step.values[SNAPSHOT_STARTS] = third, fourth
     step.values[records.LATENESS_NS] = reached_ts - ts
     add_rows(
-        desk, step, event.ts, reached_ts, event.received_ts, NO_TIME, flags, is_late * LATE | instrument.flags
+        sequencer,
+        step,
+        event.ts,
+        reached_ts,
+        event.received_ts,
+        NO_TIME,
+        flags,
+        is_late * LATE | instrument.flags,
     )
     return step
 
 
 @subroutine
-def _believed_ts(desk: Any, event: Any, is_timely: bool) -> int:
-    return int(event.ts if is_timely else desk.greatest_ts)
+def _believed_ts(sequencer: Any, event: Any, is_timely: bool) -> int:
+    return int(event.ts if is_timely else sequencer.greatest_ts)
 
 
 @subroutine
-def _trade_flags(desk: Any, event: Any) -> int:
+def _trade_flags(sequencer: Any, event: Any) -> int:
     flags = int(event.flags)
     if flags & records.EXTENDED_HOURS:
         opens_s, closes_s = REGULAR_HOURS_S
-        if opens_s <= local_seconds(desk, event.ts) % DAY_S < closes_s:
+        if opens_s <= local_seconds(sequencer, event.ts) % DAY_S < closes_s:
             flags &= ~(SETS_LAST | SETS_HIGH_LOW)
     return flags
 
 
 @subroutine
-def _has_book(desk: Any, instrument: Any, event: Any) -> bool:
-    if not instrument.has_book and desk.book_count < BOOKS_MAX:
+def _has_book(sequencer: Any, instrument: Any, event: Any) -> bool:
+    if not instrument.has_book and sequencer.book_count < BOOKS_MAX:
         instrument.has_book = True
-        ints_at(desk.new_books)[desk.new_book_count] = event.instrument
-        desk.book_count += 1
-        desk.new_book_count += 1
+        ints_at(sequencer.new_books)[sequencer.new_book_count] = event.instrument
+        sequencer.book_count += 1
+        sequencer.new_book_count += 1
     return bool(instrument.has_book)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.addresses import address_of
 from warptape.kernels.backend import Backend, plain_memory
 from warptape.kernels.features import calendar
 from warptape.kernels.features.intervals import FROM_OPEN
 from warptape.kernels.features.program import Program
 from warptape.kernels.features.spec import FeatureSet
+from warptape.kernels.native.addresses import address_of
+from warptape.kernels.native.stages import Stage, stage_of
 from warptape.kernels.records import ALL_INSTRUMENTS, ROW, SECOND_NS, STALE_BOOK, Records
-from warptape.kernels.stages import Stage, stage_of
 from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer import layout
 from warptape.stream.sequencer.book_faults import flag_book_faults
@@ -57,15 +57,15 @@ class Sequencer:
         rejects: Rejects,
     ) -> None:
         self._rejects, steps = rejects, backend.steps
-        self._desk = np.zeros(1, layout.DESK)
-        self.address = address_of(self._desk)
-        self._words = self._desk.view(np.int64)
+        self._state = np.zeros(1, layout.SEQUENCER)
+        self.address = address_of(self._state)
+        self._words = self._state.view(np.int64)
         self._integers = self._words.data
         self._batch_words = self._words[: _WORD["counted"]]
         self._row_count_words = slice(_WORD["row_counts"], _WORD["row_counts"] + len(program.outputs))
         self.row_counts = self._integers[self._row_count_words]
         self.row_counts_address = self.address + 8 * _WORD["row_counts"]
-        self._counted = self._desk["counted"][0]
+        self._counted = self._state["counted"][0]
         self.all_headers = np.zeros((len(program.outputs), len(steps)), ROW)
         self._header_bytes = self.all_headers.view(np.uint8)
         self.boundaries = np.zeros(len(steps), np.int32)
@@ -117,13 +117,13 @@ class Sequencer:
             "place_count": place_count,
         }
         for name, value in settings.items():
-            self._desk[name] = value
-        self._desk["output_triggers"][0, : len(program.outputs)] = [
+            self._state[name] = value
+        self._state["output_triggers"][0, : len(program.outputs)] = [
             output.triggers for output in program.outputs
         ]
 
     def __getitem__(self, name: str) -> int:
-        """One of the desk's lasting values, such as `clock_ts`."""
+        """One of the sequencer's lasting values, such as `clock_ts`."""
         return self._integers[_WORD[name]]
 
     def settled_ts(self) -> int:
@@ -136,7 +136,7 @@ class Sequencer:
         if self["gap_until_ts"]:  # as if known at the gap: when a slot is admitted depends on timing
             newcomers = self._lasting["instruments"][self["instrument_count"] : instrument_count]
             newcomers["gap_outputs"] = (1 << len(self.all_headers)) - 1
-        self._desk["instrument_count"] = instrument_count
+        self._state["instrument_count"] = instrument_count
 
     def plan(self, events: Records) -> Plan:
         plan_batch(self.address, address_of(events), len(events))
@@ -181,7 +181,7 @@ class Sequencer:
         until_ts = max(ts, self["greatest_ts"]) + GAP_FLAG_NS
         affected = self._lasting["instruments"][: self["instrument_count"]]
         if slot == ALL_INSTRUMENTS:
-            self._desk["gap_until_ts"] = until_ts
+            self._state["gap_until_ts"] = until_ts
         else:
             affected = affected[slot : slot + 1]
             affected["gap_until_ts"] = until_ts
@@ -210,7 +210,7 @@ class Sequencer:
             flag_unfilled(self.address, 0)  # compiles now, and not on the first event
 
 
-_WORD = {name: field[1] // 8 for name, field in (layout.DESK.fields or {}).items()}
+_WORD = {name: field[1] // 8 for name, field in (layout.SEQUENCER.fields or {}).items()}
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

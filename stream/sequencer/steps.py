@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from warptape.kernels.addresses import ints_at, row_at, step_at
 from warptape.kernels.features.calendar import DAY_S
-from warptape.kernels.features.triggers import UTC_SESSION
-from warptape.kernels.jit import subroutine
+from warptape.kernels.native.addresses import ints_at, row_at, step_at
+from warptape.kernels.native.jit import subroutine
 from warptape.kernels.records import (
     AFTER_GAP,
     DATED,
@@ -16,44 +15,45 @@ from warptape.kernels.records import (
     SECOND_NS,
     WARM_UP,
 )
+from warptape.kernels.triggers import UTC_SESSION
 from warptape.stream.sequencer.layout import instrument_at
 from warptape.stream.sequencer.wall_clock import SHORTEST_DAY_NS, date_of_bar, local_seconds, session_start
 
 
 @subroutine
-def add_step(desk: Any, slot: int, moves: int, ts: int, calendar_ts: int, event_flags: int) -> Any:
+def add_step(sequencer: Any, slot: int, moves: int, ts: int, calendar_ts: int, event_flags: int) -> Any:
     """Returns the step, for the caller to fill its values."""
-    step = step_at(desk.steps, desk.step_count)
-    ints_at(desk.step_slots)[desk.step_count] = slot
-    desk.step_count += 1
-    desk.triggers_seen |= moves
+    step = step_at(sequencer.steps, sequencer.step_count)
+    ints_at(sequencer.step_slots)[sequencer.step_count] = slot
+    sequencer.step_count += 1
+    sequencer.triggers_seen |= moves
     step.ts, step.instrument, step.marks = ts, slot, 0
     if event_flags & IN_UTC_DAYS:
         local_s = calendar_ts // SECOND_NS
         step.local_s, step.session = local_s, local_s // DAY_S
         step.moves = moves | UTC_SESSION if event_flags & ROUND_THE_CLOCK else moves
     else:
-        local_s = local_seconds(desk, calendar_ts)
-        step.moves, step.local_s, step.session = moves, local_s, desk.session
+        local_s = local_seconds(sequencer, calendar_ts)
+        step.moves, step.local_s, step.session = moves, local_s, sequencer.session
     return step
 
 
 @subroutine
-def add_bar_step(desk: Any, slot: int, moves: int, start_ts: int, end_ts: int, event_flags: int) -> Any:
+def add_bar_step(sequencer: Any, slot: int, moves: int, start_ts: int, end_ts: int, event_flags: int) -> Any:
     """On the calendar a bar stands at its start, and one of a day or longer on its own date."""
     is_of_days = end_ts - start_ts >= SHORTEST_DAY_NS
-    step = add_step(desk, slot, moves, end_ts, start_ts, event_flags & ~(DATED * is_of_days))
+    step = add_step(sequencer, slot, moves, end_ts, start_ts, event_flags & ~(DATED * is_of_days))
     step.marks = OF_BAR
     if is_of_days:
-        date = date_of_bar(desk, start_ts, event_flags)
-        is_of_session = step.session == date and start_ts >= session_start(desk, date)
+        date = date_of_bar(sequencer, start_ts, event_flags)
+        is_of_session = step.session == date and start_ts >= session_start(sequencer, date)
         step.session, step.local_s = date, max(step.local_s if is_of_session else 0, date * DAY_S)
     return step
 
 
 @subroutine
 def add_rows(
-    desk: Any,
+    sequencer: Any,
     step: Any,
     ts: int,
     seen_ts: int,
@@ -63,35 +63,35 @@ def add_rows(
     flags: int,
 ) -> None:
     """Give the latest step its row in each output that it triggers."""
-    instrument = instrument_at(desk.instruments, step.instrument)
+    instrument = instrument_at(sequencer.instruments, step.instrument)
     since_ts = step.ts if bar_start == NO_TIME else bar_start
-    if since_ts < max(desk.gap_until_ts, instrument.gap_until_ts):
+    if since_ts < max(sequencer.gap_until_ts, instrument.gap_until_ts):
         flags |= AFTER_GAP
-    for output in range(desk.output_count):
+    for output in range(sequencer.output_count):
         row_index = -1
-        if step.moves & desk.output_triggers[output] and not event_flags & WARM_UP:
-            row_index = desk.row_counts[output]
-            desk.row_counts[output] += 1
-            row = row_at(desk.headers, output * desk.steps_max + row_index)
+        if step.moves & sequencer.output_triggers[output] and not event_flags & WARM_UP:
+            row_index = sequencer.row_counts[output]
+            sequencer.row_counts[output] += 1
+            row = row_at(sequencer.headers, output * sequencer.steps_max + row_index)
             row.ts, row.received_ts, row.bar_start = ts, received_ts, bar_start
-            row.known_ts, row.seen_ts = desk.greatest_ts, max(seen_ts, instrument.compared_ts)
+            row.known_ts, row.seen_ts = sequencer.greatest_ts, max(seen_ts, instrument.compared_ts)
             row.instrument, row.seq = step.instrument, instrument.seq[output]
             row.flags = flags | (instrument.gap_outputs >> output & 1) * AFTER_GAP
             instrument.seq[output] += 1
             instrument.gap_outputs &= ~(1 << output)
-        ints_at(desk.row_indexes)[output * desk.steps_max + desk.step_count - 1] = row_index
+        ints_at(sequencer.row_indexes)[output * sequencer.steps_max + sequencer.step_count - 1] = row_index
 
 
 @subroutine
-def row_of(desk: Any, output: int, step_index: int) -> int:
+def row_of(sequencer: Any, output: int, step_index: int) -> int:
     """Its index among all the outputs' headers, or -1."""
-    row_index = ints_at(desk.row_indexes)[output * desk.steps_max + step_index]
-    return int(output * desk.steps_max + row_index if row_index >= 0 else -1)
+    row_index = ints_at(sequencer.row_indexes)[output * sequencer.steps_max + step_index]
+    return int(output * sequencer.steps_max + row_index if row_index >= 0 else -1)
 
 
 @subroutine
-def flag_rows(desk: Any, step_index: int, flags: int) -> None:
-    for output in range(desk.output_count):
-        row = row_of(desk, output, step_index)
+def flag_rows(sequencer: Any, step_index: int, flags: int) -> None:
+    for output in range(sequencer.output_count):
+        row = row_of(sequencer, output, step_index)
         if row >= 0:
-            row_at(desk.headers, row).flags |= flags
+            row_at(sequencer.headers, row).flags |= flags

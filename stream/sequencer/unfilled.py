@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from warptape.kernels.addresses import longs_at, step_at
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.addresses import longs_at, step_at
+from warptape.kernels.native.jit import kernel
+from warptape.kernels.native.stages import FINISHED
 from warptape.kernels.records import AFTER_GAP
-from warptape.kernels.stages import FINISHED
-from warptape.stream.sequencer.layout import CLOCKS_MAX, desk_at, instrument_at
+from warptape.stream.sequencer.layout import CLOCKS_MAX, instrument_at, sequencer_at
 from warptape.stream.sequencer.steps import flag_rows
 
 
@@ -19,26 +19,26 @@ class Filling(NamedTuple):
 
 
 @kernel
-def flag_unfilled(desk_address: int, step_count: int) -> int:
-    desk = desk_at(desk_address, 0)
-    steps_filled = longs_at(desk.steps_filled)
+def flag_unfilled(sequencer_address: int, step_count: int) -> int:
+    sequencer = sequencer_at(sequencer_address, 0)
+    steps_filled = longs_at(sequencer.steps_filled)
     for index in range(step_count):
-        step = step_at(desk.steps, index)
-        instrument = instrument_at(desk.instruments, step.instrument)
+        step = step_at(sequencer.steps, index)
+        instrument = instrument_at(sequencer.instruments, step.instrument)
         if not instrument.is_unfilled:
             continue
-        is_early = step.ts <= desk.unfilled_until_ts
+        is_early = step.ts <= sequencer.unfilled_until_ts
         is_wrong = is_unfilled = is_early
         for clock in range(CLOCKS_MAX):
             filled = steps_filled[step.instrument * CLOCKS_MAX + clock]
-            if filled < desk.filling_steps[clock]:
-                filled += step.moves & desk.filling_triggers[clock] != 0
+            if filled < sequencer.filling_steps[clock]:
+                filled += step.moves & sequencer.filling_triggers[clock] != 0
                 steps_filled[step.instrument * CLOCKS_MAX + clock] = min(filled, 1) if is_early else filled
                 is_unfilled = True
                 is_wrong |= filled > 0  # until its first step, which may never come, a feature is null
         if is_wrong:
-            flag_rows(desk, index, AFTER_GAP)
+            flag_rows(sequencer, index, AFTER_GAP)
         if not is_unfilled:
             instrument.is_unfilled = False
-            desk.unfilled_count -= 1
+            sequencer.unfilled_count -= 1
     return FINISHED

@@ -7,11 +7,11 @@ import socket
 import pytest
 
 from support.command import warptape
-from warptape.connectors.simulator.market import SimulatedMarket
-from warptape.connectors.simulator.market_feed import MarketFeed
-from warptape.connectors.simulator.server import Simulator
-from warptape.jobs.checkup import FAIL, NOTE, OK, examine
+from warptape.connectors.simulated_market.market import SimulatedMarket
 from warptape.settings import load_settings
+from warptape.tools.doctor import FAIL, NOTE, OK, examine
+from warptape.tools.simulator.market_feed import MarketFeed
+from warptape.tools.simulator.server import Simulator
 
 
 def findings(**flags):

@@ -11,13 +11,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.rows import as_dicts, batches_of, make_rows, make_schema
 from warptape.kernels.errors import WarptapeError
-from warptape.monitor import FeedStatus, Monitor, Snapshot, server, serving
+from warptape.monitor import FeedHealth, Monitor, Snapshot, server, serving
 from warptape.settings import load_settings
 from warptape.stream.latency import Histogram
 from warptape.stream.pipeline import Status
 
 FLOWING = Status(1000, 10, {"features": 200}, 0, 0, 0.25, 0)
-WELL = Snapshot("running", "cpu", 1, 4, FLOWING, feed=FeedStatus(lag_s=0.1))
+WELL = Snapshot("running", "cpu", 1, 4, FLOWING, feed=FeedHealth(lag_s=0.1))
 
 
 def monitor_showing(snapshot, http="127.0.0.1:0"):
@@ -43,14 +43,14 @@ def ask(monitor, *paths, method="GET"):
     ("changes", "status", "codes", "reason"),
     [
         ({}, "ok", (200, 200), ""),
-        ({"feed": FeedStatus(silent_s=50_000)}, "ok", (200, 200), ""),
-        ({"feed": FeedStatus(lag_s=3 * 86_400)}, "ok", (200, 200), "a recording, 3 days old"),
+        ({"feed": FeedHealth(silent_s=50_000)}, "ok", (200, 200), ""),
+        ({"feed": FeedHealth(lag_s=3 * 86_400)}, "ok", (200, 200), "a recording, 3 days old"),
         ({"phase": "starting"}, "starting", (200, 503), "compiling"),
         ({"phase": "stopping"}, "stopping", (200, 503), "draining"),
-        ({"feed": FeedStatus(fault="max_connections")}, "degraded", (200, 503), "max_connections"),
-        ({"feed": FeedStatus(lag_s=15)}, "degraded", (200, 503), "15 s after"),
-        ({"feed": FeedStatus(backlog_s=9)}, "degraded", (200, 503), "backlog is 9 s old"),
-        ({"feed": FeedStatus(journal_fault="disk full")}, "degraded", (200, 503), "disk full"),
+        ({"feed": FeedHealth(fault="max_connections")}, "degraded", (200, 503), "max_connections"),
+        ({"feed": FeedHealth(lag_s=15)}, "degraded", (200, 503), "15 s after"),
+        ({"feed": FeedHealth(backlog_s=9)}, "degraded", (200, 503), "backlog is 9 s old"),
+        ({"feed": FeedHealth(journal_fault="disk full")}, "degraded", (200, 503), "disk full"),
         (
             {"pipeline": replace(FLOWING, oldest_unacknowledged_s=30)},
             "degraded",

@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 from support.broker import free_ports
 from support.browser import chromium
 from support.command import get_json, running, wait_until
-from warptape.monitor import FeedStatus, Monitor, Snapshot
-from warptape.monitor.history import BOUNDS_NS, History
+from warptape.monitor import FeedHealth, Monitor, Snapshot
+from warptape.monitor.timeline import BOUNDS_NS, Timeline
 from warptape.settings import load_settings
 from warptape.stream.latency import Histogram
 from warptape.stream.pipeline import Status
@@ -105,7 +105,7 @@ def test_the_page_names_the_slow_stage_of_an_overloaded_service(browser, stage, 
 
 
 def history_of(*snapshots):
-    history = History(Monitor(load_settings()))
+    history = Timeline(Monitor(load_settings()))
     for snapshot in snapshots:
         history.add(snapshot)
     return history
@@ -133,12 +133,12 @@ def test_a_sample_holds_only_its_own_interval():
 @pytest.mark.parametrize(
     ("state", "stage"),
     [
-        ({"feed": FeedStatus(lag_s=0.1, backlog_s=0.01), "result_ring_fill": 0.9}, None),
-        ({"feed": FeedStatus(lag_s=9e6)}, None),
-        ({"feed": FeedStatus(lag_s=9)}, "feed"),
-        ({"feed": FeedStatus(backlog_s=9)}, "decode"),
-        ({"feed": FeedStatus(backlog_s=9), "latencies_ns": [10**9]}, "compute"),
-        ({"feed": FeedStatus(backlog_s=9), "event_ring_fill": 1, "result_ring_fill": 0.9}, "publish"),
+        ({"feed": FeedHealth(lag_s=0.1, backlog_s=0.01), "result_ring_fill": 0.9}, None),
+        ({"feed": FeedHealth(lag_s=9e6)}, None),
+        ({"feed": FeedHealth(lag_s=9)}, "feed"),
+        ({"feed": FeedHealth(backlog_s=9)}, "decode"),
+        ({"feed": FeedHealth(backlog_s=9), "latencies_ns": [10**9]}, "compute"),
+        ({"feed": FeedHealth(backlog_s=9), "event_ring_fill": 1, "result_ring_fill": 0.9}, "publish"),
     ],
 )
 def test_the_slow_stage_is_the_last_that_is_backed_up(state, stage):

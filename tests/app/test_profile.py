@@ -7,12 +7,12 @@ import pytest
 
 from support.command import warptape
 from support.models import lstm_model
-from warptape.connectors.simulator.market import SimulatedMarket
-from warptape.jobs import profiling
+from warptape import build, devices
+from warptape.connectors.simulated_market.market import SimulatedMarket
 from warptape.kernels.cpu.backend import CpuBackend
 from warptape.kernels.errors import WarptapeError
 from warptape.settings import load_settings
-from warptape.wiring import devices, engines
+from warptape.tools import profiling
 
 WIDE = "z=zscore(mid, range(2, 1026))"
 
@@ -59,7 +59,7 @@ def test_a_feed_whose_features_will_not_fit_is_told_their_size_at_the_start(monk
     def check(subscribe):
         features = {"slow": "sma(price, 1000000)"}
         settings = load_settings(features=features, subscribe=subscribe, device="cpu")
-        engines.check_room_for_feed(engines.open_engine(settings), settings)
+        build.check_room_for_feed(build.open_engine(settings), settings)
 
     monkeypatch.setattr(CpuBackend, "_spare_bytes", lambda _: 200 << 20)
     check("T.AAPL,Q.AAPL,T.MSFT")

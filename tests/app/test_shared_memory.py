@@ -10,8 +10,8 @@ from support.rings import dicts_of, ring_name
 from support.scripted import frame, trade
 from support.service import Feed, Service, distinct
 from warptape import RingReader, WarptapeError
+from warptape.build import check_destinations
 from warptape.settings import load_settings
-from warptape.wiring.outputs import check_destinations
 
 TWO_OUTPUTS = """
 on = "trade"

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from support.broker import free_ports
 from support.command import COMMAND, get_json, wait_until
 from support.image import ROOT
-from warptape.monitor import FeedStatus, Snapshot
+from warptape.monitor import FeedHealth, Snapshot
 from warptape.monitor.health import Health
 from warptape.monitor.metrics import exposition
 from warptape.stream.latency import Histogram
@@ -36,7 +36,7 @@ def test_alerts_and_panels_name_only_metrics_that_are_exported(monkeypatch):
         pipeline=Status(0, 0, {"features": 0}, 0, 0, 0, 0),
         rejected={"bad_price": 1},
         latency={"total": Histogram()},
-        feed=FeedStatus(lag_s=0),
+        feed=FeedHealth(lag_s=0),
     )
     exported = set(re.findall(r"^\w+", exposition(snapshot, Health("ok")).decode(), re.MULTILINE))
     assert set() < set(re.findall(r"warptape_\w+", "\n".join([ALERTS.read_text(), *QUERIES]))) <= exported

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from warptape.kernels.addresses import address_of
+from warptape.kernels.native.addresses import address_of
 from warptape.kernels.records import EVENT
 
 

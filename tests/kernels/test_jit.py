@@ -8,14 +8,14 @@ import pytest
 from warptape.kernels.errors import WarptapeError
 
 MODULE = """
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.jit import kernel
 
 @kernel
 def one():
     return 1
 """
 CALLER = """
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.jit import kernel
 from warptape_callee import value
 
 @kernel
@@ -23,7 +23,7 @@ def answer():
     return value()
 """
 CALLEE = """
-from warptape.kernels.jit import subroutine
+from warptape.kernels.native.jit import subroutine
 
 @subroutine
 def value():

@@ -15,4 +15,4 @@ class _Cuda(EmulatedCuda):
 def gpu(request, monkeypatch):
     if request.param == "emulated":
         monkeypatch.setattr(sweeping, "open_cuda", _Cuda)
-        monkeypatch.setattr("warptape.jobs.researching.gpu_obstacle", lambda: None)
+        monkeypatch.setattr("warptape.researching.gpu_obstacle", lambda: None)

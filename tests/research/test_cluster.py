@@ -15,8 +15,8 @@ import warptape
 from support.backtests import FIRST_MINUTE_S, random_bars
 from support.command import warptape as command
 from warptape import WarptapeError
-from warptape.jobs.researching import run_batch
 from warptape.research.cluster import open_cluster
+from warptape.researching import run_batch
 from warptape.settings import load_settings
 
 CROSSOVER = {

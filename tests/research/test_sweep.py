@@ -15,13 +15,13 @@ from support.backtests import FIRST_MINUTE_S, plain_crossover, plain_gains, plai
 from support.command import warptape as command
 from support.nvrtc import compile_cuda
 from warptape import WarptapeError
-from warptape.jobs.researching import open_history
 from warptape.kernels.features.as_of import AsOf
 from warptape.kernels.gpu.source import COMPILER_OPTIONS
 from warptape.research.grid import METRICS, Grid
 from warptape.research.signals import swept_position
 from warptape.research.sweep import devices, sweeping
 from warptape.research.sweep.stages import cut
+from warptape.researching import open_history
 from warptape.settings import load_settings
 
 CROSSOVER = {

@@ -18,8 +18,8 @@ from support.events import (
     trades_of,
 )
 from support.models import lstm_model, runtime_scores
-from warptape.kernels.addresses import address_of
 from warptape.kernels.features.spec import ModelSpec
+from warptape.kernels.native.addresses import address_of
 from warptape.kernels.records import WINDOW_OVERFLOW
 from warptape.stream.direct import compute
 
@@ -123,7 +123,7 @@ def test_scores_are_onnx_runtimes_across_snapshots(spec, device):
 
 
 def test_a_model_too_slow_for_the_sockets_thread_is_finished_by_the_engine(monkeypatch):
-    monkeypatch.setattr("warptape.kernels.lstm.cpu._PROMPT_PRODUCTS_MAX", 0)
+    monkeypatch.setattr("warptape.kernels.models.recurrent.cpu._PROMPT_PRODUCTS_MAX", 0)
     second = replace(MODEL, name="other", mode="carried")
     features = feature_set(FEATURES | {"both": "score + other"}, on="trade", models=(MODEL, second))
     rows, outcomes = collect_directly(new_engine(features), MARKET)
@@ -150,7 +150,7 @@ def test_swapped_weights_score_from_the_next_batch(device):
 def test_a_resident_kernel_that_has_left_is_started_again(monkeypatch):
     import cupy
 
-    monkeypatch.setattr("warptape.kernels.lstm.gpu.resident.IDLE_CYCLES", 20_000_000)
+    monkeypatch.setattr("warptape.kernels.models.recurrent.gpu.resident.IDLE_CYCLES", 20_000_000)
     features = feature_set(FEATURES, on="trade", models=(RESIDENT,))
     engine = new_engine(features, model_devices={"score": "gpu"})
     rows, outcomes = collect_directly(

@@ -124,30 +124,36 @@ async def run_with_faults(loop):
     sizes = {"event_ring_bytes": draw.randint(1, 9000), "result_ring_bytes": draw.randint(1, 20000)}
     pipeline = await started(engine, sinks, **sizes)
 
-    async def check_barrier(poured, seen, acknowledged):
-        assert await seen == poured
+    async def check_barrier(consumed, seen, acknowledged):
+        assert await seen == consumed
         await acknowledged
-        assert min(sink.acknowledged for sink in sinks["all"]) >= poured
-        assert sinks["thirds"][0].acknowledged >= len(range(0, poured, 3))
+        assert min(sink.acknowledged for sink in sinks["all"]) >= consumed
+        assert sinks["thirds"][0].acknowledged >= len(range(0, consumed, 3))
 
-    poured, checks = 0, []
+    consumed, checks = 0, []
     for _ in range(40):
-        start, poured = poured, poured + draw.choice([0, 1, 7, 100])
-        await pipeline.pour(Trades(start, poured), in_thread=draw.random() < 0.2)
+        start, consumed = consumed, consumed + draw.choice([0, 1, 7, 100])
+        await pipeline.consume(Trades(start, consumed), in_thread=draw.random() < 0.2)
         if draw.random() < 0.3:
-            check = check_barrier(poured, pipeline.call(lambda: engine.seen), pipeline.acknowledged())
+            check = check_barrier(consumed, pipeline.call(lambda: engine.seen), pipeline.acknowledged())
             checks.append(asyncio.create_task(check))
         await asyncio.sleep(delay_s())
     await asyncio.gather(*checks, pipeline.flush())
     assert await pipeline.close(60) == 0
 
-    assert [sink.sent for sink in sinks["all"]] == [list(range(poured))] * 2
-    assert sinks["thirds"][0].sent == list(range(0, poured, 3))
+    assert [sink.sent for sink in sinks["all"]] == [list(range(consumed))] * 2
+    assert sinks["thirds"][0].sent == list(range(0, consumed, 3))
     status = pipeline.status()
-    assert status.rows_by_output == {"all": poured, "thirds": len(range(0, poured, 3))}
-    assert (status.events, status.event_ring_fill, status.result_ring_fill) == (poured, 0, 0)
+    assert status.rows_by_output == {"all": consumed, "thirds": len(range(0, consumed, 3))}
+    assert (status.events, status.event_ring_fill, status.result_ring_fill) == (consumed, 0, 0)
     summary = pipeline.latency.summary_us()
-    assert [stage["count"] for stage in summary.values()] == [poured, poured, poured, status.rows, poured]
+    assert [stage["count"] for stage in summary.values()] == [
+        consumed,
+        consumed,
+        consumed,
+        status.rows,
+        consumed,
+    ]
     return engine.batch_sizes, sinks["all"][0].sends, summary
 
 
@@ -170,7 +176,7 @@ def test_a_batch_is_whatever_has_arrived_up_to_the_cap(loop):
         engine = EchoEngine(16, lambda engine: loop.pause(1))
         pipeline = await started(engine, {})
         for number in range(21):
-            await pipeline.pour(Trades(number, number + 1))
+            await pipeline.consume(Trades(number, number + 1))
             await asyncio.sleep(0.01)
         await pipeline.close(60)
         return engine.batch_sizes
@@ -183,7 +189,7 @@ def test_a_stall_is_charged_to_every_event_that_waited_for_it(loop):
         engine = EchoEngine(1000, lambda engine: loop.pause(0 if engine.seen else 1))
         pipeline = await started(engine, {"all": [SlowSink(acknowledge_s=lambda: 0.25)]})
         for number in range(100):
-            await pipeline.pour(Trades(number, number + 1, received_ts=loop.time_ns() - 5000), live=True)
+            await pipeline.consume(Trades(number, number + 1, received_ts=loop.time_ns() - 5000), live=True)
             await asyncio.sleep(0.01)
         await pipeline.close(60)
         return {stage: figures["p50"] for stage, figures in pipeline.latency.summary_us().items()}
@@ -196,12 +202,12 @@ def test_a_stalled_sink_fills_the_rings_and_then_holds_the_source_back(loop):
     async def scenario():
         sink, source = SlowSink(send_s=lambda: 1000), Trades(0, 10_000)
         pipeline = await started(EchoEngine(), {"all": [sink]}, event_ring_bytes=7200, result_ring_bytes=6400)
-        pouring = asyncio.create_task(pipeline.pour(source))
+        consuming = asyncio.create_task(pipeline.consume(source))
         await asyncio.sleep(100)
         status = pipeline.status()
         assert len(source.events) == 9900 and status.event_ring_fill == 1 and status.result_ring_fill > 0.7
         assert status.oldest_unacknowledged_s == 100
-        pouring.cancel()
+        consuming.cancel()
         assert await pipeline.close(5) == status.rows_by_output["all"] == status.rows_unacknowledged
         assert loop.time() < 106 and not sink.is_open
 
@@ -212,10 +218,10 @@ def test_large_batches_are_whole_and_the_source_reads_ahead_of_them(loop):
     async def scenario():
         engine, source = EchoEngine(150_000, lambda _: loop.pause(10)), Trades(0, 750_000)
         pipeline = await started(engine, {})
-        pouring = asyncio.create_task(pipeline.pour(source))
+        consuming = asyncio.create_task(pipeline.consume(source))
         await asyncio.sleep(5)
         assert not engine.seen and len(source.events) == 150_000
-        await pouring
+        await consuming
         await pipeline.close(100)
         assert engine.batch_sizes == [150_000] * 5
 
@@ -227,7 +233,7 @@ def test_tiny_batches_behind_a_stalled_sink_are_bounded_in_number_and_then_sent_
         sink = SlowSink(send_s=lambda: 0 if sink.sent else 1000)
         pipeline = await started(EchoEngine(), {"all": [sink]})
         for number in range(1500):
-            await pipeline.pour(Trades(number, number + 1))
+            await pipeline.consume(Trades(number, number + 1))
             await asyncio.sleep(0.01)
         assert pipeline.status().batches == 1025
         await pipeline.close(2000)
@@ -246,7 +252,7 @@ def test_an_error_reaches_the_caller_and_everything_stops(loop, step):
         sinks = [SlowSink(), SlowSink(fail_in=step)]
         pipeline = await started(EchoEngine(on_batch=on_batch), {"all": sinks}, event_ring_bytes=720)
         if step != "close":
-            for wait in (lambda: pipeline.pour(Trades(0, 5000)), pipeline.failure, pipeline.acknowledged):
+            for wait in (lambda: pipeline.consume(Trades(0, 5000)), pipeline.failure, pipeline.acknowledged):
                 with pytest.raises(WarptapeError, match=f"failed in {step}"):
                     await wait()
         with pytest.raises(WarptapeError, match=f"failed in {step}"):
@@ -268,7 +274,7 @@ def test_rows_that_a_closing_sink_gives_up_on_are_counted_and_not_an_error(loop)
 
     async def scenario():
         pipeline = await started(EchoEngine(), {"all": [Unanswered()]})
-        await pipeline.pour(Trades(0, 50))
+        await pipeline.consume(Trades(0, 50))
         return await pipeline.close(5)
 
     assert loop.play(scenario()) == 50
@@ -287,7 +293,7 @@ def test_a_failed_call_does_not_stop_the_stream(loop):
         pipeline = await started(engine, {})
         with pytest.raises(ZeroDivisionError):
             await pipeline.call(lambda: 1 / 0)
-        await pipeline.pour(Trades(0, 5))
+        await pipeline.consume(Trades(0, 5))
         assert await pipeline.peek(lambda: engine.seen) == 5
         await pipeline.close(5)
 
@@ -300,10 +306,10 @@ def test_a_paced_recording_keeps_its_spacing_past_late_and_wild_times(loop):
         pipeline = await started(EchoEngine(), {"all": [sink]})
         times = START_NS + np.array([0, 10, 5, 10**8, 30, 10**9]) * SECOND_NS
         source = Trades(0, 6, ts=times, flags=[0, 0, 0, WILD_TIME, 0, 0], kind=[TRADE] * 5 + [END])
-        pouring = asyncio.create_task(pipeline.pour(source, pace=(pace := Pace(10))))
+        consuming = asyncio.create_task(pipeline.consume(source, pace=(pace := Pace(10))))
         await asyncio.sleep(2)
         assert pace.share_due == 4 / 6
-        await pouring
+        await consuming
         await pipeline.close(5)
         return sink.sends
 
@@ -315,7 +321,7 @@ def test_rows_survive_real_threads_and_tiny_rings():
         sink = SlowSink()
         pipeline = Pipeline(EchoEngine(), {"all": [sink]}, event_ring_bytes=3000, result_ring_bytes=5000)
         await pipeline.start()
-        await pipeline.pour(Trades(0, 20_000))
+        await pipeline.consume(Trades(0, 20_000))
         await pipeline.acknowledged()
         assert sink.sent == list(range(20_000)) and await pipeline.close(5) == 0
 

@@ -14,10 +14,10 @@ def test_a_claim_never_overlaps_bytes_that_are_still_held(seed):
     held = deque()
     for mark in range(2000):
         size_min = draw.randint(0, ring.size_bytes) // draw.choice([1, 4, 10])
-        stretch = ring.claim(size_min, size_min + draw.randint(0, 30))
-        assert stretch or held, "an empty ring grants any claim that can fit"
-        if stretch:
-            offset, size = stretch
+        span = ring.claim(size_min, size_min + draw.randint(0, 30))
+        assert span or held, "an empty ring grants any claim that can fit"
+        if span:
+            offset, size = span
             assert size >= size_min and offset + size <= ring.size_bytes
             ring.memory[offset : offset + size] = mark % 256
             if kept := draw.randint(0, size):

@@ -12,10 +12,10 @@ import numpy as np
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
-from warptape.connectors.live.feed import FeedSettings
-from warptape.connectors.live.journal import Journal
-from warptape.connectors.live.player import Player
-from warptape.connectors.live.recorder import Recorder
+from warptape.connectors.feed.recorder import Recorder
+from warptape.connectors.feed.settings import FeedSettings
+from warptape.connectors.journal.entry_decoder import EntryDecoder
+from warptape.connectors.journal.writer import Journal
 from warptape.kernels.records import EVENT
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
@@ -124,18 +124,18 @@ def scripted_rest(answer, protocol="HTTP/1.0"):
             server.shutdown()
 
 
-def play(player, entries, room=1024):
+def play(entry_decoder, entries, room=1024):
     """All the events that the entries give."""
     parts, space = [np.empty(0, EVENT)], np.zeros(room, EVENT)
     for entry in entries:
-        player.play(entry)
-        while count := player.read_into(space):
+        entry_decoder.play(entry)
+        while count := entry_decoder.read_into(space):
             parts.append(space[:count].copy())
     return np.concatenate(parts)
 
 
 class LiveRun:
-    """A recorder, its journal and a player, which is only played when a test looks."""
+    """A recorder, its journal and a entry decoder, which is only played when a test looks."""
 
     def __init__(self, url, folder=None, journal=None, **settings):
         usual = {"subscribe": ("T.AAA",), "api_key": KEY, "retry_s": (0.01, 0.2), "warm_up_bars": 0}
@@ -145,7 +145,7 @@ class LiveRun:
             FeedSettings(url, **usual | settings), self.journal, self.instruments, self.rejects
         )
         self.status = self.recorder.status
-        self._player = Player(self.instruments, self.rejects, self.recorder.vendor)
+        self._entry_decoder = EntryDecoder(self.instruments, self.rejects, self.recorder.vendor)
         self._follower = self.journal.follow()
         self._events = np.empty(0, EVENT)
 
@@ -161,7 +161,9 @@ class LiveRun:
         self.journal.close()
 
     def events(self, *kinds):
-        self._events = np.concatenate([self._events, play(self._player, iter(self._follower.read, None))])
+        self._events = np.concatenate(
+            [self._events, play(self._entry_decoder, iter(self._follower.read, None))]
+        )
         return self._events[np.isin(self._events["kind"], kinds)] if kinds else self._events
 
     async def until(self, condition):

@@ -15,9 +15,9 @@ from aiohttp import web
 
 from warptape.kernels.errors import WarptapeError
 from warptape.monitor.health import assess
-from warptape.monitor.history import BOUNDS_NS, History
 from warptape.monitor.latest import LatestRows
 from warptape.monitor.monitor import Monitor
+from warptape.monitor.timeline import BOUNDS_NS, Timeline
 from warptape.settings.outputs import OutputSection
 
 _HERE = Path(__file__).parent
@@ -39,7 +39,7 @@ class Page:
     """Each answer has a bounded size, because it is made on the loop that reads the socket."""
 
     def __init__(self, monitor: Monitor) -> None:
-        self._monitor, self._history = monitor, History(monitor)
+        self._monitor, self._timeline = monitor, Timeline(monitor)
 
     def add_to(self, application: web.Application) -> None:
         application.cleanup_ctx.append(self._sampling)
@@ -49,13 +49,13 @@ class Page:
         application.add_routes(web.get(route, _file) for route in _FILES)
 
     async def _sampling(self, _: web.Application) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._history.keep_sampling())
+        task = asyncio.create_task(self._timeline.keep_sampling())
         yield
         task.cancel()
 
     async def _run(self, request: web.Request) -> web.Response:
         """The state of the run, with the samples `after` a time."""
-        history, snapshot = self._history, self._history.snapshot
+        timeline, snapshot = self._timeline, self._timeline.snapshot
         try:
             after_s = float(request.query.get("after", 0))
         except ValueError:
@@ -70,10 +70,10 @@ class Page:
             pipeline=asdict(snapshot.pipeline),
             feed=snapshot.feed,
             outputs={name: latest.schema.feature_set for name, latest in self._monitor.latest.items()},
-            samples=[sample for sample in history.samples if sample["time_s"] > after_s],
+            samples=[sample for sample in timeline.samples if sample["time_s"] > after_s],
             bounds_ns=BOUNDS_NS,
-            distribution=history.distribution(),
-            slow_stage=history.slow_stage,
+            distribution=timeline.distribution(),
+            slow_stage=timeline.slow_stage,
         )
 
     async def _table(self, request: web.Request) -> web.Response:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.live.journal import NO_FILE
-from warptape.connectors.live.overlap import remember_events
-from warptape.connectors.live.segments import BLOCK_HEADER_BYTES
-from warptape.connectors.live.timekeeper import STATE_WORDS, vet_events
-from warptape.connectors.live.wire import FRAMES, LINE_END, REASON_COUNT, wire_at
-from warptape.kernels.addresses import (
+from warptape.connectors.feed.wire import FRAMES, LINE_END, REASON_COUNT, wire_at
+from warptape.connectors.journal.backfill_merger import remember_events
+from warptape.connectors.journal.segments import BLOCK_HEADER_BYTES
+from warptape.connectors.journal.timestamp_filter import STATE_WORDS, vet_events
+from warptape.connectors.journal.writer import NO_FILE
+from warptape.kernels.native.addresses import (
     array_of,
     bytes_at,
     call,
@@ -20,8 +20,8 @@ from warptape.kernels.addresses import (
     longs_at,
     record_of,
 )
-from warptape.kernels.jit import lean_kernel, subroutine
-from warptape.kernels.system import clock_ns, copy, crc32, find_byte, find_bytes, write
+from warptape.kernels.native.jit import lean_kernel, subroutine
+from warptape.kernels.native.system import clock_ns, copy, crc32, find_byte, find_bytes, write
 from warptape.stream.direct import compute, direct_at, has_overflowed
 from warptape.stream.latency import timing_at
 from warptape.stream.outlets import publish
@@ -87,7 +87,7 @@ def _take_turn(turn_address: int) -> int:
     timing.ready_ns = clock_ns(CLOCK_REALTIME, turn_address)
     if not turn.outlets or has_overflowed(turn.direct):
         return COMPUTED
-    publish(turn.outlets, direct_at(turn.direct, 0).desk, turn.timing)
+    publish(turn.outlets, direct_at(turn.direct, 0).sequencer, turn.timing)
     return PUBLISHED
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from warptape.connectors.live.entries import lines_opening
-from warptape.connectors.live.journal import Follower, Journal
-from warptape.connectors.live.recorder import Recorder
-from warptape.connectors.live.wire import FOR_LIBRARY, FRAMES, QUIET, next_frames
-from warptape.kernels.addresses import Fields, address_of
-from warptape.kernels.jit import entry_of
-from warptape.service.playback import Playback
+from warptape.connectors.feed.recorder import Recorder
+from warptape.connectors.feed.wire import FOR_LIBRARY, FRAMES, QUIET, next_frames
+from warptape.connectors.journal.entries import lines_opening
+from warptape.connectors.journal.writer import Follower, Journal
+from warptape.kernels.native.addresses import Fields, address_of
+from warptape.kernels.native.jit import entry_of
+from warptape.service.journal_runner import JournalRunner
 from warptape.service.turn.kernel import (
     COMPUTED,
     DECODED,
@@ -37,22 +37,22 @@ _NAP_S = 1e-5
 
 
 class Turns:
-    """`is_between_entries` says whether the playback may be moved on, and `on_played` that it has been."""
+    """`is_between_entries` says whether the runner may be moved on, and `on_played` that it has been."""
 
     def __init__(
         self,
         recorder: Recorder,
         journal: Journal,
         follower: Follower,
-        playback: Playback,
+        runner: JournalRunner,
         pipeline: Pipeline,
         is_between_entries: Callable[[], bool],
         on_played: Callable[[], None],
     ) -> None:
         self._recorder, self._journal, self._follower = recorder, journal, follower
-        self._playback, self._player, self._pipeline = playback, playback.player, pipeline
+        self._runner, self._entry_decoder, self._pipeline = runner, runner.entry_decoder, pipeline
         self._is_between_entries, self._on_played = is_between_entries, on_played
-        self._decoder = self._player.decoder(recorder.vendor)
+        self._decoder = self._entry_decoder.decoder(recorder.vendor)
         self._wire, self._engine = recorder.wire, pipeline.engine
         self._direct = self._engine.direct if pipeline.can_publish_now else None
         self._outlets: Outlets | None = None
@@ -66,7 +66,7 @@ class Turns:
         opening = lines_opening(recorder.vendor)
         self._texts = [np.frombuffer(text, np.uint8) for text in (opening, *recorder.words_to_heed)]
         self._words = np.array([(address_of(word), len(word)) for word in self._texts[1:]], np.int64)
-        self._earlier_time_state = self._player.time.state.copy()
+        self._earlier_time_state = self._entry_decoder.time.state.copy()
         self._timing = Fields(TIMING)
         scan, keep_scan, scanner = self._decoder.scanning()
         self._turn = Fields(TURN)
@@ -80,7 +80,7 @@ class Turns:
             outlets=self._outlets.address if self._outlets else 0,
             words=address_of(self._words),
             word_count=len(self._words),
-            time_state=address_of(self._player.time.state),
+            time_state=address_of(self._entry_decoder.time.state),
             earlier_time_state=address_of(self._earlier_time_state),
             opening=address_of(self._texts[0]),
             opening_bytes=len(opening),
@@ -115,9 +115,9 @@ class Turns:
             self._turn["journal"] = self._journal.lend()
         except OSError:
             return False
-        turn, overlap = self._turn, self._player.overlap
+        turn, merger = self._turn, self._entry_decoder.merger
         turn["events"], turn["events_max"] = address_of(events), len(events)
-        turn["recent_events"], turn["recent_count"] = overlap.addresses if overlap else (0, 0)
+        turn["recent_events"], turn["recent_count"] = merger.addresses if merger else (0, 0)
         turn["direct"] = turn["entry_bytes"] = turn["frame_count"] = 0
         if self._direct and self._pipeline.is_idle and not self._is_behind():
             self._engine.begin_direct()
@@ -149,7 +149,7 @@ class Turns:
             self._pipeline.count(*self._outlets.take_counts())
         if turn["frame_count"]:
             self._follower.skip_to_end()
-            self._playback.position = self._journal.end
+            self._runner.position = self._journal.end
             self._recorder.count_frames(
                 turn["frame_count"], self._wire.last_frame(), self._wire["received_ts"]
             )
@@ -167,10 +167,10 @@ class Turns:
         return FOR_LIBRARY if self._wire["owed_bytes"] and self._wire.unread() else QUIET
 
     def _may_begin(self) -> bool:
-        return self._recorder.is_steady and self._is_caught_up() and self._player.is_plain
+        return self._recorder.is_steady and self._is_caught_up() and self._entry_decoder.is_plain
 
     def _is_caught_up(self) -> bool:
-        return self._playback.position == self._journal.end and self._is_between_entries()
+        return self._runner.position == self._journal.end and self._is_between_entries()
 
     def _is_at_rest(self) -> bool:
         return self._is_caught_up() and (not self._direct or self._pipeline.is_idle)

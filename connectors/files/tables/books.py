@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from warptape.connectors.files.reading import Blocks, join, pick
-from warptape.kernels.jit import kernel, subroutine
+from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.records import ENDS_MESSAGE, NO_TIME, STARTS_SNAPSHOT, Records
 
 MESSAGE_LEVELS_MAX = 2_000_000

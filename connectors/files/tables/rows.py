@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.tables.cells import numbers
-from warptape.kernels.jit import lean_kernel, subroutine
+from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.records import EVENT, Records
 
 Columns = dict[str, pa.Array]

@@ -13,7 +13,7 @@ from warptape.connectors.files.tables.naming import CRYPTO, SPREAD, STOCK
 from warptape.connectors.files.tables.rows import Columns, TableRows
 from warptape.connectors.polygon.conditions import trade_flags
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
-from warptape.kernels.jit import kernel
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import (
     BAR,
     DATED,

@@ -17,7 +17,7 @@ from warptape.scale.checkpoints import PartitionCheckpoints
 from warptape.scale.partition import Events, Partition
 from warptape.scale.relay import Relay
 from warptape.scale.router import Router
-from warptape.scale.tally import Tally
+from warptape.scale.worker_monitor import WorkerMonitor
 from warptape.service.checkpoints import Checkpoints
 from warptape.service.epochs import Epoch
 from warptape.settings import load_settings
@@ -47,7 +47,7 @@ def relayed(broker, topic, settings):
         router.route(TRADES[: cuts[0]])
         await (relay := Relay(router, settings.kafka.connection(), events_topic, epoch)).start()
         for part in np.split(TRADES, cuts)[1:-1]:
-            await relay.pour(Events(part))
+            await relay.consume(Events(part))
             await relay.acknowledged()
         await relay.close(10)
 
@@ -63,12 +63,12 @@ def taken(settings, messages):
     """The rejects and the fault that the messages leave."""
 
     async def take():
-        partition = Partition(0, tally := Tally(settings))
+        partition = Partition(0, worker_monitor := WorkerMonitor(settings))
         await partition.take(messages)
         if capture := partition.capture():
             await capture
         await partition.close()
-        return tally.rejects.counts(), partition.fault
+        return worker_monitor.rejects.counts(), partition.fault
 
     return asyncio.run(take())
 
@@ -114,7 +114,7 @@ def test_a_worker_goes_on_from_an_earlier_releases_state_under_another_name(
     description = {"epoch": saved.epoch.model_dump_json(), "fingerprint": saved.epoch.fingerprint}
 
     async def go_on():
-        partition = Partition(0, Tally(settings))
+        partition = Partition(0, WorkerMonitor(settings))
         await partition.restore(description | {"rows_epoch": "e", "place": (7, 0, 1, False)}, saved.engine)
         event = np.array([trade(421, 100)], EVENT)
         body = encode_events(event, partition._pipeline.engine.instruments)

@@ -9,11 +9,11 @@ import pytest
 from support.crew import Crew, assert_same_tables, share_of
 from support.models import lstm_model
 from support.scripted import frame, trade
+from warptape.build import open_engine
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import AFTER_GAP
 from warptape.scale.roles import open_role
 from warptape.settings import load_settings
-from warptape.wiring.engines import open_engine
 
 OFTEN = {"WARPTAPE_STATE__CHECKPOINT_EVERY": "500ms"}
 MODEL = """

@@ -16,12 +16,9 @@ from support.disk import files_limited_to
 from support.network import http_proxy
 from support.scripted import KEY, frame, rest_trade, scripted_feed, scripted_rest, send, trade, welcome
 from support.service import PATIENCE_S, read_lines
-from warptape.connectors.live.journal import Journal
-from warptape.connectors.simulator.faults import read_faults
-from warptape.connectors.simulator.market import SimulatedMarket
-from warptape.connectors.simulator.market_feed import MarketFeed
-from warptape.connectors.simulator.schedule import Schedule
-from warptape.connectors.simulator.server import Simulator
+from warptape.connectors.journal.writer import Journal
+from warptape.connectors.simulated_market.market import SimulatedMarket
+from warptape.connectors.simulated_market.schedule import Schedule
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import AFTER_GAP, STALE_BOOK
 from warptape.monitor import Monitor
@@ -29,6 +26,9 @@ from warptape.monitor.health import assess
 from warptape.service import live
 from warptape.settings import load_settings
 from warptape.stream.engine import Engine
+from warptape.tools.simulator.faults import read_faults
+from warptape.tools.simulator.market_feed import MarketFeed
+from warptape.tools.simulator.server import Simulator
 
 
 class Run:
@@ -264,7 +264,7 @@ def test_turns_take_ordinary_frames_in_order_with_all_the_others(tmp_path, tls, 
 
 @pytest.mark.parametrize("fits_a_new_file", [True, False])
 def test_a_turn_whose_write_is_cut_short_loses_nothing_unflagged(tmp_path, monkeypatch, fits_a_new_file):
-    monkeypatch.setattr("warptape.connectors.live.scribe.RETRY_SECONDS", 0)
+    monkeypatch.setattr("warptape.connectors.feed.entry_writer.RETRY_SECONDS", 0)
     sockets, failures, take_back = [], [], Journal.take_back
 
     def spy(journal, entry_bytes, has_failed):

@@ -16,8 +16,8 @@ import pytest
 from support.command import warptape
 from support.scripted import KEY, frame, trade
 from support.service import Feed, Service, distinct, read_lines
-from warptape.connectors.live.segments import is_compressed
-from warptape.connectors.simulator.market import SimulatedMarket
+from warptape.connectors.journal.segments import is_compressed
+from warptape.connectors.simulated_market.market import SimulatedMarket
 
 TRADES = ("--on", "trade", "--subscribe", "T.*")
 SUMS = ("-f", "number=size", "-f", "total=rolling_sum(size, 3)", *TRADES)

@@ -16,14 +16,14 @@ from support.models import lstm_model
 from support.rows import as_dicts
 from support.scripted import KEY, MS, T0_MS, frame, trade
 from support.service import distinct
-from warptape.connectors.live.entries import Frames, Started
-from warptape.connectors.live.feed import FeedStatus
-from warptape.connectors.live.journal import Journal
-from warptape.connectors.live.wire import FRAMES, QUIET, Wire
+from warptape.connectors.feed.settings import FeedStatus
+from warptape.connectors.feed.wire import FRAMES, QUIET, Wire
+from warptape.connectors.journal.entries import Frames, Started
+from warptape.connectors.journal.writer import Journal
 from warptape.monitor import Monitor
+from warptape.replaying.journal import open_epoch_replays
 from warptape.service import live
 from warptape.service.checkpoints import NEWEST_KEPT, OLDER_KEPT, Checkpoints
-from warptape.service.replay import open_legs
 from warptape.settings import load_settings
 from warptape.stream.pipeline import Pipeline
 
@@ -46,7 +46,7 @@ class World:
         monkeypatch.setattr(live, "Recorder", partial(FakeRecorder, self))
         monkeypatch.setattr(live, "Journal", partial(Journal, segment_bytes=1500, tail_bytes=3000))
         monkeypatch.setattr(
-            "warptape.connectors.live.journal.SYNC_SECONDS", 1e6
+            "warptape.connectors.journal.writer.SYNC_SECONDS", 1e6
         )  # the seed says when to seal
         monkeypatch.setattr(live, "tune_interpreter", lambda: None)
         monkeypatch.setattr(
@@ -79,16 +79,16 @@ class World:
             self.broker, self.trades = published, trades
 
     async def replay(self, features=None, **options):
-        """The rows of each leg."""
-        legs = []
-        for leg in open_legs(self.folder, self.settings(features, **options)):
+        """The rows of each replay."""
+        epoch_replays = []
+        for epoch_replay in open_epoch_replays(self.folder, self.settings(features, **options)):
             sink = FakeSink(None, None)
-            pipeline = Pipeline(leg.engine, {"features": [sink]})
+            pipeline = Pipeline(epoch_replay.engine, {"features": [sink]})
             await pipeline.start()
-            await leg.pour(pipeline)
+            await epoch_replay.consume(pipeline)
             await pipeline.close(3600)
-            legs.append(sink.rows)
-        return legs
+            epoch_replays.append(sink.rows)
+        return epoch_replays
 
     def published(self):
         """Each epoch's rows by identity, in order of first sight."""

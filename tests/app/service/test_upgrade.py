@@ -14,8 +14,8 @@ from support.events import feature_set, new_engine
 from support.models import lstm_model
 from support.service import Feed, Service, read_lines
 from support.upgrade import CHANGED, RUNS_S, UNCHANGED, frames
-from warptape.connectors.live.entries import Frames, ModelSwap
-from warptape.connectors.live.journal import Journal
+from warptape.connectors.journal.entries import Frames, ModelSwap
+from warptape.connectors.journal.writer import Journal
 from warptape.kernels.features.spec import DAY_NS
 from warptape.kernels.records import AFTER_GAP
 

@@ -3,7 +3,8 @@ import threading
 import pytest
 
 from support.scripted import KEY, scripted_rest
-from warptape.connectors.polygon.rest import PolygonRest, RestError, ticks_target
+from warptape.connectors.history import RestError
+from warptape.connectors.polygon.rest import PolygonRest, ticks_target
 
 
 def results(url, **options):

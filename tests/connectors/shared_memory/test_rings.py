@@ -19,8 +19,8 @@ from warptape import RingReader, WarptapeError
 from warptape.connectors.shared_memory.address import Address
 from warptape.connectors.shared_memory.sink import SharedMemorySink
 from warptape.connectors.sinks import NullSink
-from warptape.kernels.jit import entry_of
-from warptape.stream.edges import PromptSink
+from warptape.kernels.native.jit import entry_of
+from warptape.stream.protocols import PromptSink
 
 ROW_BYTES = 56 + 3 * 8
 PAGE = (Path(__file__).parents[3] / "docs/shared-memory.md").read_text()

@@ -1,0 +1,144 @@
+"""From settings to the parts of a run: its engine, source and sinks."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from warptape.connectors.files import FileReplay, open_files
+from warptape.connectors.files.zones import Zones
+from warptape.connectors.shared_memory.address import Address, is_shared_memory
+from warptape.connectors.sinks import open_file_sink
+from warptape.devices import MARKET_SYMBOLS, choose_device, model_devices, symbol_count
+from warptape.kernels.errors import NoRoom, WarptapeError
+from warptape.kernels.features.schema import RowSchema
+from warptape.kernels.features.spec import FeatureSet
+from warptape.settings import Settings
+from warptape.settings.outputs import NO_FILE, STDOUT
+from warptape.stream.device import nvtx_range
+from warptape.stream.engine import Engine, Watch
+from warptape.stream.instruments import Instruments
+from warptape.stream.protocols import Sink
+from warptape.stream.rejects import Rejects
+
+log = logging.getLogger(__name__)
+
+
+def open_engine(
+    settings: Settings,
+    features: FeatureSet | None = None,
+    instruments: Instruments | None = None,
+    rejects: Rejects | None = None,
+    watch: Watch = nvtx_range,
+) -> Engine:
+    """Choose a device, say which and why, and compile the features: by default, those of the settings."""
+    if features is None and settings.fallback:
+        log.info("no features were named, so those of %s.toml are used", settings.fallback)
+    features = features or settings.feature_set()
+    device, reason = choose_device(settings, features)
+    log.info("using the %s: %s", device.upper(), reason)
+    devices = model_devices(settings, features)
+    for name in (name for name in devices if devices[name] != device):
+        log.info("the model %r asks for the %s", name, devices[name].upper())
+    engine_on = partial(
+        Engine,
+        features,
+        Instruments(settings.limits.instruments) if instruments is None else instruments,
+        rejects or Rejects(),
+        model_devices=devices,
+        batch_max=settings.max_batch,
+        memory=settings.memory,
+        gpu_memory_share=settings.limits.gpu_memory_share,
+        watch=watch,
+    )
+    if device == "cpu" or settings.device == "gpu":
+        return engine_on(device=device)
+    try:  # the measurement had fewer symbols and smaller batches
+        engine = engine_on(device="gpu")
+        if symbol_count(settings) != MARKET_SYMBOLS:
+            check_room_for_feed(engine, settings)
+        return engine
+    except NoRoom as error:
+        log.warning("using the CPU after all, as on the GPU %s", error)
+    return engine_on(device="cpu")
+
+
+def check_room_for_feed(engine: Engine, settings: Settings) -> None:
+    """State grows as symbols first trade, which is a bad time to find that it does not fit."""
+    count = symbol_count(settings)
+    try:
+        engine.check_room_for(count)
+    except WarptapeError as error:
+        if count != MARKET_SYMBOLS:
+            engine.close()
+            raise
+        log.warning("if the feed is a whole market, the run will stop, as %s", error)
+
+
+def open_inputs(paths: Any, settings: Settings, engine: Engine, zones: Zones | None = None) -> FileReplay:
+    """Files, folders or tables, merged in time order. Batches of one stream share their `zones`."""
+    return open_files(
+        paths,
+        engine.instruments,
+        engine.rejects,
+        symbol=settings.symbol,
+        timezone=settings.timezone,
+        columns=settings.columns,
+        bar_ns=min(output.bar for output in settings.all_outputs().values()),
+        zones=zones or Zones().depend_on(engine.program),
+    )
+
+
+def open_sinks(
+    settings: Settings,
+    schemas: Sequence[RowSchema],
+    epoch: str,
+    open_file: Callable[[str, RowSchema], Sink] = open_file_sink,
+) -> dict[str, list[Sink]]:
+    """Each output's file or ring, and its Kafka topic, by output name, for a `Pipeline` to start."""
+    outputs = settings.all_outputs()
+    sinks: dict[str, list[Sink]] = {schema.name: [] for schema in schemas}
+    for schema in schemas:
+        output = outputs[schema.name]
+        if is_shared_memory(output.out):
+            from warptape.connectors.shared_memory.sink import SharedMemorySink
+
+            sinks[schema.name].append(SharedMemorySink(Address.parse(output.out), schema, epoch))
+        elif output.out != NO_FILE:
+            sinks[schema.name].append(open_file(output.out, schema))
+        if settings.kafka.address:
+            from warptape.connectors.kafka import KafkaSink
+
+            sink = KafkaSink(settings.kafka.connection(), output.topic, output.format, schema, epoch)
+            sinks[schema.name].append(sink)
+    return sinks
+
+
+def check_destinations(settings: Settings, inputs: Sequence[Path] = ()) -> None:
+    """Before any work is done, refuse what would overwrite an input, mix outputs or fail at the end."""
+    targets = [
+        (f"the output {name!r}", output.out)
+        for name, output in settings.all_outputs().items()
+        if output.out != NO_FILE
+    ]
+    if settings.kafka.address:
+        settings.kafka.connection()
+    if settings.report:
+        targets.append(("the report", str(settings.report)))
+        if settings.report.is_dir() or not settings.report.parent.is_dir():
+            raise WarptapeError(
+                f"cannot write the report {settings.report}: name a file in an existing folder"
+            )
+    users = {_identity(path): "an input" for given in inputs for path in (given, *given.rglob("*"))}
+    for user, target in targets:
+        path = Address.parse(target).path if is_shared_memory(target) else Path(target)
+        identity = STDOUT if target == STDOUT else _identity(path)
+        if users.setdefault(identity, user) != user:
+            name = "stdout" if target == STDOUT else target
+            raise WarptapeError(f"{name} is both {users[identity]} and {user}: give each its own file")
+
+
+def _identity(path: Path) -> object:
+    """Equal for two names of one file, links included."""
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()

@@ -1,0 +1,159 @@
+"""A replay from start to summary: a recording, through the pipeline, to the outputs."""
+
+import asyncio
+import logging
+import secrets
+import signal
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Protocol
+
+import uvloop
+
+from warptape.build import check_destinations, open_engine, open_inputs, open_sinks
+from warptape.kernels.errors import WarptapeError
+from warptape.monitor import Monitor, Snapshot, conclude, serving
+from warptape.monitor.progress import showing_progress
+from warptape.replaying.journal import open_epoch_replays, state_folder_in
+from warptape.service.files import ReplayFiles
+from warptape.settings import Settings
+from warptape.settings.outputs import NO_FILE
+from warptape.settings.root import HTTP_OFF
+from warptape.stream.engine import Engine
+from warptape.stream.pace import Pace
+from warptape.stream.pipeline import Pipeline, tune_interpreter
+
+log = logging.getLogger(__name__)
+
+_CLOSE_TIMEOUT_S = 3600
+_INTERRUPTED_CLOSE_TIMEOUT_S = 10
+
+
+class Recording(Protocol):
+    """What is replayed, with the engine that it is played into."""
+
+    engine: Engine
+    epoch_name: str
+    settings: Settings
+
+    def progress(self) -> float:
+        """From 0 to 1."""
+
+    async def consume(self, pipeline: Pipeline, pace: Pace | None) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _Files:
+    def __init__(self, paths: Sequence[Path], settings: Settings) -> None:
+        self.engine, self.settings = open_engine(settings), settings
+        self.epoch_name = secrets.token_hex(8)
+        try:
+            self._source = open_inputs(paths, settings, self.engine)
+        except BaseException:
+            self.engine.close()
+            raise
+
+    def progress(self) -> float:
+        return self._source.progress
+
+    async def consume(self, pipeline: Pipeline, pace: Pace | None) -> None:
+        try:
+            await pipeline.consume(self._source, pace=pace, in_thread=True)
+        finally:
+            self._source.close()  # ends a read that an interruption has left running
+
+    def close(self) -> None:
+        self._source.close()
+        self.engine.close()
+
+
+def replay_paths(paths: Sequence[Path], settings: Settings, speed: float | None) -> int:
+    """Replay at a multiple of the recorded pace, or at full speed, and return the exit status."""
+    for path in paths:
+        if not path.exists():
+            raise WarptapeError(f"{path}: no such file or folder")
+    check_destinations(settings, paths)
+    if settings.http is None and speed is None:
+        settings = settings.model_copy(update={"http": HTTP_OFF})  # it would end before anyone could look
+    monitor = Monitor(settings)
+    with closing(_open_recordings(paths, settings)) as recordings:
+        stopped_by = uvloop.run(_play_all(recordings, monitor, Pace(speed) if speed else None))
+    snapshot = conclude(monitor)
+    if stopped_by:
+        log.warning("stopped by %s before the end of the input", stopped_by.name)
+        return 128 + stopped_by
+    if snapshot.pipeline.rows_unacknowledged:
+        raise WarptapeError(f"{snapshot.pipeline.rows_unacknowledged:,} rows could not be written")
+    _give_hints(snapshot, settings)
+    return 0
+
+
+def _open_recordings(paths: Sequence[Path], settings: Settings) -> Generator[Recording, None, None]:
+    """Files are one recording. A state folder is one for each feature set that it has had."""
+    if folder := state_folder_in(paths):
+        yield from open_epoch_replays(folder, settings)
+    else:
+        with closing(_Files(paths, settings)) as files:
+            yield files
+
+
+async def _play_all(
+    recordings: Iterable[Recording], monitor: Monitor, pace: Pace | None
+) -> signal.Signals | None:
+    files = ReplayFiles()
+    with files.earlier:
+        for recording in recordings:
+            if stopped_by := await _play(recording, files, monitor, pace):
+                return stopped_by
+        files.earlier.discard()
+    return None
+
+
+async def _play(
+    recording: Recording, files: ReplayFiles, monitor: Monitor, pace: Pace | None
+) -> signal.Signals | None:
+    engine = recording.engine
+    sinks = open_sinks(recording.settings, engine.schemas, recording.epoch_name, files.open_sink)
+    if monitor.settings.http != HTTP_OFF:
+        sinks = monitor.tap(engine.schemas, sinks)
+    pipeline = Pipeline(engine, sinks)
+    async with serving(monitor):
+        await pipeline.start()
+        tune_interpreter()
+        monitor.watch(pipeline)
+        timeout_s = _INTERRUPTED_CLOSE_TIMEOUT_S
+        try:
+            with showing_progress(monitor, lambda: recording.progress() * (pace.share_due if pace else 1)):
+                stopped_by = await _until_signal(asyncio.create_task(_consume_all(recording, pipeline, pace)))
+            timeout_s = timeout_s if stopped_by else _CLOSE_TIMEOUT_S
+        finally:
+            monitor.phase = "stopping"
+            await pipeline.close(timeout_s)
+    return stopped_by
+
+
+async def _consume_all(recording: Recording, pipeline: Pipeline, pace: Pace | None) -> None:
+    await recording.consume(pipeline, pace)
+    await pipeline.acknowledged()
+
+
+async def _until_signal(work: asyncio.Task[None]) -> signal.Signals | None:
+    caught: list[signal.Signals] = []
+
+    def stop(number: signal.Signals) -> None:
+        caught.append(number)
+        work.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    await asyncio.wait([work])
+    return caught[0] if work.cancelled() and caught else work.result()
+
+
+def _give_hints(snapshot: Snapshot, settings: Settings) -> None:
+    outputs = settings.all_outputs()
+    is_kept = settings.kafka.address or any(output.out != NO_FILE for output in outputs.values())
+    if not is_kept and "out" not in settings.model_fields_set:
+        log.info("the rows were not kept: add --out FILE, or --out - to print them")

@@ -1,0 +1,167 @@
+"""From settings to research, for the commands and the Python API alike."""
+
+import json
+import logging
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from warptape.connectors.journal.reader import is_state_folder
+from warptape.devices import choose_device, model_devices
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import length_text
+from warptape.research.choosing import Measure, ranked
+from warptape.research.cluster import open_cluster
+from warptape.research.datasets import Dataset
+from warptape.research.grid import Grid, Value
+from warptape.research.recorded_data import RecordedData
+from warptape.research.signals import live_formulas
+from warptape.research.sweep.sweeping import Sweep
+from warptape.settings import Settings
+from warptape.settings.ignored import warn_of_ignored
+from warptape.settings.outputs import MAIN_OUTPUT
+from warptape.stream.device import Device, gpu_obstacle
+
+log = logging.getLogger(__name__)
+
+_RESULTS_VERSION = 1
+
+
+def open_history(inputs: Sequence[Any], settings: Settings) -> RecordedData:
+    """Research works on the top-level features, or on the first output if there are none."""
+    for given in inputs:
+        if isinstance(given, str | os.PathLike) and is_state_folder(Path(given)):
+            raise WarptapeError(f"{given} is a state folder: research reads files and tables")
+    if settings.strategy.model_fields_set and settings.outputs:
+        raise WarptapeError("[strategy] works on the features at the top of its file: leave out [outputs]")
+    outputs = {} if settings.strategy.model_fields_set else settings.all_outputs()
+    name, output = next(iter(outputs.items()), (MAIN_OUTPUT, settings))
+    spec = output.spec(name)
+    if settings.strategy.model_fields_set and "on" not in settings.model_fields_set:
+        spec = replace(spec, on="bar")  # or a model swept on bars would step at every tick once live
+    reading = settings.model_dump(include={"symbol", "timezone", "columns"})
+    return RecordedData(inputs, settings.feature_set_of(spec), reading, settings.limits.instruments)
+
+
+def run_sweep(inputs: Sequence[Any], settings: Settings, ray: str | None) -> pa.Table:
+    if not settings.strategy.model_fields_set:
+        raise WarptapeError("there is no strategy: give a configuration that has a [strategy] table")
+    warn_of_ignored(settings, "sweep")
+    history = open_history(inputs, settings)
+    with open_cluster(ray, settings.device) as cluster:
+        device = cluster.device if cluster else _sweep_device(settings)
+        sweep = Sweep(history, settings.strategy, device)
+        bars = sum(len(job.times) for job in sweep.jobs.values())
+        log.info(
+            "sweeping %s sets over %s bars on the %s", f"{sweep.grid.size:,}", f"{bars:,}", device.upper()
+        )
+        facts = {"version": _RESULTS_VERSION, "bar_ns": settings.bar, "bar_origin": settings.bar_origin}
+        results = sweep.run(cluster).replace_schema_metadata({"warptape": json.dumps(facts)})
+    if not results["trades"].to_numpy().any():
+        log.warning("no set ever traded")
+    return results
+
+
+def open_dataset(inputs: Sequence[Any], settings: Settings, device: Device | None = None) -> Dataset:
+    if settings.strategy.model_fields_set:
+        raise WarptapeError("[strategy] is for sweeps: `warptape promote` turns it into features")
+    history = open_history(inputs, settings)
+    on_cluster = settings.model_copy(update={"device": device}) if device else settings
+    history = replace(history, model_devices=model_devices(on_cluster, history.features))
+    return Dataset(history, settings.labels, choose_device(on_cluster, history.features)[0])
+
+
+def run_batch(paths: Sequence[Path], settings: Settings, folder: Path, shards: int, ray: str | None) -> int:
+    """Replay each path by itself, to a file for each shard. Returns the number of rows."""
+    if folder.is_dir() and any(folder.iterdir()):
+        raise WarptapeError(
+            f"{folder} is not empty, so old parts would be read with the new: give a new folder"
+        )
+    for path in paths:
+        if not path.exists():
+            raise WarptapeError(f"{path}: no such file or folder")
+        if folder.resolve().is_relative_to(path.resolve()):
+            raise WarptapeError(f"{folder} is inside the input {path}: give another folder")
+    warn_of_ignored(settings, "batch")
+    with open_cluster(ray, settings.device) as cluster:
+        datasets = [
+            open_dataset([path.resolve()], settings, cluster.device if cluster else None) for path in paths
+        ]
+        tasks = [
+            (
+                replace(dataset, shard=shard, shards=shards),
+                folder.resolve() / f"part-{number:05}-{shard:04}.parquet",
+            )
+            for number, dataset in enumerate(datasets)
+            for shard in range(shards)
+        ]
+        folder.mkdir(parents=True, exist_ok=True)
+        return sum(
+            cluster.map(Dataset.write, tasks) if cluster else (each.write(path) for each, path in tasks)
+        )
+
+
+def read_results(results: Any) -> pa.Table | None:
+    """A sweep's results, from their file or as any table."""
+    if not isinstance(results, str | os.PathLike):
+        return None if results is None else pa.table(results)
+    try:
+        return pq.ParquetFile(results).read()
+    except (OSError, pa.ArrowException) as error:
+        raise WarptapeError(f"cannot read the results {results}: {error}") from None
+
+
+def choose_sets(
+    settings: Settings, results: pa.Table | None, fixed: Mapping[str, Any], by: Measure, count: int
+) -> list[dict[str, Value]]:
+    """The best sets in the results, with any `fixed` values in place of theirs."""
+    facts = json.loads(((results and results.schema.metadata) or {}).get(b"warptape", "{}"))
+    if facts.get("version", _RESULTS_VERSION) != _RESULTS_VERSION:
+        raise WarptapeError("the results are from a newer version of warptape")
+    if facts.get("bar_ns", settings.bar) != settings.bar:
+        raise WarptapeError(f"the results are of other bars: give --bar {length_text(facts['bar_ns'])}")
+    if facts.get("bar_origin", settings.bar_origin) != settings.bar_origin:
+        raise WarptapeError(f"the results are of other bars: set bar_origin to {facts['bar_origin']!r}")
+    grid = Grid(settings.strategy.grid)
+    best: list[dict[str, Any]] = [{}]
+    if results is not None:
+        top = ranked(results, [*grid.values], by)[:count]
+        if not top[by][0].is_valid:
+            raise WarptapeError(f"no set in the results has a {by}, so none is the best: did any trade?")
+        best = top.select([*grid.values]).to_pylist()
+    chosen = [grid.check_set({**each, **fixed}) for each in best]
+    return list({tuple(each.values()): each for each in chosen}.values())
+
+
+def live_configuration(config: Path, settings: Settings, chosen: Mapping[str, Value]) -> str:
+    """The strategy's file, with its rules as features on bars, and without what is for research."""
+    import tomli_w
+
+    history = open_history([], settings)
+    features, functions = live_formulas(history, settings.strategy, chosen)
+    tree = tomllib.loads(config.read_text(encoding="utf-8-sig"))
+    tree = {
+        key: value for key, value in tree.items() if key not in ("strategy", "labels", "conflate", "model")
+    }
+    tree |= {"on": "bar", "bar": length_text(settings.bar), "features": features} | (
+        {"functions": functions} if functions else {}
+    )
+    for name, model in settings.models.items():  # the new file has another trigger, and maybe folder
+        pinned = {"file": str(model.file.resolve()), "on": model.on or history.output.on}
+        tree.setdefault("models", {})[name] = model.model_dump(mode="json", exclude_unset=True) | pinned
+    return tomli_w.dumps(tree)
+
+
+def _sweep_device(settings: Settings) -> Device:
+    obstacle = gpu_obstacle() if settings.device != "cpu" else "as asked"
+    if obstacle and settings.device == "gpu":
+        raise WarptapeError(f"device gpu: {obstacle}")
+    if obstacle:
+        log.info("using the CPU: %s", obstacle)
+    return "cpu" if obstacle else "gpu"

@@ -1,0 +1,70 @@
+"""Saves checkpoints while the service runs, and deletes the journal behind them."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+
+from warptape.connectors.journal.writer import Journal
+from warptape.kernels.records import SECOND_NS
+from warptape.service.checkpoints import Checkpoint, Checkpoints
+from warptape.service.files import OutputFiles
+from warptape.settings.state import StateSection
+
+log = logging.getLogger(__name__)
+
+_INTERVAL_PAUSES_MIN = 200
+"""Copying state may take 0.5 % of the time at most, so that it stays out of the 99th percentile."""
+
+
+class Checkpointer:
+    def __init__(self, limits: StateSection, journal: Journal, files: OutputFiles) -> None:
+        self.fault: str | None = None
+        """Why the last checkpoint could not be saved."""
+        self._limits, self._journal, self._files = limits, journal, files
+        self._checkpoints = Checkpoints(journal.folder.parent)
+        self._turn = asyncio.Lock()
+
+    def interval_s(self, pause_s: float) -> float:
+        """The time until the next checkpoint, given how long the last one held the engine."""
+        interval_ns = self._limits.parquet_every if self._files.has_parquet else self._limits.checkpoint_every
+        return max(interval_ns / SECOND_NS, pause_s * _INTERVAL_PAUSES_MIN)
+
+    async def save(self, checkpoint: Checkpoint, *, is_last: bool = False) -> None:
+        """A failure, such as a full disk, is reported and leaves the earlier checkpoints standing."""
+        await self._in_turn(self._save(checkpoint, is_last))
+
+    async def apply_limits(self) -> None:
+        """Delete journal files that are over the limits, as far as a sound checkpoint stands after them."""
+        await self._in_turn(asyncio.to_thread(self._apply_limits))
+
+    async def wait_until_idle(self) -> None:
+        await self._in_turn(asyncio.sleep(0))
+
+    async def _in_turn(self, work: Awaitable[None]) -> None:
+        """Work on the folder goes one at a time, and is finished even if its caller is cancelled."""
+
+        async def run() -> None:
+            async with self._turn:
+                await work
+
+        await asyncio.shield(run())
+
+    async def _save(self, checkpoint: Checkpoint, is_last: bool) -> None:
+        try:
+            await self._files.make_durable(is_last=is_last)
+            await asyncio.to_thread(self._write, checkpoint)
+            self.fault = None
+        except OSError as error:
+            self.fault = f"cannot write a checkpoint in {self._checkpoints.folder}: {error.strerror}"
+            log.error("%s", self.fault)
+
+    def _apply_limits(self) -> None:
+        limits, journal = self._limits, self._journal
+        start = journal.retention_start(limits.journal_size_max, limits.journal_age_max / SECOND_NS)
+        if start > journal.start and (kept := self._checkpoints.cut(start)):
+            journal.delete_before(kept)
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        self._journal.sync()
+        self._checkpoints.save(checkpoint)
+        self._checkpoints.thin()

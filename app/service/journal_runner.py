@@ -1,0 +1,101 @@
+"""Journal entries into a pipeline. A live run and a replay both go through here, so their rows agree."""
+
+import asyncio
+import logging
+import time
+from contextlib import closing
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from warptape.connectors.journal.entries import Configuration, Entry, Frames, ModelSwap
+from warptape.connectors.journal.entry_decoder import EntryDecoder
+from warptape.connectors.journal.reader import JournalReader
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import SECOND_NS
+from warptape.service.checkpoints import Checkpoint
+from warptape.service.epochs import Epoch
+from warptape.stream.checkpoint import Arrays
+from warptape.stream.engine import Engine
+from warptape.stream.pace import Pace
+from warptape.stream.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+
+class JournalRunner:
+    """An engine and a entry decoder, at one position of a journal, in one epoch."""
+
+    def __init__(self, engine: Engine, epoch: Epoch, position: int, vendor: str | None = None) -> None:
+        """Naming the vendor compiles its decoder now."""
+        self.engine, self.epoch, self.position = engine, epoch, position
+        self.entry_decoder = EntryDecoder(engine.instruments, engine.rejects, vendor)
+        self._is_muted = False
+        self.pause_s = 0.0
+        """The processor time that the last capture took from the compute thread."""
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.engine.restore(checkpoint.engine)
+        for symbol, venue in checkpoint.names:
+            self.engine.instruments.slot(symbol, venue)
+        self.entry_decoder.restore(checkpoint.entry_decoder)
+        self.epoch, self.position = checkpoint.epoch, checkpoint.position
+
+    @property
+    def is_rebuilding(self) -> bool:
+        return self.position < self.epoch.rows_from
+
+    @property
+    def next_stop(self) -> int | None:
+        """A position that no entry given to `play` may straddle."""
+        return self.epoch.rows_from if self.is_rebuilding else None
+
+    async def play(
+        self, entry: Entry, position: int, pipeline: Pipeline, *, live: bool = False, pace: Pace | None = None
+    ) -> None:
+        """Play the entry that ends at the position."""
+        if self._is_muted != self.is_rebuilding:
+            self._is_muted = self.is_rebuilding
+            pipeline.mute(self._is_muted)
+        if not isinstance(entry, Configuration | ModelSwap):
+            self.entry_decoder.play(entry)
+            await pipeline.consume(self.entry_decoder, live=live, pace=None if self._is_muted else pace)
+        elif isinstance(entry, ModelSwap) and position > self.epoch.swaps_from:
+            try:
+                await pipeline.call(partial(self.engine.swap_model, entry.name, entry.payload))
+                log.info("the model %r has new weights", entry.name)
+            except WarptapeError as error:
+                log.error("%s; it keeps the weights that it had", error)
+                self.position = position
+                return
+        self.epoch, self.position = self.epoch.after(entry, position), position
+
+    def capture(self, pipeline: Pipeline) -> asyncio.Task[Checkpoint]:
+        """Call between entries. Gives the state as it is now, once the sinks have acknowledged its rows."""
+        epoch, position, entry_decoder = self.epoch, self.position, self.entry_decoder.snapshot()
+        names = list(self.engine.instruments.names)
+        engine, acknowledged = pipeline.call(self._copy_state), pipeline.acknowledged()
+
+        async def complete() -> Checkpoint:
+            await acknowledged
+            return Checkpoint(epoch, position, names, await engine, entry_decoder)
+
+        return asyncio.create_task(complete())
+
+    def _copy_state(self) -> Arrays:
+        start_s = time.thread_time()
+        arrays = self.engine.snapshot()
+        self.pause_s = time.thread_time() - start_s
+        return arrays
+
+
+def time_of(entry: Entry) -> int:
+    """When the entry was recorded."""
+    return entry.received_ts[0] if isinstance(entry, Frames) else entry.ts
+
+
+def time_at(state_folder: Path, position: int) -> str:
+    """When the entry at a position was recorded, for a message."""
+    with closing(JournalReader(state_folder, position)) as reader:
+        ts = time_of(entry) if (entry := reader.read()) else time.time_ns()
+    return f"{datetime.fromtimestamp(ts // SECOND_NS, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -1,0 +1,153 @@
+"""Where a configuration's time goes: its stages, run in turn at full speed on one thread."""
+
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warptape.build import open_engine, open_inputs
+from warptape.connectors.polygon.decoder import PolygonDecoder
+from warptape.connectors.simulated_market.market import SimulatedMarket
+from warptape.devices import simulated_dialect, symbol_count
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import EVENT, NO_TIME, Records
+from warptape.settings import Settings
+from warptape.stream.device import gpu_memory_bytes, nvtx_range
+from warptape.stream.encoding.arrow import to_arrow
+from warptape.stream.encoding.json import JsonEncoder
+from warptape.stream.engine import Engine
+
+STAGES = ("decode", "sequence", "features", "models", "encode")
+
+
+@dataclass(frozen=True)
+class Profile:
+    device: str
+    source: str
+    events: int
+    rows: int
+    instruments: int
+    stage_s: dict[str, float]
+    host_memory_bytes: int
+    gpu_memory_bytes: int
+
+    @property
+    def bottleneck(self) -> str:
+        return max(self.stage_s, key=self.stage_s.__getitem__)
+
+
+class Stopwatch:
+    """Adds up the time in each stage, less that in the stages which it calls."""
+
+    def __init__(self) -> None:
+        self.stage_s: defaultdict[str, float] = defaultdict(float)
+        self._inner_s = 0.0
+
+    def watch(self, stage: str, work: Callable[..., Any]) -> Callable[..., Any]:
+        work = nvtx_range(stage, work)
+
+        def timed(*arguments: Any) -> Any:
+            outer_s, self._inner_s, start_s = self._inner_s, 0.0, time.perf_counter()
+            result = work(*arguments)
+            elapsed_s = time.perf_counter() - start_s
+            self.stage_s[stage] += elapsed_s - self._inner_s
+            self._inner_s = outer_s + elapsed_s
+            return result
+
+        return timed
+
+
+def profile(settings: Settings, paths: Sequence[Path], seconds: float) -> Profile:
+    """Run on the files, or else on a simulated market. The first batch is left out, as it compiles."""
+    stopwatch, features, outputs = Stopwatch(), settings.feature_set(), settings.all_outputs()
+    with closing(open_engine(settings, features, watch=stopwatch.watch)) as engine:
+        encoders = [
+            stopwatch.watch(
+                "encode", JsonEncoder(schema).encode if outputs[schema.name].format == "json" else to_arrow
+            )
+            for schema in engine.schemas
+        ]
+        if paths:
+            source, stretches = ", ".join(map(str, paths)), _read(paths, settings, engine, stopwatch)
+        else:
+            market = SimulatedMarket(symbol_count(settings), market=simulated_dialect(settings, features))
+            source, stretches = "a simulated market", _simulate(market, engine, stopwatch)
+        event_count = row_count = 0
+        for number, events in enumerate(stretches):
+            for batch in engine.process(events):
+                event_count += batch.events
+                for encode, rows in zip(encoders, batch.rows, strict=True):
+                    row_count += len(rows)
+                    encode(rows)
+            if number == 0:
+                event_count = row_count = 0
+                stopwatch.stage_s.clear()
+            elif sum(stopwatch.stage_s.values()) >= seconds:
+                break
+        if not event_count:
+            raise WarptapeError(
+                f"{source}: too short to profile, as the first {engine.batch_max:,} events warm up"
+            )
+        return Profile(
+            engine.device,
+            source,
+            event_count,
+            row_count,
+            len(engine.instruments),
+            {stage: stopwatch.stage_s[stage] for stage in STAGES},
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
+            gpu_memory_bytes() if engine.device == "gpu" else 0,
+        )
+
+
+def advice(found: Profile, settings: Settings) -> str:
+    """What to change to relieve the bottleneck."""
+    fewer_rows = "emit fewer rows (--conflate 1s, or --on bar)"
+    is_json = any(output.format == "json" for output in settings.all_outputs().values())
+    match found.bottleneck, found.device:
+        case "decode", _:
+            return "subscribe to fewer channels or symbols; for replays, use Parquet in time order"
+        case "sequence", _:
+            return "subscribe to fewer symbols, or share them between workers (run --role worker)"
+        case "encode", _:
+            return (
+                f"use --format arrow, or {fewer_rows}"
+                if is_json
+                else f'set dtype = "float32", or {fewer_rows}'
+            )
+        case "models", "cpu":
+            return "use --device gpu, or score less often: give the model its own `on` and `symbols`"
+        case "models", _:
+            return 'set the model\'s precision = "fp16", or give it its own `on` and `symbols`'
+        case _, "cpu":
+            return "use --device gpu, or compute fewer features on each tick and more on bars"
+    if found.instruments < 100:
+        return "try --device cpu: one symbol's events run one after another, so a few cannot fill a GPU"
+    return 'set dtype = "float32" to halve the bytes that come back, and raise --max-batch'
+
+
+def _read(
+    paths: Sequence[Path], settings: Settings, engine: Engine, stopwatch: Stopwatch
+) -> Iterator[Records]:
+    with closing(open_inputs(paths, settings, engine)) as files:
+        yield from _drain(stopwatch.watch("decode", files.read_into), np.empty(engine.batch_max, EVENT))
+
+
+def _simulate(market: SimulatedMarket, engine: Engine, stopwatch: Stopwatch) -> Iterator[Records]:
+    decoder, events = PolygonDecoder(engine.instruments, engine.rejects), np.empty(engine.batch_max, EVENT)
+    feed, read_into = (stopwatch.watch("decode", work) for work in (decoder.feed, decoder.read_into))
+    while True:
+        frames = market.frames(max(engine.batch_max // market.schedule.events_per_frame, 1))
+        feed(frames, [NO_TIME] * len(frames))
+        yield from _drain(read_into, events)
+
+
+def _drain(read_into: Callable[[Records], int], events: Records) -> Iterator[Records]:
+    while count := read_into(events):
+        yield events[:count]

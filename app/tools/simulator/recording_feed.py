@@ -1,0 +1,104 @@
+"""Recordings, sent once and whole."""
+
+import asyncio
+import heapq
+import itertools
+import math
+import re
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from warptape.connectors.files import open_files
+from warptape.connectors.files.frames import polygon_lines
+from warptape.connectors.files.text import TextFile
+from warptape.kernels.errors import WarptapeError
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+from warptape.tools.simulator.feed import Block
+from warptape.tools.simulator.reframing import frames_of_events
+from warptape.tools.simulator.subscriptions import Topic
+
+SILENCE_MAX_MS = 3_600_000
+"""A longer step in time, such as a night or a wild timestamp, is not waited for."""
+
+_BLOCK_BYTES = 1 << 17
+_TIME = re.compile(rb'"[te]"\s*:\s*(\d{1,13})')  # the milliseconds of a finer time too
+
+
+class RecordingFeed:
+    """Polygon's frames go as they were recorded. Other files that `replay` reads are written as frames.
+
+    Several files are merged by time. With a `speed`, frames keep that multiple of their own pace;
+    otherwise they go as fast as the client reads.
+    """
+
+    waits = True
+
+    def __init__(
+        self,
+        paths: Sequence[str | Path],
+        speed: float = math.inf,
+        *,
+        symbol: str | None = None,
+        timezone: str | None = None,
+    ) -> None:
+        if not speed > 0:
+            raise WarptapeError("the speed must be above 0")
+        self._speed = speed
+        self._elapsed_ms = self._latest_ms = 0
+        self._start_s: float | None = None
+        streams = _open([Path(path) for path in paths], symbol, timezone)
+        frames = streams[0] if len(streams) == 1 else heapq.merge(*streams, key=_time_ms)
+        # The first is read now, so that a bad file is refused before any client comes.
+        self._frames = itertools.chain(list(itertools.islice(frames, 1)), frames)
+
+    async def read(self, topics: frozenset[Topic]) -> Block | None:
+        return await asyncio.to_thread(self._next_block)
+
+    def _next_block(self) -> Block | None:
+        frames, size_bytes = [], 0
+        for frame in self._frames:
+            frames.append(frame)
+            if (size_bytes := size_bytes + len(frame)) >= _BLOCK_BYTES:
+                break
+        due_s = [0.0] * len(frames) if self._speed == math.inf else list(map(self._due_s, frames))
+        return Block(frames, due_s) if frames else None
+
+    def _due_s(self, frame: bytes) -> float:
+        self._start_s = self._start_s or time.time()
+        if time_ms := _time_ms(frame):
+            step_ms = time_ms - self._latest_ms
+            if abs(step_ms) > SILENCE_MAX_MS:
+                self._latest_ms = time_ms
+            elif step_ms > 0:
+                self._latest_ms, self._elapsed_ms = time_ms, self._elapsed_ms + step_ms
+        return self._start_s + self._elapsed_ms / (1000 * self._speed)
+
+
+def _time_ms(frame: bytes) -> int:
+    """A frame leaves when its last event has happened. 0 if it has no time."""
+    times = _TIME.findall(frame)
+    return int(times[-1]) if times else 0
+
+
+def _open(paths: list[Path], symbol: str | None, timezone: str | None) -> list[Iterator[bytes]]:
+    rejects, streams, others = Rejects(), [], []
+    for path in paths:
+        if path.is_file() and (blocks := polygon_lines(TextFile(path), rejects)):
+            streams.append(_frames_of_lines(blocks))
+        else:
+            others.append(path)
+    if others or not streams:
+        instruments = Instruments()
+        source = open_files(others, instruments, rejects, symbol=symbol, timezone=timezone)
+        streams.append(frames_of_events(source, instruments, rejects))
+    return streams
+
+
+def _frames_of_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    for block in blocks:
+        if not block.isascii():  # a client must hang up on a text frame that is not UTF-8
+            block = block.decode(errors="replace").encode()
+        for line in filter(None, map(bytes.strip, block.splitlines())):
+            yield b"[%b]" % line if line.startswith(b"{") else line

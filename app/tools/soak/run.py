@@ -1,0 +1,60 @@
+"""A whole soak, with a topic and a state folder that last only as long as it does."""
+
+import asyncio
+import logging
+import signal
+import tempfile
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from aiokafka.admin import AIOKafkaAdminClient
+
+from warptape.connectors.kafka import KafkaSettings, check_cluster
+from warptape.connectors.kafka.cluster import explained
+from warptape.kernels.errors import WarptapeError
+from warptape.settings import load_settings
+from warptape.tools.soak.driver import Target, observe
+from warptape.tools.soak.plan import Plan
+from warptape.tools.soak.results import write_results
+
+log = logging.getLogger(__name__)
+
+
+async def run_soak(plan: Plan, flags: dict[str, str | None], folder: Path) -> dict[str, Any]:
+    """`flags` are options of `run`, by name. Returns what it writes to the folder's soak.json."""
+    flags = flags | {"topic": f"warptape.tools.soak.{uuid.uuid4().hex[:12]}"}
+    settings = load_settings(**flags, fallback=plan.market, on="trade")  # type: ignore[arg-type]
+    outputs = list(settings.all_outputs().values())
+    if not settings.kafka.address:
+        raise WarptapeError("a soak reads its rows back from Kafka: give --kafka HOST:PORT")
+    if outputs[0].conflate:
+        raise WarptapeError("a soak expects a row for each trade, so it cannot run with `conflate`")
+    arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    target = Target(arguments, settings.kafka.connection(), outputs[0].topic, outputs[0].format)
+
+    await check_cluster(target.kafka)
+    folder.mkdir(parents=True, exist_ok=True)
+    if soaking := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, soaking.cancel)
+    try:
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as scratch:
+            seen = await observe(plan, target, Path(scratch), folder / "service.log")
+            return write_results(plan, target, seen, folder)
+    except asyncio.CancelledError:
+        raise WarptapeError("the soak was stopped before its end") from None
+    finally:
+        await _delete_topics(target.kafka, [output.topic for output in outputs])
+
+
+async def _delete_topics(kafka: KafkaSettings, topics: Sequence[str]) -> None:
+    admin = AIOKafkaAdminClient(bootstrap_servers=kafka.servers, **kafka.client_options())
+    try:
+        async with explained(kafka):
+            await admin.start()
+            await admin.delete_topics(list(topics))
+    except WarptapeError as error:
+        log.warning("could not delete %s: %s", ", ".join(topics), error)
+    finally:
+        await admin.close()

@@ -1,1 +1,0 @@
-"""From settings to the parts of a run: its device, engine, source and sinks."""

@@ -1,0 +1,174 @@
+"""The socket, the timer and REST to entries. Every decision that depends on timing is written down."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from warptape.connectors.conversation import Conversation
+from warptape.connectors.feed.backfill.backfiller import Backfiller
+from warptape.connectors.feed.connection import PING_SECONDS, Connection
+from warptape.connectors.feed.entry_writer import EntryWriter
+from warptape.connectors.feed.feed_socket import TurnTaker
+from warptape.connectors.feed.lag import LagEstimator
+from warptape.connectors.feed.settings import FeedSettings, FeedStatus
+from warptape.connectors.feed.wire import Wire
+from warptape.connectors.journal import entries
+from warptape.connectors.journal.writer import Journal
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.records import SECOND_NS
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
+
+log = logging.getLogger(__name__)
+
+IDLE_EVERY_S = 0.25
+_FOR_EVER_S = 1e9
+
+
+class Recorder:
+    """Writes a live feed to a journal. All calls come from the journal's event loop.
+
+    `instruments` are the entry decoder's: they tell which symbols a `*` subscription has brought.
+    """
+
+    def __init__(
+        self, settings: FeedSettings, journal: Journal, instruments: Instruments, rejects: Rejects
+    ) -> None:
+        self.status = FeedStatus()
+        self._settings, self._is_restart = settings, bool(journal.earlier_frames)
+        self._conversation = _open_conversation(settings)
+        self.vendor = settings.venue.vendor
+        self.words_to_heed = self._conversation.words_to_heed
+        self.wire = Wire(round(min(settings.spin_s, _FOR_EVER_S) * SECOND_NS))
+        self._connection = Connection(settings, self._conversation, self, self.status, self.wire)
+        self._entry_writer = EntryWriter(journal, self.status, rejects, self._refresh_books)
+        self._write = self._entry_writer.write
+        self._lag = LagEstimator(self._conversation.event_ts, settings.chosen_delay_s())
+        for earlier in journal.earlier_frames:
+            self._lag.add(earlier.frames[-1], earlier.received_ts[-1])
+        self._backfiller = self._open_backfiller(instruments)
+        self._backfills = self._backfiller is not None and settings.backfill_s > 0
+        self._tasks = asyncio.TaskGroup()
+        self._open_gap: str | None = None
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether ordinary frames need only be journalled and counted."""
+        return self.status.connected and not (self.status.waiting_for or self._entry_writer.is_owing)
+
+    async def run(self, turns: TurnTaker | None = None) -> None:
+        """Record until cancelled, or raise WarptapeError if the feed refuses us."""
+        delay_ns = round(self._settings.chosen_delay_s() * SECOND_NS)
+        self._write(entries.Started(time.time_ns(), self._backfills, delay_ns))
+        self._write(entries.Subscribed(time.time_ns(), self._conversation.wanted))
+        try:
+            async with self._tasks:
+                if self._is_restart:
+                    self.on_lost("the service was restarted")
+                elif self._backfiller and self._settings.warm_up_bars:
+                    self._backfiller.begin_warm_up(self._tasks)
+                if self._backfiller:
+                    self._tasks.create_task(self._backfiller.watch_splits())
+                self._tasks.create_task(self._keep_marking_idle_time())
+                self._tasks.create_task(self._connection.run(turns))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        finally:
+            self.status.connected = False
+            if self._backfiller:
+                self._backfiller.give_up()
+            # No event will follow, so one that waits for the next to confirm its time is let go.
+            self._write(entries.Hold(time.time_ns()))
+            self._write(entries.Release(time.time_ns(), False, []))
+
+    def subscribe(self, topics: Sequence[str]) -> None:
+        """Replace the subscriptions, or raise WarptapeError if one is malformed."""
+        self._conversation.subscribe(topics)
+        self._write(entries.Subscribed(time.time_ns(), self._conversation.wanted))
+        self._connection.wake()
+
+    def record(self, entry: entries.Configuration | entries.ModelSwap) -> None:
+        """Put one of the service's own entries among the frames. It takes effect when it is read back."""
+        self._write(entry)
+
+    def on_streaming(self) -> None:
+        if self._open_gap:
+            self._write(entries.Gap(time.time_ns(), self._open_gap))
+            self._open_gap = None
+        if self._backfiller:
+            self._backfiller.on_streaming()
+
+    def on_frames(self, frames: list[bytes], received_ts: int) -> None:
+        self._count(len(frames), frames[-1], received_ts)
+        if self._backfiller:
+            self._backfiller.on_frames(frames)
+        self._write(entries.Frames(self.vendor, [received_ts] * len(frames), frames))
+
+    def count_frames(self, count: int, last_frame: bytes, received_ts: int) -> None:
+        """Of frames that turns have taken. Call it before any later frame reaches the conversation."""
+        self._conversation.pass_by(count)
+        self._count(count, last_frame, received_ts)
+
+    def _count(self, count: int, last_frame: bytes, received_ts: int) -> None:
+        self.status.frames += count
+        self.status.last_frame_ts = received_ts
+        self._connection.heard_at = time.monotonic()
+        self._lag.add(last_frame, received_ts)
+
+    def on_skipped(self) -> None:
+        """The decoder sees the same numbers, and marks the gap in its exact place."""
+        log.warning("the feed skipped a sequence number; asking for new books")
+        self.status.gaps += 1
+
+    def on_lost(self, reason: str) -> None:
+        def leave_gap() -> None:
+            """Flag what closes during the outage, and again what comes after it."""
+            self._write(entries.Gap(time.time_ns(), reason))
+            self._open_gap = reason
+
+        self.status.gaps += 1
+        if not (self._backfiller and self._backfiller.begin_backfill(self._tasks, leave_gap)):
+            leave_gap()
+
+    async def _keep_marking_idle_time(self) -> None:
+        while True:
+            slept_at = time.monotonic()
+            await asyncio.sleep(IDLE_EVERY_S)
+            self.status.lag_s = self._lag.lag_s()
+            # After a pause of this process, the silence may be frames that have not been read yet.
+            if time.monotonic() - slept_at < 2 * IDLE_EVERY_S and self._is_silence_real():
+                self._write(entries.Idle(time.time_ns()))
+
+    def _is_silence_real(self) -> bool:
+        """A link without pongs may be dead, and the clock must not pass what a back-fill would bring."""
+        if self._backfills and self.status.connected:
+            return time.monotonic() - self._connection.heard_at < PING_SECONDS + 2 * IDLE_EVERY_S
+        return self._connection.has_streamed
+
+    def _refresh_books(self) -> None:
+        self._conversation.refresh_books()
+        self._connection.wake()
+
+    def _open_backfiller(self, instruments: Instruments) -> Backfiller | None:
+        settings = self._settings
+        url = settings.chosen_rest_url()
+        history = settings.venue.open_history(url, settings.api_key or "", settings.market) if url else None
+        if history is None:
+            return None
+        return Backfiller(
+            settings,
+            history,
+            self._lag,
+            self.status,
+            self._write,
+            topics=lambda: self._conversation.wanted,
+            symbols=lambda: [symbol for symbol, _ in instruments.names],
+        )
+
+
+def _open_conversation(settings: FeedSettings) -> Conversation:
+    venue = settings.venue
+    if venue.key_variables and not settings.api_key:
+        raise WarptapeError(f"{settings.address} needs a key: set {' or '.join(venue.key_variables)}")
+    return venue.open_conversation(settings.subscribe, settings.api_key or "")

@@ -1,0 +1,147 @@
+"""What a journal holds: everything that shapes a result. Each `ts` is the wall clock's, in ns."""
+
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import orjson
+
+
+class Frames(NamedTuple):
+    """Data frames as the vendor sent them, each with its arrival time."""
+
+    vendor: str
+    received_ts: list[int]
+    frames: list[bytes]
+
+
+class Started(NamedTuple):
+    """A process began to record. Whatever its forerunner was waiting for will not come."""
+
+    ts: int
+    backfills: bool
+    delay_ns: int = 0
+    """How late the feed is meant to be."""
+
+
+class Subscribed(NamedTuple):
+    """The subscriptions that are wanted from here on."""
+
+    ts: int
+    topics: list[str]
+
+
+class Idle(NamedTuple):
+    """Time has passed, and no frame was waiting to be read."""
+
+    ts: int
+
+
+class Gap(NamedTuple):
+    """Events were lost here for good."""
+
+    ts: int
+    reason: str
+
+
+class Hold(NamedTuple):
+    """Live events and the clock wait from here until a `Release`."""
+
+    ts: int
+
+
+class WarmUp(NamedTuple):
+    """Past bars from REST, as frames in time order. They go before the events that are held."""
+
+    ts: int
+    frame: bytes
+
+
+class Backfill(NamedTuple):
+    """Events from REST that cover a gap and overlap its edges, as frames in time order."""
+
+    ts: int
+    frame: bytes
+
+
+class Release(NamedTuple):
+    """The wait is over. If `has_gap`, every symbol but those `filled` has lost events."""
+
+    ts: int
+    has_gap: bool
+    filled: list[str]
+
+
+class Split(NamedTuple):
+    """These symbols' prices are on a new scale from here on."""
+
+    ts: int
+    symbols: list[str]
+
+
+class Configuration(NamedTuple):
+    """The service's own account of what it computes from here on."""
+
+    ts: int
+    payload: bytes
+
+
+class ModelSwap(NamedTuple):
+    """The model of this name is replaced here."""
+
+    ts: int
+    name: str
+    payload: bytes
+
+
+Entry = (
+    Frames
+    | Started
+    | Subscribed
+    | Idle
+    | Gap
+    | Hold
+    | WarmUp
+    | Backfill
+    | Release
+    | Split
+    | Configuration
+    | ModelSwap
+)
+
+# These names and the order of the types' fields are part of the stored format.
+_NAMES = {kind: kind.__name__ for kind in Entry.__args__} | {Idle: "Tick"}
+_TYPES = {name: kind for kind, name in _NAMES.items()}
+_ENDS_WITH_BYTES = (WarmUp, Backfill, Configuration, ModelSwap)
+
+
+def encode(entry: Entry) -> bytes:
+    """One line of JSON with the type and the fields, then the entry's raw bytes, if it has any."""
+    if type(entry) is Frames:
+        fields = ("Frames", entry.vendor, entry.received_ts, list(map(len, entry.frames)))
+        return b"".join((orjson.dumps(fields), b"\n", *entry.frames))
+    if isinstance(entry, _ENDS_WITH_BYTES):
+        return orjson.dumps((_NAMES[type(entry)], *entry[:-1])) + b"\n" + entry[-1]
+    return orjson.dumps((_NAMES[type(entry)], *entry)) + b"\n"
+
+
+def decode(body: bytes) -> Entry:
+    line_end = body.index(b"\n")
+    name, *fields = orjson.loads(body[:line_end])
+    if name == "Lines":
+        frames = body[line_end + 1 : -1].split(b"\n")
+        return Frames(fields[0], [fields[1]] * len(frames), frames)
+    kind = _TYPES[name]
+    if kind is Frames:
+        vendor, received_ts, lengths = fields
+        edges = pairwise(accumulate(lengths, initial=line_end + 1))
+        return Frames(vendor, received_ts, [body[start:end] for start, end in edges])
+    return kind(*fields, body[line_end + 1 :]) if kind in _ENDS_WITH_BYTES else kind(*fields)
+
+
+def lines_opening(vendor: str) -> bytes:
+    """How the compiled turn begins the frames of one read. Their arrival time, `]` and a line each follow."""
+    return orjson.dumps(("Lines", vendor))[:-1] + b","
+
+
+def holds_frames(body: bytes) -> bool:
+    return body.startswith((b'["Frames"', b'["Lines"'))

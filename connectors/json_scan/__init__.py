@@ -1,0 +1,1 @@
+"""The parts of a compiled JSON reader that belong to no vendor."""

@@ -1,0 +1,261 @@
+"""From the values of one Polygon event to its records.
+
+`starts` holds, by key number, the address of each value. An absent key points at a `null`.
+Each `_write_*` gives the count of records written, or a reason for rejecting, which is negative.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from warptape.connectors.json_scan.intrinsics import byte_at, word_at
+from warptape.connectors.json_scan.names import NO_NAME, find_name
+from warptape.connectors.json_scan.syntax import (
+    CLOSE_ARRAY,
+    OPEN_ARRAY,
+    POINT,
+    QUOTE_MARK,
+    digits_end,
+    is_exponent,
+    next_item,
+    number_end,
+    skip_spaces,
+    string_end,
+)
+from warptape.connectors.json_scan.values import BAD_TIME, number_at, quoted_number_at, time_at
+from warptape.connectors.polygon.scanning import layouts as keys
+from warptape.connectors.polygon.scanning.layouts import BY_EXCHANGE, LAYOUTS, NO_VENUE, STATUS
+from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
+from warptape.kernels.native.jit import rare_subroutine, subroutine
+from warptape.kernels.records import (
+    BAR,
+    ENDS_MESSAGE,
+    NO_TIME,
+    QUOTE,
+    STARTS_SNAPSHOT,
+    TRADE,
+    Records,
+)
+from warptape.stream.instruments import NAME_BYTES_MAX, NO_SLOT
+
+REASONS = (
+    "unknown_event",
+    "bad_symbol",
+    "bad_venue",
+    "too_many_instruments",
+    "bad_time",
+    "bad_price",
+    "bad_size",
+    "bad_conditions",
+    "bad_level",
+)
+UNKNOWN_EVENT, _SYMBOL, _VENUE, _INSTRUMENTS, _TIME, _PRICE, _SIZE, _CONDITIONS, _LEVEL = range(
+    -len(REASONS), 0
+)
+
+_NULL = ord("n")
+_NO_ID = -1
+_SELL_SIDE, _BUY_SIDE = 1, 2
+
+
+@subroutine
+def write_event(
+    work: Any, names: Records, events: Records, first: int, received_ts: int, vetted: bool
+) -> int:
+    """Write from `events[first]`, which must exist. A count beyond the end means that there was no room."""
+    starts, event = work.starts, events[np.uint64(first)]
+    ev, place = word_at(starts[keys.EV]), np.uint64(0)
+    while ev & LAYOUTS[place].ev_mask != LAYOUTS[place].ev:
+        place += np.uint64(1)
+        if place == len(LAYOUTS):
+            return UNKNOWN_EVENT
+    layout = LAYOUTS[place]
+    if layout.kind == STATUS:
+        return 0
+
+    symbol = starts[layout.symbol]
+    length = string_end(symbol, vetted) - symbol - 2 if byte_at(symbol) == QUOTE_MARK else 0
+    if not 0 < length <= NAME_BYTES_MAX:
+        return _SYMBOL
+    venue = np.int64(layout.venue)
+    if venue == BY_EXCHANGE:
+        venue = _id_at(starts[keys.EXCHANGE])
+        if venue == _NO_ID:
+            if not _is_null(starts[keys.EXCHANGE]):
+                return _VENUE
+            venue = np.int64(NO_VENUE)
+    entry = find_name(work.index, names, symbol + 1, length, venue)
+    name = names[entry]
+    if entry == NO_NAME or name.slot == NO_SLOT:
+        return _INSTRUMENTS
+
+    if received_ts == NO_TIME and not _is_null(starts[keys.RECEIVED]):
+        received_ts = max(_rare_time_at(starts[keys.RECEIVED]), NO_TIME)
+    event.received_ts, event.instrument, event.kind = received_ts, name.slot, layout.kind
+    event.side, event.flags, event.detail = 0, layout.flags | name.flags, 0
+    for value in range(5):
+        event.values[value] = np.nan
+    if layout.kind == BAR:
+        return _write_bar(work, layout, name, event)
+    event.ts = time_at(starts[keys.TIME])
+    if event.ts == BAD_TIME:
+        return _TIME
+    if layout.kind == QUOTE:
+        return _write_quote(work, layout, name, event)
+    if layout.kind == TRADE:
+        return _write_trade(work, layout, name, event, vetted)
+    return _write_book(work, layout, events, first)
+
+
+@subroutine
+def _write_quote(work: Any, layout: Any, name: Any, event: Any) -> int:
+    for side in range(0, 4, 2):
+        price_start, size_start = work.starts[layout.values[side]], work.starts[layout.values[side + 1]]
+        price, size = number_at(price_start), number_at(size_start)
+        if not (price >= 0 or (price < 0 and name.is_spread) or _is_null(price_start)):
+            return _PRICE
+        if not (size >= 0 or _is_null(size_start)):
+            return _SIZE
+        if price > 0 or price < 0 or (price == 0 and name.is_spread and size > 0):
+            event.values[side], event.values[side + 1] = price, size
+    return 1
+
+
+@subroutine
+def _write_trade(work: Any, layout: Any, name: Any, event: Any, vetted: bool) -> int:
+    starts = work.starts
+    price = number_at(starts[layout.values[0]])
+    if not _is_price(price, name):
+        return _PRICE
+    event.values[0], event.values[1] = price, 0.0
+    if layout.values[1] == keys.NO_KEY:  # an index's value, or an estimate
+        return 1
+    size_start = starts[layout.values[1]] if _is_null(starts[keys.EXACT_SIZE]) else starts[keys.EXACT_SIZE]
+    is_text = size_start == starts[keys.EXACT_SIZE] and byte_at(size_start) == QUOTE_MARK
+    event.values[1] = quoted_number_at(size_start) if is_text else number_at(size_start)
+    if not event.values[1] >= 0:
+        return _SIZE
+    event.detail = _identity(starts[keys.TRADE_ID], starts[keys.EXCHANGE], starts[keys.FACILITY], vetted)
+
+    at, effects = starts[keys.CONDITIONS], 0
+    if _is_null(at):
+        return 1
+    is_list = byte_at(at) == OPEN_ARRAY
+    at = skip_spaces(at + is_list)
+    while byte_at(at) != CLOSE_ARRAY:
+        if math.isnan(number_at(at)):
+            return _CONDITIONS
+        condition = _id_at(at)
+        if layout.venue == BY_EXCHANGE:
+            event.side = 1 if condition == _BUY_SIDE else -1 if condition == _SELL_SIDE else event.side
+        elif 0 <= condition < len(work.condition_effects) and not name.is_option:
+            effects |= work.condition_effects[condition]
+        if not is_list:
+            break
+        at = next_item(number_end(at))
+    event.flags ^= effects
+    return 1
+
+
+@rare_subroutine
+def _write_bar(work: Any, layout: Any, name: Any, event: Any) -> int:
+    starts = work.starts
+    start = _rare_time_at(starts[keys.START])
+    end = start if _is_null(starts[keys.END]) else _rare_time_at(starts[keys.END])
+    if start == BAD_TIME or end < start:
+        return _TIME
+    event.detail, event.ts = start, end if end > start else start + layout.bar_ns
+    for value in range(5):
+        event.values[value] = number_at(starts[layout.values[value]])
+        if value < 4 and not _is_price(event.values[value], name):
+            return _PRICE
+    if event.values[1] < event.values[2]:
+        return _PRICE
+    if byte_at(starts[keys.EXACT_VOLUME]) == QUOTE_MARK:  # as a number, it is a future's traded value
+        event.values[4] = quoted_number_at(starts[keys.EXACT_VOLUME])
+    elif _is_null(starts[layout.values[4]]):  # an index has no volume
+        return 1
+    return 1 if event.values[4] >= 0 else _SIZE
+
+
+@rare_subroutine
+def _write_book(work: Any, layout: Any, events: Records, first: int) -> int:
+    """A whole snapshot, all with the heading that is already in `events[first]`."""
+    count = 0
+    for side in range(2):
+        at = work.starts[layout.values[side]]
+        if _is_null(at):
+            continue
+        if byte_at(at) != OPEN_ARRAY:
+            return _LEVEL
+        at = skip_spaces(at + 1)
+        while byte_at(at) != CLOSE_ARRAY:
+            if first + count == len(events):
+                return count + 1
+            events[first + count] = events[first]
+            level = events[first + count]
+            level.side = 1 - 2 * side
+            at = _read_level(at, level)
+            if not at:
+                return _LEVEL
+            count += 1
+    count = max(count, 1)
+    events[first].flags |= STARTS_SNAPSHOT
+    events[first + count - 1].flags |= ENDS_MESSAGE
+    return count
+
+
+@subroutine
+def _read_level(at: int, level: Any) -> int:
+    """Read `[price, size]`, and give the address of the next item; 0 if it is anything else."""
+    if byte_at(at) != OPEN_ARRAY:
+        return 0
+    at = skip_spaces(at + 1)
+    for value in range(2):
+        level.values[value] = number_at(at)
+        if not level.values[value] >= 0:
+            return 0
+        at = next_item(number_end(at))
+    return next_item(at + 1) if byte_at(at) == CLOSE_ARRAY and level.values[0] > 0 else 0
+
+
+@rare_subroutine
+def _identity(at: int, exchange_start: int, facility_start: int, vetted: bool) -> int:
+    """`symbols.trade_identity`, of an id that is a string or a whole number."""
+    if byte_at(at) == QUOTE_MARK:
+        at, end = at + 1, string_end(at, vetted) - 1
+    else:
+        end = digits_end(at)
+        if end - at > 19 or byte_at(end) == POINT or is_exponent(end):
+            return 0
+    if at == end:
+        return 0
+    identity, multiplier = np.uint64(IDENTITY_SEED), np.uint64(IDENTITY_MULTIPLIER)
+    for place in range(at, end):
+        identity = (identity ^ np.uint64(byte_at(place))) * multiplier
+    identity = (identity ^ np.uint64(max(_id_at(exchange_start), 0))) * multiplier
+    identity = (identity ^ np.uint64(max(_id_at(facility_start), 0))) * multiplier
+    return int(np.int64(identity & np.uint64(2**63 - 1)))
+
+
+@rare_subroutine
+def _id_at(at: int) -> int:
+    """The number of an exchange or a condition, or _NO_ID."""
+    value = number_at(at)
+    return int(value) if 0 <= value < 2**31 and value == int(value) else _NO_ID
+
+
+@rare_subroutine
+def _rare_time_at(at: int) -> int:
+    return time_at(at)
+
+
+@subroutine
+def _is_null(at: int) -> bool:
+    return byte_at(at) == _NULL
+
+
+@subroutine
+def _is_price(value: float, name: Any) -> bool:
+    return value > 0 or (value <= 0 and name.is_spread)

@@ -1,0 +1,112 @@
+"""The kernel that turns lines of Polygon frames into records. A frame is written whole or not at all."""
+
+from typing import Any
+
+import numpy as np
+
+from warptape.connectors.json_scan.intrinsics import byte_at
+from warptape.connectors.json_scan.names import INDEX, NAME
+from warptape.connectors.json_scan.syntax import (
+    CLOSE_ARRAY,
+    COMMA,
+    FRAME_BYTES_MAX,
+    LINE_END,
+    NOT_PLAIN,
+    OPEN_ARRAY,
+    OPEN_OBJECT,
+    skip_spaces,
+    value_end,
+)
+from warptape.connectors.polygon.scanning.events import REASONS, UNKNOWN_EVENT, write_event
+from warptape.connectors.polygon.scanning.layouts import KEYS
+from warptape.connectors.polygon.scanning.objects import find_values
+from warptape.kernels.native.addresses import array_of, call, events_at, longs_at, record_of
+from warptape.kernels.native.jit import lean_kernel, subroutine
+from warptape.kernels.records import Records
+
+WORK = np.dtype(
+    [
+        ("offset", "i8"),  # where in the text the scan has got to
+        ("line", "i8"),
+        ("written", "i8"),  # records
+        ("arrivals", "i8"),  # the address of the lines' arrival times
+        ("arrival_count", "i8"),
+        ("later_arrival", "i8"),  # for the lines beyond those
+        ("scan_frames", "i8"),  # that kernel's address
+        ("names", "i8"),
+        ("names_max", "i8"),
+        ("starts", "i8", (len(KEYS),)),  # of the values of the event in hand
+        ("null", "u1", (32,)),  # the text that absent keys point at
+        ("rejected", "i8", (len(REASONS),)),  # in the frame in hand
+        ("condition_effects", "u2", (256,)),
+        ("index", INDEX),
+    ],
+    align=True,
+)
+
+# Why the kernel stopped. Only DONE and REJECTED have passed the frame in hand.
+DONE, REJECTED, NO_ROOM, NEW_NAMES, ASK_ORJSON = range(5)
+
+work_at, names_at = record_of(WORK), array_of(NAME)
+
+
+@lean_kernel
+def scan_frames(work_address: int, text: int, end: int, vetted: int, events_address: int, room: int) -> int:
+    """Scan the lines of the text from the work's offset to `end`, and say why it stopped."""
+    work, stop = work_at(work_address, 0), DONE
+    names, events = names_at(work.names, work.names_max), events_at(events_address, room)
+    last_name = work.index.last
+    while work.offset < end and stop == DONE:
+        arrival = longs_at(work.arrivals)[work.line] if work.line < work.arrival_count else work.later_arrival
+        stop, at, total = _scan_frame(
+            text + work.offset, vetted != 0, arrival, work, names, events, work.written
+        )
+        if work.index.last != last_name:
+            stop = NEW_NAMES if stop <= REJECTED else stop
+        if stop <= REJECTED:
+            work.offset, work.line, work.written = at - text + 1, work.line + 1, total
+    return stop
+
+
+@lean_kernel
+def scan_read(work_address: int, text: int, text_bytes: int, received_ts: int, events: int, room: int) -> int:
+    """Lines that arrived together. Gives the count of their events, or -1 if any is not ordinary."""
+    work = work_at(work_address, 0)
+    work.offset = work.line = work.written = work.arrival_count = 0
+    work.later_arrival = received_ts
+    stop = call(work.scan_frames, (work_address, text, text_bytes, 0, events, room))
+    return int(work.written) if stop == DONE else -1
+
+
+@subroutine
+def _scan_frame(
+    start: int, vetted: bool, arrival: int, work: Any, names: Records, events: Records, written: int
+) -> tuple[int, int, int]:
+    """Scan an array of events, one bare event or a blank line, up to its line end."""
+    stop, at = DONE, skip_spaces(start)
+    is_array = byte_at(at) == OPEN_ARRAY
+    at = skip_spaces(at + is_array)
+    has_more = byte_at(at) != (CLOSE_ARRAY if is_array else LINE_END)
+    while has_more:
+        is_object = byte_at(at) == OPEN_OBJECT
+        at = find_values(at, work, vetted) if is_object else value_end(at, vetted)
+        if at == NOT_PLAIN or at - start > FRAME_BYTES_MAX:
+            return ASK_ORJSON, at, written
+        if written == len(events):
+            return NO_ROOM, at, written
+        count = write_event(work, names, events, written, arrival, vetted) if is_object else UNKNOWN_EVENT
+        if count < 0:
+            stop = REJECTED
+            work.rejected[count] += 1
+        elif written + count > len(events):
+            return NO_ROOM, at, written
+        else:
+            written += count
+        at = skip_spaces(at)
+        has_more = is_array and byte_at(at) == COMMA
+        at = skip_spaces(at + has_more)
+    if is_array:
+        if byte_at(at) != CLOSE_ARRAY:
+            return ASK_ORJSON, at, written
+        at = skip_spaces(at + 1)
+    return stop if byte_at(at) == LINE_END and at - start <= FRAME_BYTES_MAX else ASK_ORJSON, at, written

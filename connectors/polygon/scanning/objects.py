@@ -1,0 +1,173 @@
+"""The hot loop: checking one Polygon event's syntax and noting where its values are.
+
+The vendor writes ticks with no spaces, simple values and its keys in a usual order, so straight code
+can pass them with one word's comparison a key. Any other object is passed by the whole grammar.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from warptape.connectors.json_scan.intrinsics import (
+    address_of,
+    byte_at,
+    digit_run,
+    plain_run,
+    word_at,
+    word_of,
+)
+from warptape.connectors.json_scan.syntax import (
+    CLOSE_ARRAY,
+    CLOSE_OBJECT,
+    COMMA,
+    NOT_PLAIN,
+    OPEN_ARRAY,
+    POINT,
+    QUOTE_MARK,
+    ZERO,
+    first_bytes,
+    key_end,
+    skip_spaces,
+    string_end,
+    value_end,
+)
+from warptape.connectors.polygon.scanning.layouts import EV, KEYS
+from warptape.kernels.native.jit import rare_subroutine, subroutine
+
+_OPENING, _OPENING_BYTES = np.uint64(word_of(b'{"ev":')), np.int64(6)
+_QUOTE, _TRADE = np.uint64(word_of(b'"Q"')), np.uint64(word_of(b'"T"'))
+_TIME_DIGITS = 13
+_LABELS = np.array([word_of(f',"{key}":'.encode()) for key in KEYS], np.uint64)
+_LABEL_BYTES = np.array([len(f',"{key}":') for key in KEYS])
+_NAMES = np.array([word_of(f'"{key}"'.encode()) for key in KEYS], np.uint64)
+
+
+def _numbers(keys: str) -> tuple[Any, ...]:
+    """Not plain integers, as Numba would compile a function afresh for each."""
+    return tuple(np.int64(KEYS.index(key)) for key in keys.split())
+
+
+_SYM, _PAIR, _C, _I, _DS = _numbers("sym pair c i ds")
+_X, _P, _S, _BX, _AX, _BP, _AP, _BS, _AS = _numbers("x p s bx ax bp ap bs as")
+_T, _PT, _Q, _Z, _TRFI, _TRFT, _R, _LP, _LS = _numbers("t pt q z trfi trft r lp ls")
+
+
+@subroutine
+def find_values(start: int, work: Any, vetted: bool) -> int:
+    """Fill `work.starts` for the object at `start`, and give its end or NOT_PLAIN."""
+    starts, null = work.starts, address_of(work.null)
+    for key in range(len(starts)):
+        starts[key] = null
+    if first_bytes(word_at(start), _OPENING_BYTES) == _OPENING:
+        before = starts[EV] = start + _OPENING_BYTES
+        is_stock_tick = first_bytes(word_at(before), np.int64(3)) in (_QUOTE, _TRADE)
+        at = before + 3 if is_stock_tick else _simple_value_end(before)
+        while at > before:  # keys in another order take more passes
+            before, at = at, _usual_members(at, starts)
+            if byte_at(at) == CLOSE_OBJECT:
+                return at + 1
+    return _any_members(start, starts, vetted)
+
+
+@subroutine
+def _usual_members(at: int, starts: Any) -> int:
+    at = _simple(at, starts, _SYM)
+    at = _simple(at, starts, _I)
+    at = _number(at, starts, _X)
+    at = _number(at, starts, _P)
+    at = _number(at, starts, _S)
+    at = _simple(at, starts, _C)
+    at = _number(at, starts, _BX)
+    at = _number(at, starts, _AX)
+    at = _number(at, starts, _BP)
+    at = _number(at, starts, _AP)
+    at = _number(at, starts, _BS)
+    at = _number(at, starts, _AS)
+    at = _milliseconds(at, starts, _T)
+    at = _milliseconds(at, starts, _PT)
+    at = _number(at, starts, _Q)
+    at = _number(at, starts, _Z)
+    if byte_at(at) == CLOSE_OBJECT:
+        return at
+    at = _number(at, starts, _TRFI)
+    at = _milliseconds(at, starts, _TRFT)
+    at = _simple(at, starts, _DS)
+    at = _simple(at, starts, _PAIR)
+    at = _number(at, starts, _LP)
+    at = _number(at, starts, _LS)
+    return _milliseconds(at, starts, _R)
+
+
+@subroutine
+def _number(at: int, starts: Any, key: int) -> int:
+    """Passes the member if it comes next and is a short number. Within a longer one, no key follows."""
+    if first_bytes(word_at(at), _LABEL_BYTES[key]) != _LABELS[key]:
+        return at
+    value = at + _LABEL_BYTES[key]
+    if not ZERO <= byte_at(value) <= ZERO + 9:
+        return at
+    starts[key], at = value, _whole_number_end(value)
+    if byte_at(at) == POINT and ZERO <= byte_at(at + 1) <= ZERO + 9:
+        return at + 1 + digit_run(at + 1)
+    return at
+
+
+@subroutine
+def _milliseconds(at: int, starts: Any, key: int) -> int:
+    """The length is known, so the processor need not wait for a count."""
+    value = at + _LABEL_BYTES[key]
+    if first_bytes(word_at(at), _LABEL_BYTES[key]) != _LABELS[key] or byte_at(value) == ZERO:
+        return at
+    if digit_run(value) < _TIME_DIGITS:
+        return at
+    starts[key] = value
+    return value + _TIME_DIGITS
+
+
+@subroutine
+def _simple(at: int, starts: Any, key: int) -> int:
+    if first_bytes(word_at(at), _LABEL_BYTES[key]) != _LABELS[key]:
+        return at
+    starts[key] = at + _LABEL_BYTES[key]
+    end = _simple_value_end(starts[key])
+    return at if end == NOT_PLAIN else end
+
+
+@subroutine
+def _simple_value_end(at: int) -> int:
+    """Passes a short string, whole number or list of whole numbers."""
+    first = byte_at(at)
+    if first == QUOTE_MARK:
+        at += 1 + plain_run(at + 1)
+        return at + 1 if byte_at(at) == QUOTE_MARK else NOT_PLAIN
+    while first == OPEN_ARRAY and ZERO <= byte_at(at + 1) <= ZERO + 9:
+        at = _whole_number_end(at + 1)
+        if byte_at(at) != COMMA:
+            return at + 1 if byte_at(at) == CLOSE_ARRAY else NOT_PLAIN
+    return _whole_number_end(at) if ZERO <= first <= ZERO + 9 else NOT_PLAIN
+
+
+@subroutine
+def _whole_number_end(at: int) -> int:
+    return at + 1 if byte_at(at) == ZERO else at + digit_run(at)
+
+
+@rare_subroutine
+def _any_members(at: int, starts: Any, vetted: bool) -> int:
+    at = skip_spaces(at + 1)
+    has_more = byte_at(at) != CLOSE_OBJECT
+    while has_more:
+        value = key_end(at, vetted)
+        if value == NOT_PLAIN:
+            return NOT_PLAIN
+        name = first_bytes(word_at(at), min(string_end(at, vetted) - at, 8))
+        for key in range(1, len(_NAMES)):
+            if _NAMES[key] == name:
+                starts[key] = value
+        at = value_end(value, vetted)
+        if at == NOT_PLAIN:
+            return NOT_PLAIN
+        at = skip_spaces(at)
+        has_more = byte_at(at) == COMMA
+        at = skip_spaces(at + has_more)
+    return at + 1 if byte_at(at) == CLOSE_OBJECT else NOT_PLAIN

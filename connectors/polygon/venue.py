@@ -1,0 +1,53 @@
+"""Polygon, which is also called Massive."""
+
+import re
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from warptape.connectors.polygon.conversation import PolygonConversation
+from warptape.connectors.venue import Venue
+
+if TYPE_CHECKING:
+    from warptape.connectors.history import VendorHistory
+    from warptape.stream.instruments import Instruments
+    from warptape.stream.protocols import Scanner
+    from warptape.stream.rejects import Rejects
+
+_DOMAINS = ("polygon.io", "massive.com")
+
+
+class Polygon(Venue):
+    dialect = vendor = url_word = "polygon"
+    frame_pattern = re.compile(rb'"ev\\?"\s*:')
+    key_variables = ("POLYGON_API_KEY", "MASSIVE_API_KEY")
+
+    def open_conversation(self, topics: Sequence[str], api_key: str) -> PolygonConversation:
+        return PolygonConversation(topics, api_key)
+
+    def open_decoder(self, instruments: "Instruments", rejects: "Rejects") -> "Scanner":
+        from warptape.connectors.polygon.decoder import PolygonDecoder
+
+        return PolygonDecoder(instruments, rejects)
+
+    def compiling_decoder(self) -> AbstractContextManager[object]:
+        from warptape.connectors.polygon.compiling import compiling_decoder
+
+        return compiling_decoder()
+
+    def rest_url(self, feed_host: str, given: str | None) -> str | None:
+        """By default only for the vendor's own hosts, so that no other feed's key is sent there."""
+        domain = feed_host.partition(".")[2]
+        return given or (f"https://api.{domain}" if domain in _DOMAINS else None)
+
+    def open_history(self, rest_url: str, api_key: str, market: str) -> "VendorHistory | None":
+        from warptape.connectors.polygon.history import PolygonHistory, has_history
+        from warptape.connectors.polygon.rest import PolygonRest
+
+        return PolygonHistory(PolygonRest(rest_url, api_key), market) if has_history(market) else None
+
+    def check_key(self, rest_url: str, api_key: str, stop: threading.Event) -> None:
+        from warptape.connectors.polygon.rest import PolygonRest
+
+        next(PolygonRest(rest_url, api_key).pages("/v3/reference/splits?limit=1", stop))

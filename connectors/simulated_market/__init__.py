@@ -1,0 +1,1 @@
+"""A seeded, simulated market, as events or as Polygon's frames."""

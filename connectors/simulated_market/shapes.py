@@ -1,0 +1,127 @@
+"""The shapes of event that each simulated market sends, quirks included, and how often."""
+
+from dataclasses import dataclass
+
+from warptape.connectors.polygon.conditions import trade_flags
+from warptape.connectors.simulated_market.ticks import (
+    AT_ASK,
+    AT_BID,
+    AT_MID,
+    DEEP,
+    FRACTION,
+    LOCKED,
+    NO_BID,
+    ODD_LOT,
+    OFF_EXCHANGE,
+)
+from warptape.kernels.records import LEVEL, QUOTE, REGULAR_TRADE, ROUND_THE_CLOCK, TRADE
+
+BOOK_LEVELS = 10
+TRADE_FACILITY = 202
+
+
+@dataclass(frozen=True)
+class Shape:
+    kind: int
+    weight: float
+    """How common it is among the shapes of its kind."""
+    template: str
+    """JSON with <fields>, as `Templates` reads it."""
+    traits: int = 0
+    flags: int = 0
+    side: int = 0
+    conditions: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What differs between markets."""
+
+    channels: dict[int, str]
+    bar_channels: dict[str, int]
+    """Each channel of bars, with their length in milliseconds."""
+    symbol_key: str
+    shapes: tuple[Shape, ...]
+    exchanges: tuple[int, ...]
+    per_venue: bool
+    """Whether each exchange's quotes are an instrument of their own."""
+    levels: int
+    busiest: tuple[str, ...]
+    """The first symbols; the rest are made of four letters and `suffix`."""
+    suffix: str
+
+
+def _stock_trade(weight: float, traits: int, *conditions: int) -> Shape:
+    size = '"s":0,"ds":"<size>"' if traits & FRACTION else '"s":<size>'
+    listed = f',"c":[{",".join(map(str, conditions))}]' if conditions else ""
+    facility = f',"trfi":{TRADE_FACILITY},"trft":<time>' if traits & OFF_EXCHANGE else ""
+    template = (
+        '{"ev":"T","sym":"<symbol>","i":"<number>","x":<exchange>,"p":<price>,'
+        f'{size}{listed},"t":<time>,"pt":<time>,"q":<sequence>,"z":3{facility}}}'
+    )
+    return Shape(TRADE, weight, template, traits, trade_flags(conditions), conditions=conditions)
+
+
+def _stock_quote(weight: float, traits: int = 0, *conditions: int, extra: str = "") -> Shape:
+    extra += "".join(f'"c":{condition},' for condition in conditions)
+    template = (
+        f'{{"ev":"Q","sym":"<symbol>",{extra}"bx":<exchange>,"ax":<ask_exchange>,"bp":<bid>,"ap":<ask>,'
+        '"bs":<bid_size>,"as":<ask_size>,"t":<time>,"q":<sequence>,"z":3}'
+    )
+    return Shape(QUOTE, weight, template, traits, conditions=conditions)
+
+
+def _crypto(kind: int, channel: str, fields: str, traits: int = 0, side: int = 0) -> Shape:
+    template = f'{{"ev":"{channel}","pair":"<symbol>",{fields},"x":<exchange>,"t":<time>,"r":<time>}}'
+    flags = ROUND_THE_CLOCK | (REGULAR_TRADE if kind == TRADE else 0)
+    return Shape(kind, 1, template, traits | FRACTION, flags, side, {1: (2,), -1: (1,), 0: ()}[side])
+
+
+def _levels(side: str) -> str:
+    return ",".join(f"[<{side} {level}>,<{side}_size {level}>]" for level in range(BOOK_LEVELS))
+
+
+STOCKS = Dialect(
+    channels={TRADE: "T", QUOTE: "Q"},
+    bar_channels={"A": 1000, "AM": 60_000},
+    symbol_key="sym",
+    shapes=(
+        _stock_trade(14, AT_BID),
+        _stock_trade(14, AT_ASK),
+        _stock_trade(5, AT_BID, 14, 41),
+        _stock_trade(5, AT_ASK, 14, 41),
+        _stock_trade(7, AT_MID | OFF_EXCHANGE),
+        _stock_trade(21, AT_BID | ODD_LOT, 37),
+        _stock_trade(21, AT_ASK | ODD_LOT, 14, 37, 41),
+        _stock_trade(12, AT_MID | OFF_EXCHANGE | FRACTION, 37),
+        _stock_trade(1, AT_MID | OFF_EXCHANGE, 32),
+        _stock_quote(79.6),
+        _stock_quote(20, extra='"i":[604],'),
+        _stock_quote(0.3, LOCKED, 85),
+        _stock_quote(0.1, NO_BID, 2),
+    ),
+    exchanges=(8, 10, 11, 12, 15, 19, 21),
+    per_venue=False,
+    levels=1,
+    busiest=("SPY", "QQQ", "NVDA", "AAPL", "TSLA", "MSFT", "AMZN", "AMD", "META", "IBM", "BAC", "BRK.B"),
+    suffix="",
+)
+
+CRYPTO = Dialect(
+    channels={TRADE: "XT", QUOTE: "XQ", LEVEL: "XL2"},
+    bar_channels={"XAS": 1000, "XA": 60_000},
+    symbol_key="pair",
+    shapes=(
+        _crypto(TRADE, "XT", '"p":<price>,"s":<size>,"c":[1],"i":"<number>"', AT_BID, side=-1),
+        _crypto(TRADE, "XT", '"p":<price>,"s":<size>,"c":[2],"i":<number>', AT_ASK, side=1),
+        _crypto(QUOTE, "XQ", '"bp":<bid>,"bs":<bid_size>,"ap":<ask>,"as":<ask_size>'),
+        _crypto(LEVEL, "XL2", f'"b":[{_levels("bid")}],"a":[{_levels("ask")}]', DEEP),
+    ),
+    exchanges=(1, 23),
+    per_venue=True,
+    levels=BOOK_LEVELS,
+    busiest=("BTC-USD", "ETH-USD", "SOL-USD", "XRP-USD"),
+    suffix="-USD",
+)
+
+DIALECTS = {"stocks": STOCKS, "crypto": CRYPTO}

@@ -1,0 +1,115 @@
+"""Writes ticks as JSON frames, in compiled code."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.connectors.simulated_market import ticks as columns
+from warptape.connectors.simulated_market.ticks import NUMBER, PRICE_DECIMALS, SHAPE, SIZE_DECIMALS, SYMBOL
+from warptape.kernels.native.jit import kernel, subroutine
+
+_FIELDS = {  # column, decimals
+    "symbol": (SYMBOL, 0),
+    "number": (NUMBER, 0),
+    "time": (columns.TIME_MS, 0),
+    "sequence": (columns.SEQUENCE, 0),
+    "exchange": (columns.EXCHANGE, 0),
+    "ask_exchange": (columns.ASK_EXCHANGE, 0),
+    "price": (columns.PRICE, PRICE_DECIMALS),
+    "size": (columns.SIZE, SIZE_DECIMALS),
+    "bid": (columns.BID, PRICE_DECIMALS),
+    "bid_size": (columns.BID_SIZE, SIZE_DECIMALS),
+    "ask": (columns.ASK, PRICE_DECIMALS),
+    "ask_size": (columns.ASK_SIZE, SIZE_DECIMALS),
+}
+_FIELD_BYTES_MAX = 20
+_NO_FIELD = -1
+_OPEN, _CLOSE, _COMMA, _NEWLINE, _POINT, _ZERO = b"[],\n.0"
+
+
+class Templates:
+    """JSON texts with fields such as <price>, or <bid 3> for a deeper level; one for each shape."""
+
+    def __init__(self, templates: Sequence[str], symbols: Sequence[str]) -> None:
+        texts = list(symbols)  # so that a symbol's index is also that of its text
+        pieces: list[tuple[int, int, int]] = []
+        starts = []
+        for template in templates:
+            starts.append(len(pieces))
+            for literal, field, level in re.findall(r"([^<]+)(?:<(\w+) ?(\d*)>)?", template):
+                column, decimals = _FIELDS[field] if field else (_NO_FIELD, 0)
+                pieces.append((len(texts), column + columns.LEVEL_COLUMNS * int(level or 0), decimals))
+                texts.append(literal)
+        self._pieces = np.array(pieces)
+        self._piece_starts = np.array([*starts, len(pieces)])
+        self._text = np.frombuffer("".join(texts).encode(), np.uint8)
+        self._text_starts = np.cumsum([0, *map(len, texts)])
+        self._bytes_max = np.array([len(text) + _FIELD_BYTES_MAX * text.count("<") for text in templates])
+
+    def frames(self, ticks: NDArray[np.int64], events_per_frame: int) -> list[bytes]:
+        """Ticks share a frame if their numbers, divided by `events_per_frame`, are the same."""
+        out = np.empty(self._bytes_max[ticks[:, SHAPE]].sum(), np.uint8)
+        frame_numbers = ticks[:, NUMBER] // events_per_frame
+        size = _write_lines(
+            out, ticks, frame_numbers, self._pieces, self._piece_starts, self._text, self._text_starts
+        )
+        return out[:size].tobytes().split(b"\n")[:-1]
+
+
+@subroutine
+def _write_number(out: NDArray[np.uint8], at: int, value: int, decimals: int) -> int:
+    """Write value / 10**decimals without trailing zeros, and return where it ends."""
+    ten = np.uint64(10)  # unsigned division by a constant is a multiplication
+    rest = np.uint64(value)
+    while decimals and not rest % ten:
+        rest, decimals = rest // ten, decimals - 1
+    digits, bound = 1, ten
+    while rest >= bound or digits <= decimals:
+        digits, bound = digits + 1, bound * ten
+    end = at + digits + (decimals > 0)
+    point = end - decimals - 1 if decimals else -1
+    for position in range(end - 1, at - 1, -1):
+        if position == point:
+            out[np.uint64(position)] = _POINT
+        else:
+            out[np.uint64(position)] = np.uint64(_ZERO) + rest % ten
+            rest //= ten
+    return end
+
+
+@kernel
+def _write_lines(
+    out: NDArray[np.uint8],
+    ticks: NDArray[np.int64],
+    frame_numbers: NDArray[np.int64],
+    pieces: NDArray[np.int64],
+    piece_starts: NDArray[np.int64],
+    text: NDArray[np.uint8],
+    text_starts: NDArray[np.int64],
+) -> int:
+    at, starts_frame = int(np.int64(0)), True  # a literal 0 would compile each subroutine twice
+    for row in range(len(ticks)):
+        out[at] = _OPEN if starts_frame else _COMMA
+        at += 1
+        for piece in range(piece_starts[ticks[row, SHAPE]], piece_starts[ticks[row, SHAPE] + 1]):
+            literal, column = pieces[piece, 0], pieces[piece, 1]
+            at = _write_text(out, at, text, text_starts[literal], text_starts[literal + 1])
+            if column == SYMBOL:
+                symbol = ticks[row, SYMBOL]
+                at = _write_text(out, at, text, text_starts[symbol], text_starts[symbol + 1])
+            elif column != _NO_FIELD:
+                at = _write_number(out, at, ticks[row, column], pieces[piece, 2])
+        starts_frame = row + 1 == len(ticks) or frame_numbers[row + 1] != frame_numbers[row]
+        if starts_frame:
+            out[at], out[at + 1] = _CLOSE, _NEWLINE
+            at += 2
+    return at
+
+
+@subroutine
+def _write_text(out: NDArray[np.uint8], at: int, text: NDArray[np.uint8], start: int, stop: int) -> int:
+    for offset in range(stop - start):
+        out[np.uint64(at + offset)] = text[np.uint64(start + offset)]
+    return at + stop - start

@@ -1,0 +1,52 @@
+"""All that shared code needs to know of one vendor's feed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from re import Pattern
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import threading
+
+    from warptape.connectors.conversation import Conversation
+    from warptape.connectors.history import VendorHistory
+    from warptape.stream.instruments import Instruments
+    from warptape.stream.protocols import Scanner
+    from warptape.stream.rejects import Rejects
+
+
+class Venue(ABC):
+    """Methods import what they open, so that only the chosen vendor's kernels are loaded."""
+
+    dialect: str
+    """Its name in the settings."""
+    vendor: str
+    """Names its decoder in journals."""
+    url_word: str
+    """An address that holds this is taken to be its own."""
+    frame_pattern: Pattern[bytes]
+    """Found near the start of a recording of its frames."""
+    key_variables: tuple[str, ...] = ()
+    """Where its key is read from, if it needs one."""
+    is_crypto = False
+    """Whether it has no other market."""
+
+    @abstractmethod
+    def open_conversation(self, topics: Sequence[str], api_key: str) -> "Conversation": ...
+
+    @abstractmethod
+    def open_decoder(self, instruments: "Instruments", rejects: "Rejects") -> "Scanner": ...
+
+    def compiling_decoder(self) -> AbstractContextManager[object]:
+        """Held while the rest of a run is compiled."""
+        return nullcontext()
+
+    def rest_url(self, feed_host: str, given: str | None) -> str | None:
+        return None
+
+    def open_history(self, rest_url: str, api_key: str, market: str) -> "VendorHistory | None":
+        return None
+
+    def check_key(self, rest_url: str, api_key: str, stop: "threading.Event") -> None:  # noqa: B027
+        """Raise WarptapeError unless REST accepts it."""

@@ -1,0 +1,163 @@
+"""The throughput path: every run of a batch in one pass over the GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.models.recurrent.backend import BatchBackend, DevicePorts, ModelMemory, Pass
+from warptape.kernels.models.recurrent.gpu import wavefront
+from warptape.kernels.models.recurrent.gpu.ports import PortFeed
+from warptape.kernels.models.recurrent.gpu.program import (
+    address,
+    compile_for_hopper,
+    compile_kernel,
+    mapped,
+    pointers,
+    upload_model,
+)
+from warptape.kernels.models.recurrent.gpu.source import Layout
+from warptape.kernels.models.recurrent.runs import RUN, SLIDING
+
+_SCRATCH_BYTES_MAX = 2**31
+_RUNS_MAX = 2**18
+_FINISH_THREADS = 64
+
+
+class Tiles:
+    """Makes runs with `batch.cu`, in one launch."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self.weights = layout, layout.weights
+        self._narrow, self._wide = layout.narrow_tiling(), layout.wide_tiling()
+        sources = {tiling: layout.tiled_source("batch.cu", tiling) for tiling in (self._narrow, self._wide)}
+        self._kernels = {
+            tiling: compile_kernel(source, "make_runs", tiling.rows * layout.operand_row_bytes)
+            for tiling, source in sources.items()
+        }
+        self.finish = compile_kernel(sources[self._narrow], "finish")
+        self.pass_steps = min(
+            self._wide.rows * self._wide.blocks_per_sm * layout.card.multiprocessors,
+            _SCRATCH_BYTES_MAX // (layout.window * layout.sequence_row_bytes),
+        )
+
+    def scratch_bytes(self, work: Pass) -> int:
+        return work.run_steps * self._layout.sequence_row_bytes
+
+    def launch(self, model: NDArray, buffers: NDArray, runs: NDArray) -> None:
+        fills_the_card = len(runs) > 2 * self._narrow.rows * self._layout.card.multiprocessors
+        tiling = self._wide if fills_the_card else self._narrow
+        grid, arguments = (
+            (-(-len(runs) // tiling.rows),),
+            (model, buffers, address(runs), np.int32(len(runs))),
+        )
+        shared_bytes = tiling.rows * self._layout.operand_row_bytes
+        self._kernels[tiling](grid, (32 * tiling.warps,), arguments, shared_mem=shared_bytes)
+
+
+class Waves:
+    """Makes runs with `wavefront.cu`, in a launch for each step."""
+
+    pass_steps = 8192
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, source = layout, wavefront.source(layout)
+        self.weights = partial(wavefront.weights, layout)
+        self._advance = compile_for_hopper(source, "advance", wavefront.SHARED_BYTES)
+        self.finish = compile_for_hopper(source, "finish")
+        self._runs = cupy.empty(self.pass_steps * RUN.itemsize, np.uint8)
+
+    def scratch_bytes(self, work: Pass) -> int:
+        return -(-min(len(work.runs), self.pass_steps) // wavefront.ROWS) * wavefront.tile_bytes(self._layout)
+
+    def launch(self, model: NDArray, buffers: NDArray, runs: NDArray) -> None:
+        layers, block = len(self._layout.network.layers), (32 * wavefront.WARPS,)
+        for start in range(0, len(runs), self.pass_steps):
+            part = runs[start : start + self.pass_steps]
+            self._runs.data.copy_from_host_async(part.ctypes.data, part.nbytes)
+            grid = wavefront.unit_blocks(self._layout), -(-len(part) // wavefront.ROWS), layers + 1
+            arguments = model, buffers, self._runs, np.int32(len(part))
+            for launch in np.arange(part[0]["steps"] + layers, dtype=np.int32):
+                self._advance(grid, block, (*arguments, launch), shared_mem=wavefront.SHARED_BYTES)
+
+
+class GpuModelBackend(BatchBackend):
+    def __init__(self, layout: Layout, mode: int) -> None:
+        self.stream, network = cupy.cuda.Stream(non_blocking=True), layout.network
+        with self.stream:
+            self._runner = Waves(layout) if wavefront.suits(layout) else Tiles(layout)
+            steps = min(self._runner.pass_steps, _RUNS_MAX // (layout.window if mode == SLIDING else 1))
+            super().__init__(network, mode, layout.window, arrays=cupy, units=layout.units, pass_steps=steps)
+            self._weights = upload_model(layout, self._runner.weights())
+            self._device_values = cupy.empty((steps, network.inputs), np.float32)
+            self._tops = cupy.empty((steps, layout.units), np.float32)
+            self._scratch = cupy.empty(0, np.uint8)
+            self._feed = PortFeed(
+                network.inputs, cupy.empty((steps, network.outputs), np.float32), self.stream
+            )
+        self._model = pointers(*self._weights)
+        self._scores = mapped(steps * network.outputs, np.float32).reshape(steps, -1)
+
+    def score(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> NDArray[np.float32]:
+        with self._working():
+            return super().score(instruments, inputs)
+
+    def score_ports(self, ports: DevicePorts, instruments: NDArray[np.int32], version: int) -> None:
+        with self._working():
+            self._reserve(int(instruments.max()) + 1)
+            self._feed.score(ports, instruments, version, self._score_taken)
+
+    def save(self) -> ModelMemory:
+        with self.stream:
+            return super().save()
+
+    def load(self, memory: ModelMemory) -> None:
+        with self.stream:
+            super().load(memory)
+
+    def launch(self, work: Pass, scores: Any = None) -> None:
+        """Start the kernels of a pass whose values are on the device."""
+        if (scratch_bytes := self._runner.scratch_bytes(work)) > len(self._scratch):
+            self._scratch = cupy.empty(1 << (scratch_bytes - 1).bit_length(), np.uint8)
+        buffers = pointers(self._device_values, self._history, self._states, self._scratch, self._tops)
+        for runs in (work.runs[: work.early_runs], work.runs[work.early_runs :]):
+            if len(runs):
+                self._runner.launch(self._model, buffers, runs)
+        scores = self._scores if scores is None else scores
+        arguments = self._model, buffers, address(work.arrivals), address(scores)
+        self._runner.finish((len(work.arrivals),), (_FINISH_THREADS,), arguments)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with self.stream:
+                yield
+        except cupy.cuda.memory.OutOfMemoryError:
+            raise WarptapeError("the GPU has no memory left for a model: score fewer symbols") from None
+
+    def _score_taken(self, instruments: NDArray[np.int32], references: NDArray[np.float64]) -> None:
+        work = self.plan(instruments, references)
+        if count := len(work.arrivals):
+            self._feed.copy_inputs(self._device_values, np.arange(count), work.arrivals["step"])
+            self.launch(work, self._feed.scores)
+
+    def _execute(self, work: Pass, scores: NDArray[np.float32]) -> None:
+        if len(work.arrivals):
+            self._scores[: len(scores)] = np.nan
+            self._device_values.data.copy_from_host_async(
+                work.values.ctypes.data, work.values.nbytes, self.stream
+            )
+            self.launch(work)
+            self.stream.synchronize()
+            scores[:] = self._scores[: len(scores)]
+
+    def _allocate(self, count: int, dtype: Any) -> NDArray:
+        return mapped(count, dtype)
+
+    def _to_host(self, array: Any) -> NDArray:
+        return array.get()

@@ -1,0 +1,63 @@
+"""Feeds a model from features that are on the same GPU. The host learns only which steps are valid."""
+
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.models.recurrent.backend import NOT_SCORED, DevicePorts
+from warptape.kernels.models.recurrent.gpu.program import address, compile_kernel, mapped
+
+_THREADS = (128,)
+_PORTS = np.dtype([(name, np.uint64) for name in ("values", "rows", "columns", "width", "inputs", "outputs")])
+
+ScoreTaken = Callable[[NDArray[np.int32], NDArray[np.float64]], None]
+"""From instruments, and a column of references to rows of `inputs`, to the same rows of `scores`."""
+
+
+class PortFeed:
+    def __init__(self, input_count: int, scores: Any, stream: Any) -> None:
+        """`scores` has a row for each step that is taken at once."""
+        self.scores, self._stream = scores, stream
+        steps_max, self._output_count = scores.shape
+        with stream:
+            self.inputs = cupy.empty((steps_max, input_count), np.float32)
+        self._rows = mapped(steps_max, np.int32)
+        self._columns = mapped(input_count + self._output_count + 1, np.int32)
+        self._references = mapped(steps_max, np.float64)
+        self._moves = mapped(2 * steps_max, np.int32).reshape(-1, 2)
+        source = (files(__package__) / "ports.cu").read_text()
+        self._take, self._give, self._copy = (
+            compile_kernel(source, name) for name in ("take_inputs", "give_scores", "copy_rows")
+        )
+
+    def score(
+        self, ports: DevicePorts, instruments: NDArray[np.int32], version: int, score_taken: ScoreTaken
+    ) -> None:
+        self._columns[:] = ports.columns
+        sizes = ports.width, self.inputs.shape[1], self._output_count
+        on_device = np.array([(ports.address, address(self._rows), address(self._columns), *sizes)], _PORTS)
+        for start in range(0, len(instruments), len(self._rows)):
+            own, rows = (each[start : start + len(self._rows)] for each in (instruments, ports.rows))
+            is_scored = own != NOT_SCORED
+            count = int(is_scored.sum())
+            self._rows[:count], self._rows[count : len(own)] = rows[is_scored], rows[~is_scored]
+            with self._stream:
+                if count:
+                    targets = self.inputs, address(self.scores), address(self._references)
+                    self._take((count,), _THREADS, (on_device, *targets))
+                    self._stream.synchronize()
+                    score_taken(own[is_scored], self._references[:count].reshape(-1, 1))
+                results = address(self.scores), np.int32(count), np.float64(version)
+                self._give((len(own),), _THREADS, (on_device, *results))
+            self._stream.synchronize()
+
+    def copy_inputs(self, target: Any, target_rows: NDArray[Any], references: NDArray[Any]) -> None:
+        """Within `score_taken`, at most once."""
+        if count := len(references):
+            self._moves[:count, 0], self._moves[:count, 1] = target_rows, references
+            arguments = target, self.inputs, address(self._moves), np.int64(self.inputs.shape[1])
+            self._copy((count,), _THREADS, arguments, stream=self._stream)

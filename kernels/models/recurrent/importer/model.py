@@ -1,0 +1,178 @@
+"""From an ONNX file to a Network, with one example of what it must score."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx.reference import ReferenceEvaluator
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.models.recurrent.importer.graph import Tracer
+from warptape.kernels.models.recurrent.importer.symbols import (
+    NetworkBuilder,
+    Symbolic,
+    WrongAxesError,
+    side_by_side,
+    vectors,
+)
+from warptape.kernels.models.recurrent.network import Network
+
+logger = logging.getLogger(__name__)
+
+UNITS_MAX = 1024
+INPUTS_MAX = 1024
+_ELEMENTS_MAX = 2**22
+_CARRIED_EXAMPLE_STEPS, _CARRIED_TRIAL_STEPS = 8, 513
+_AXES = ("bti", "tbi", "bit", "ti", "bi")
+"""The orders in which the input may hold batch, time and inputs."""
+
+
+class Imported(NamedTuple):
+    network: Network
+    example: NDArray[np.float64]  # [steps, inputs]
+    example_scores: NDArray  # by onnx's reference evaluator
+
+
+def import_model(data: bytes, inputs: int, window: int | None) -> Imported:
+    """Read a model that will be given `window` steps of `inputs` values; None for a carried state."""
+    try:
+        model = onnx.load_model_from_string(data)
+    except DecodeError:
+        raise WarptapeError("this is not an ONNX file") from None
+    weights = {tensor.name for tensor in model.graph.initializer}
+    given = [entry for entry in model.graph.input if entry.name not in weights]
+    if not given or not model.graph.output:
+        raise WarptapeError("this is not an ONNX model with an input and an output")
+    errors: list[WarptapeError] = []
+    for axes in _AXES:
+        if len(_sizes(given[0]) or axes) == len(axes):
+            try:
+                imported = _Reading(model, given, axes, inputs, window, _CARRIED_EXAMPLE_STEPS).imported()
+                if window is None:
+                    _check_carries(
+                        imported.network, _Reading(model, given, axes, inputs, None, _CARRIED_TRIAL_STEPS)
+                    )
+                return imported
+            except WarptapeError as error:
+                errors.append(error)
+            except Exception as error:  # onnx's operators raise all sorts on shapes that do not fit
+                errors.append(WrongAxesError(f"its graph does not run on {inputs} inputs: {error!r}"))
+    errors.sort(key=lambda error: isinstance(error, WrongAxesError))
+    raise errors[0] if errors else WarptapeError("its input must have the axes batch, time and inputs")
+
+
+def _sizes(entry: onnx.ValueInfoProto) -> list[int]:
+    """A declared shape, with 0 for dynamic axes."""
+    return [max(axis.dim_value, 0) for axis in entry.type.tensor_type.shape.dim]
+
+
+class _Reading:
+    """The model, on one guess at the axes of its input. Any further inputs must be initial states."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        given: list[onnx.ValueInfoProto],
+        axes: str,
+        inputs: int,
+        window: int | None,
+        carried_steps: int,
+    ) -> None:
+        self._model, self._given, self._inputs, self._window = model, given, inputs, window
+        free = {"b": 1, "t": window or carried_steps, "i": inputs}
+        declared = _sizes(given[0]) or [0] * len(axes)
+        sizes = {axis: size or free[axis] for axis, size in zip(axes, declared, strict=True)}
+        self._shape = [sizes.get(axis, 1) for axis in "tbi"]
+        if self._shape[2] > INPUTS_MAX or np.prod(self._shape, dtype=float) > _ELEMENTS_MAX:
+            raise WrongAxesError(
+                f"its input is over the limit of {INPUTS_MAX} inputs or {_ELEMENTS_MAX:,} values"
+            )
+        self._builder = NetworkBuilder(*self._shape)
+        order = np.argsort([axes.find(axis) for axis in "tbi"])
+        self._symbols = {given[0].name: self._builder.window.transposed(*order).reshaped(*sizes.values())}
+        for entry in given[1:]:
+            places = np.zeros([size or 1 for size in _sizes(entry)], np.int64)
+            self._symbols[entry.name] = vectors(places, self._builder.variables(1)).reshaped(*places.shape)
+
+    def imported(self) -> Imported:
+        network, chosen, states = self.traced()
+        for name in states:
+            logger.info("The model's output %r is the LSTM's own state, and gives no column", name)
+        return Imported(network, *self._example(network, chosen))
+
+    def traced(self) -> tuple[Network, dict[str, NDArray[np.bool_]], list[str]]:
+        """The network, the elements of each output that it scores, and the outputs that it leaves out."""
+        steps, _, inputs = self._shape
+        states = range(inputs, inputs + len(self._given) - 1)
+        tracer = Tracer(self._model, self._builder, self._symbols, states)
+        outputs = {entry.name: tracer.value(entry.name) for entry in self._model.graph.output}
+        if not self._builder.layers:
+            raise WarptapeError("no output comes from an LSTM node")
+        outputs = {name: output for name, output in outputs.items() if isinstance(output, Symbolic)}
+        scores = {name: output for name, output in outputs.items() if not self._is_state(output)} or outputs
+        chosen = {name: self._last_step(name, output) for name, output in scores.items()}
+        formulas = [scores[name].formulas.take(scores[name].columns[last]) for name, last in chosen.items()]
+        network = self._builder.finish(side_by_side(formulas))
+        if inputs != self._inputs:
+            raise WarptapeError(f"it takes {inputs} inputs at each step, but is given {self._inputs}")
+        if self._window not in (None, steps):
+            raise WarptapeError(f"it was exported for a window of exactly {steps} steps, not {self._window}")
+        _check_weights(network)
+        return network, chosen, [name for name in outputs if name not in scores]
+
+    def _is_state(self, output: Symbolic) -> bool:
+        return self._builder.is_before_head(output.formulas.take(np.unique(output.columns)))
+
+    def _last_step(self, name: str, output: Symbolic) -> NDArray[np.bool_]:
+        """Which elements of an output are the last window's scores."""
+        steps, windows, _ = self._shape
+        scored_steps = len(np.unique(output.places // windows))
+        last = output.places == steps * windows - 1
+        if not last.any() or scored_steps not in (1, steps):
+            raise WarptapeError(f"its output {name!r} does not come from the last of {steps} steps")
+        if scored_steps > 1:
+            logger.info("The model's output %r has a value for each step: the last one is the score", name)
+        return last
+
+    def _example(self, network: Network, chosen: dict[str, NDArray[np.bool_]]) -> tuple[NDArray, NDArray]:
+        windows = network.centre + np.random.default_rng(0).normal(size=self._shape) / network.scale
+        windows = windows.astype(np.float32)
+        feeds = {}
+        for entry in self._given:
+            symbols = self._symbols[entry.name]
+            values = windows.reshape(-1, network.inputs)[symbols.places, symbols.columns]
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type)
+            if dtype not in (np.float32, np.float64):
+                raise WarptapeError(f"its input is {dtype}: export it in float32, and set the precision here")
+            feeds[entry.name] = (values if entry is self._given[0] else 0 * values).astype(dtype)
+        with np.errstate(all="ignore"):
+            results = ReferenceEvaluator(self._model).run(list(chosen), feeds)
+        scores = [np.asarray(result)[last] for result, last in zip(results, chosen.values(), strict=True)]
+        return windows[:, -1].astype(np.float64), np.concatenate(scores)
+
+
+def _check_carries(network: Network, longer: _Reading) -> None:
+    """A carried state stands for a sequence of any length, so the graph must do the same to a longer one."""
+    with suppress(WarptapeError):
+        if all(map(np.array_equal, _weights(network), _weights(longer.traced()[0]))):
+            return
+    raise WarptapeError(
+        "what it does depends on the length of its input, so it needs a window, not a carried state"
+    )
+
+
+def _weights(network: Network) -> Iterator[NDArray]:
+    return chain([network.centre, network.scale, network.packed_head()[1]], *network.layers)
+
+
+def _check_weights(network: Network) -> None:
+    if network.units > UNITS_MAX:
+        raise WarptapeError(f"it has a layer of {network.units} units, over the limit of {UNITS_MAX}")
+    if not all(np.isfinite(array).all() for array in _weights(network)):
+        raise WarptapeError("some of its weights are NaN or infinite")

@@ -1,0 +1,180 @@
+"""A model as the engine sees it: steps in, scores out, on either device."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import ModelSpec
+from warptape.kernels.models.recurrent.backend import DevicePorts, ModelBackend, ModelMemory, PromptSteps
+from warptape.kernels.models.recurrent.cpu import CpuModelBackend
+from warptape.kernels.models.recurrent.importer.model import Imported, import_model
+from warptape.kernels.models.recurrent.runs import MODES
+from warptape.kernels.native.stages import Stage
+
+logger = logging.getLogger(__name__)
+
+WINDOW_MAX = 4096
+_RESIDENT_SYMBOLS_MAX = 64
+_SNAPSHOT_FORMAT = 1
+_PRECISIONS = ("fp32", "fp16", "bf16", "fp8")
+_EXAMPLE_TOLERANCE = 1e-3
+"""Wide enough for rounding in any model, and far too narrow for a misread graph."""
+
+
+def open_scorer(spec: ModelSpec, device: Literal["cpu", "gpu"]) -> "Scorer":
+    """Import, check and compile a model. Raises WarptapeError if it cannot be served."""
+    return Scorer(spec, device)
+
+
+class Scorer:
+    """Scores each instrument's steps in order. Only one thread may use it at a time."""
+
+    outputs: int
+    version: int
+    """Names the weights. It is below 2**24, so that a float32 column holds it."""
+    precision: str
+
+    def __init__(self, spec: ModelSpec, device: Literal["cpu", "gpu"]) -> None:
+        self._spec, self._device = spec, device
+        self._window = 1 if spec.mode == "carried" else spec.window
+        with self._named_errors():
+            _check_settings(spec)
+            imported = self._import(spec.onnx)
+            self.outputs = imported.network.outputs
+            self._backend, self.precision = self._open(imported, spec.precision, spec.tolerance)
+        self._onnx, self.version = spec.onnx, _version(spec.onnx)
+
+    def score(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> NDArray[np.float32]:
+        """Take [n] instruments' [n, inputs] steps, and return [n, outputs] scores, finite or NaN.
+
+        A step with an input that is not a finite float32 is left out, and scores NaN.
+        """
+        if inputs.shape != (len(instruments), len(self._spec.inputs)):
+            raise ValueError(f"{len(instruments)} steps cannot have inputs of shape {inputs.shape}")
+        return self._backend.score(
+            np.ascontiguousarray(instruments, np.int32), np.ascontiguousarray(inputs, float)
+        )
+
+    def score_ports(self, ports: DevicePorts, instruments: NDArray[np.int32]) -> None:
+        """As `score`, on a GPU that has the features too. An instrument may be NOT_SCORED."""
+        self._backend.score_ports(ports, instruments, self.version)
+
+    def stage(self, steps: PromptSteps, instrument_count: int) -> Stage | None:
+        """As `score`, for compiled callers, until the weights change. None where that needs Python."""
+        return self._backend.stage(steps, instrument_count)
+
+    def keep_awake(self) -> None:
+        self._backend.keep_awake()
+
+    def forget(self, instrument: int) -> None:
+        self._backend.forget(instrument)
+
+    def swap(self, onnx: bytes) -> None:
+        """Score with new weights from now on. Windows are kept, and carried states start again."""
+        memory = self._backend.save()
+        if self._spec.mode == "carried":
+            memory = ModelMemory(memory.steps[:0], memory.history[:0], memory.carried[:0])
+        self._replace(onnx, self.precision, self._spec.tolerance, memory)
+
+    def snapshot(self) -> dict[str, NDArray]:
+        """All that later scores depend on, for `restore` on either device."""
+        swapped = b"" if self._onnx == self._spec.onnx else self._onnx
+        return {
+            "header": np.array([_SNAPSHOT_FORMAT, self.version, _PRECISIONS.index(self.precision)]),
+            "swapped_onnx": np.frombuffer(swapped, np.uint8),
+            **self._backend.save()._asdict(),
+        }
+
+    def restore(self, arrays: Mapping[str, NDArray]) -> None:
+        """Go on from a snapshot, with its weights and, if this device has it, its precision."""
+        onnx = arrays["swapped_onnx"].tobytes() or self._spec.onnx
+        snapshot_format, version, precision = arrays["header"]
+        memory = ModelMemory(*(arrays[name] for name in ModelMemory._fields))
+        history_shape = (self._spec.window if self._spec.mode != "carried" else 0, len(self._spec.inputs))
+        if (snapshot_format, version, memory.history.shape[1:]) != (
+            _SNAPSHOT_FORMAT,
+            _version(onnx),
+            history_shape,
+        ):
+            raise WarptapeError(f"model {self._spec.name!r}: the checkpoint is of another model or release")
+        if (onnx, _PRECISIONS[precision]) == (self._onnx, self.precision):
+            self._backend.load(memory)
+        else:
+            self._replace(onnx, _PRECISIONS[precision], np.inf, memory)
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _replace(self, onnx: bytes, precision: str, tolerance: float, memory: ModelMemory) -> None:
+        self._backend.rest()  # a resident kernel's multiprocessors are needed for the new one
+        with self._named_errors():
+            imported = self._import(onnx)
+            if imported.network.outputs != self.outputs:
+                raise WarptapeError(
+                    f"the new weights give {imported.network.outputs} scores, not {self.outputs}"
+                )
+            backend, precision = self._open(imported, precision, tolerance)
+        backend.load(memory)
+        self._backend.close()
+        self._backend, self.precision, self._onnx, self.version = backend, precision, onnx, _version(onnx)
+
+    def _import(self, onnx: bytes) -> Imported:
+        spec = self._spec
+        return import_model(onnx, len(spec.inputs), None if spec.mode == "carried" else spec.window)
+
+    def _open(self, imported: Imported, precision: str, tolerance: float) -> tuple[ModelBackend, str]:
+        spec = self._spec
+        network, error = imported.network, 0.0
+        backend: ModelBackend
+        if self._device == "gpu":
+            from warptape.kernels.models.recurrent.gpu.precision import choose_precision, open_backend
+
+            precision, error = choose_precision(spec, network, self._window, precision, tolerance)
+            backend = open_backend(spec, network, self._window, precision)
+        else:
+            if precision != "fp32":
+                logger.warning("Model %r: the CPU has no %s; stepping up to fp32", spec.name, precision)
+            if spec.resident:
+                logger.warning("Model %r: only a GPU has a resident kernel; scoring in batches", spec.name)
+            backend, precision = CpuModelBackend(network, MODES[spec.mode], self._window), "fp32"
+        _verify(backend, imported, error)
+        return backend, precision
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except WarptapeError as error:
+            raise WarptapeError(f"model {self._spec.name!r}: {error}") from None
+
+
+def _check_settings(spec: ModelSpec) -> None:
+    if not spec.inputs:
+        raise WarptapeError("name the features that are its inputs")
+    if spec.mode != "carried" and not 1 <= spec.window <= WINDOW_MAX:
+        raise WarptapeError(f"its window must be from 1 to {WINDOW_MAX} steps, not {spec.window}")
+    if spec.symbols is not None and not spec.symbols:
+        raise WarptapeError("its list of symbols is empty: leave it out to score them all")
+    if spec.resident and not 0 < len(spec.symbols or ()) <= _RESIDENT_SYMBOLS_MAX:
+        raise WarptapeError(f"a resident model must name its symbols, at most {_RESIDENT_SYMBOLS_MAX}")
+
+
+def _version(onnx: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(onnx).digest()[:3], "big")
+
+
+def _verify(backend: ModelBackend, imported: Imported, precision_error: float) -> None:
+    """Score the example with the very kernels that will serve, which also warms them up."""
+    _, example, expected = imported
+    scores = backend.score(np.zeros(len(example), np.int32), example)[-1]
+    backend.forget(0)
+    tolerance = _EXAMPLE_TOLERANCE * max(1, np.abs(expected).max()) + 4 * precision_error
+    if not np.abs(scores - expected).max() <= tolerance:
+        backend.close()
+        raise WarptapeError(f"on a random window it scores {scores}, but ONNX's reference gives {expected}")

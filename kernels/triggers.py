@@ -1,0 +1,55 @@
+"""The classes of step. A step has the bit of one class, and a set of triggers is a mask of them.
+
+A level that does not end its message has none, so no feature sees it.
+"""
+
+from typing import Literal
+
+from warptape.kernels.records import ADDS_VOLUME, SETS_LAST
+
+Trigger = Literal["event", "trade", "quote", "book", "bar"]
+
+# A trade's class is 1 << (its ADDS_VOLUME and SETS_LAST flags).
+ANY_TRADE = 0b1111
+VOLUME_TRADE = 1 << ADDS_VOLUME | 1 << (ADDS_VOLUME | SETS_LAST)
+LAST_TRADE = 1 << SETS_LAST | 1 << (ADDS_VOLUME | SETS_LAST)
+QUOTE_EVENT = 1 << 4
+BOOK_MESSAGE = 1 << 5  # the last level of a message
+TOP_OF_BOOK = QUOTE_EVENT | BOOK_MESSAGE
+ANY_TICK = ANY_TRADE | TOP_OF_BOOK
+BAR_END = 1 << 6  # an instrument's time is about to reach the end of a bar that may close later
+
+# These three repeat, shifted, for each length of bar.
+BUILT_BAR = 1 << 7  # a bar closes, made of trades or shorter bars
+TAKEN_BAR = 1 << 8  # a bar closes that the source sent whole
+PASSED_BAR = 1 << 9  # a source's bar arrives and closes nothing
+BAR_CLASSES = 3
+BAR_LENGTHS_MAX = 8
+
+EVERY_STEP = (1 << 31) - 1
+UTC_SESSION = 1 << 31
+"""Not a class: set beside it for crypto and forex."""
+
+
+def bar_close(length_index: int) -> int:
+    return (BUILT_BAR | TAKEN_BAR) << BAR_CLASSES * length_index
+
+
+def closed_length(mask: int) -> int | None:
+    """The index of the length of bar, if the mask is just its closes."""
+    return next((index for index in range(BAR_LENGTHS_MAX) if mask == bar_close(index)), None)
+
+
+def built_bar(length_index: int) -> int:
+    return BUILT_BAR << BAR_CLASSES * length_index
+
+
+def trigger_mask(on: Trigger, length_index: int) -> int:
+    source_bars = (TAKEN_BAR | PASSED_BAR) << BAR_CLASSES * length_index
+    return {
+        "event": ANY_TICK | source_bars,
+        "trade": ANY_TRADE,
+        "quote": QUOTE_EVENT,
+        "book": BOOK_MESSAGE,
+        "bar": bar_close(length_index),
+    }[on]

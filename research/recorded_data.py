@@ -1,0 +1,83 @@
+"""Recorded data and the features to compute on it, by the readers and the engine of a replay."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from warptape.connectors.files import open_files
+from warptape.connectors.files.reading import BLOCK_EVENTS
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.compiler import ReadOutput, output_scope
+from warptape.kernels.features.expression import Expr
+from warptape.kernels.features.scope import FeatureScope
+from warptape.kernels.features.spec import FeatureSet, OutputSpec
+from warptape.kernels.records import EVENT, Records
+from warptape.kernels.triggers import Trigger, bar_close
+from warptape.stream.device import Device
+from warptape.stream.engine import Engine
+from warptape.stream.instruments import INSTRUMENTS_MAX, Instruments
+from warptape.stream.models import Model
+from warptape.stream.rejects import Rejects
+
+BAR_CLOSE = bar_close(0)
+"""Research has one length of bar."""
+
+
+@dataclass(frozen=True)
+class RecordedData:
+    inputs: Sequence[Any]
+    """Files, folders or tables."""
+    features: FeatureSet
+    """With one output."""
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    """Options of `open_files`."""
+    instruments_max: int = INSTRUMENTS_MAX
+    model_devices: Mapping[str, Device] = field(default_factory=dict)
+
+    @property
+    def output(self) -> OutputSpec:
+        return self.features.outputs[0]
+
+    def scope(self, formulas: Mapping[str, str]) -> FeatureScope:
+        """What names mean among these features, beside the output's models."""
+        specs = [replace(spec, precision="fp32", resident=False) for spec in self.output.models]
+        counts = {
+            (self.output.name, spec.name): Model(spec, Instruments(), "cpu").scorer.outputs for spec in specs
+        }
+        return output_scope(self.features, replace(self.output, features=formulas), counts)
+
+    def output_of(self, expressions: Sequence[Expr], on: Trigger, name: str | None = None) -> ReadOutput:
+        """Without a name, it takes the place of the user's output, and runs its models."""
+        own, models = self.output, () if name else self.output.models
+        return ReadOutput({}, name or own.name, on, own.bar_ns, 0, models, "float64", tuple(expressions))
+
+    def engine(self, outputs: Sequence[OutputSpec], device: Device = "cpu") -> Engine:
+        features = replace(self.features, outputs=tuple(outputs))
+        instruments = Instruments(self.instruments_max)
+        return Engine(features, instruments, Rejects(), device=device, model_devices=self.model_devices)
+
+    def events(self, engine: Engine, **options: Any) -> Iterator[Records]:
+        """Blocks that last until the next is asked for, which is read meanwhile."""
+        options = {"bar_ns": self.output.bar_ns, **self.reading, **options}
+        source = open_files(self.inputs, engine.instruments, engine.rejects, **options)
+        block, spare = np.empty((2, BLOCK_EVENTS), EVENT)
+        with ThreadPoolExecutor(1, "read") as thread, closing(source):
+            reading = thread.submit(source.read_into, block)
+            while count := reading.result():
+                reading = thread.submit(source.read_into, spare)
+                yield block[:count]
+                block, spare = spare, block
+
+
+def read_formula(scope: FeatureScope, formula: str, subject: str) -> Expr:
+    try:
+        x = scope.read(formula, subject)
+    except RecursionError:
+        raise WarptapeError(f"{subject}: a formula is nested too deeply") from None
+    if x.is_duration:
+        raise WarptapeError(f"{subject}: a duration is not a value")
+    return x

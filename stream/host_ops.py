@@ -1,0 +1,156 @@
+"""The work between a program's phases: scoring models, and comparing symbols at a bar's close."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.backend import Backend
+from warptape.kernels.features.ports import CrossSection, ModelScores, OtherSymbol
+from warptape.kernels.features.program import HostOp, Phase
+from warptape.kernels.models.recurrent.backend import DevicePorts
+from warptape.kernels.native.stages import Stage
+from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE
+from warptape.kernels.triggers import ANY_TICK
+from warptape.stream.instruments import Instruments
+from warptape.stream.models import Model
+
+log = logging.getLogger(__name__)
+
+Values = NDArray[np.float64]
+
+
+class Operation(Protocol):
+    def __call__(self, slots: NDArray[np.int32], boundaries: NDArray[np.int32], inputs: Values) -> Values:
+        """From a row of inputs for each step to a row of results."""
+        ...
+
+
+class HostOps:
+    def __init__(
+        self,
+        backend: Backend,
+        models: Mapping[tuple[str, str], Model],
+        instruments: Instruments,
+        boundaries: NDArray[np.int32],
+    ) -> None:
+        self._backend, program, steps = backend, backend.program, backend.steps
+        self._moves, self._slots, self._boundaries = steps["moves"], steps["instrument"], boundaries
+        self._operations: dict[HostOp, Operation] = {}
+        self._others: list[_OtherSymbol] = []
+        self.triggers = self.bar_triggers = 0
+        for host_op in (host_op for phase in program.phases for host_op in phase.host_ops):
+            self.triggers |= host_op.triggers
+            self.bar_triggers |= 0 if host_op.triggers & ANY_TICK else host_op.triggers
+            match host_op.operation:
+                case ModelScores(output, name):
+                    self._operations[host_op] = models[output, name]
+                case CrossSection(statistic):
+                    self._operations[host_op] = _CrossSection(statistic)
+                case OtherSymbol(name):
+                    self._others.append(_OtherSymbol(name, instruments, len(host_op.input_ports)))
+                    self._operations[host_op] = self._others[-1]
+
+    def are_due(self, step_count: int) -> bool:
+        return bool(self.triggers and (self._moves[:step_count] & self.triggers).any())
+
+    def run(self, phase: Phase, step_count: int) -> None:
+        """Fill the result ports of the phase's host operations."""
+        backend, on_host = self._backend, []
+        for host_op in phase.host_ops:
+            operation = self._operations[host_op]
+            if not len(due := np.flatnonzero(self._moves[:step_count] & host_op.triggers)):
+                continue
+            if (
+                isinstance(operation, Model)
+                and operation.device == "gpu"
+                and (address := backend.gpu_ports())
+            ):
+                columns = host_op.input_ports + host_op.result_ports
+                operation.score_ports(
+                    self._slots[due], DevicePorts(address, backend.program.port_count, due, columns)
+                )
+            else:
+                on_host.append((host_op, operation, due))
+        if on_host:
+            with backend.host_ports(step_count) as ports:
+                for host_op, operation, due in on_host:
+                    inputs = ports[due[:, None], host_op.input_ports]
+                    results = operation(self._slots[due], self._boundaries[due], inputs)
+                    ports[due[:, None], host_op.result_ports] = results
+
+    def stages(self, phase: Phase, ports: Values) -> list[Stage] | None:
+        """The same, compiled, for a batch with none of the `bar_triggers`. None if ticks need Python."""
+        stages = []
+        for host_op in (host_op for host_op in phase.host_ops if host_op.triggers & ANY_TICK):
+            model = self._operations[host_op]
+            if not (isinstance(model, Model) and (own := model.stages(host_op, self._backend.steps, ports))):
+                return None
+            stages += own
+        return stages
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        return {str(index): other.carried.copy() for index, other in enumerate(self._others)}
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        for index, other in enumerate(self._others):
+            other.carried = arrays[str(index)].copy()
+
+
+class _OtherSymbol:
+    """One symbol's value at this boundary, or at the last one where it had a bar."""
+
+    def __init__(self, name: str, instruments: Instruments, lanes: int) -> None:
+        self._name, self._instruments = name, instruments
+        self._is_named = np.zeros(0, bool)
+        self.carried = np.full(lanes, np.nan)
+
+    def __call__(self, slots: NDArray[np.int32], boundaries: NDArray[np.int32], inputs: Values) -> Values:
+        if new_names := self._instruments.names[len(self._is_named) :]:
+            matches = [self._name in (symbol, f"{symbol}@{venue}") for symbol, venue in new_names]
+            if not len(self._is_named) and not any(matches):
+                log.warning("[%r] is null for now: no symbol of that name has been seen yet", self._name)
+            self._is_named = np.append(self._is_named, matches)
+        own = np.flatnonzero(self._is_named[slots])
+        values = np.vstack([self.carried, inputs[own]])
+        self.carried = values[-1]
+        return values[np.searchsorted(boundaries[own], boundaries, "right")]
+
+
+class _CrossSection:
+    """A statistic of the values that are not null at each boundary."""
+
+    def __init__(self, statistic: str) -> None:
+        self._statistic = statistic
+
+    def __call__(self, slots: NDArray[np.int32], boundaries: NDArray[np.int32], inputs: Values) -> Values:
+        with np.errstate(all="ignore"):
+            results = np.column_stack([self._of_lane(boundaries, lane) for lane in inputs.T])
+        return np.where(np.isfinite(results), results, np.nan)
+
+    def _of_lane(self, boundaries: NDArray[np.int32], lane: Values) -> Values:
+        # Sorting makes the sums independent of the order in which the instruments arrived.
+        order = np.lexsort((lane, boundaries))
+        order = order[~np.isnan(lane[order])]
+        groups, values, group_count = boundaries[order], lane[order], boundaries[-1] + 1
+        counts = np.bincount(groups, minlength=group_count)
+        if self._statistic == "count":
+            return counts[boundaries].astype(np.float64)
+        starts = np.cumsum(counts) - counts
+        if self._statistic.endswith("rank"):
+            tolerance = TIE_TOLERANCE if self._statistic == "rank" else 0.0
+            is_new = np.ones(len(values), bool)
+            is_new[1:] = (np.diff(groups) != 0) | (np.diff(values) > tolerance * np.abs(values[1:]))
+            runs = np.cumsum(is_new) - 1
+            ranks = np.full(len(lane), np.nan)
+            ranks[order] = (np.flatnonzero(is_new) + (np.bincount(runs) + 1) / 2)[runs] - starts[groups]
+            return ranks
+        least = np.append(values, np.nan)[starts]  # measuring from a member keeps a flat universe exact
+        means = least + np.bincount(groups, values - least[groups], group_count) / counts
+        if self._statistic == "mean":
+            return np.asarray(means[boundaries])
+        return np.asarray(
+            np.sqrt(np.bincount(groups, (values - means[groups]) ** 2, group_count) / counts)[boundaries]
+        )
