@@ -7,7 +7,7 @@ import warptape
 from support.backtests import FIRST_MINUTE_S, random_bars
 from support.command import warptape as command
 from warptape import WarptapeError
-from warptape.research import datasets, history
+from warptape.research import datasets, recorded_data
 from warptape.research.labels.labeller import Labeller
 
 SECOND = 10**9
@@ -28,7 +28,7 @@ def trades(count=3000):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(history, "BLOCK_EVENTS", 100)
+    monkeypatch.setattr(recorded_data, "BLOCK_EVENTS", 100)
     monkeypatch.setattr(datasets, "GROUP_BYTES", 1)
 
 

@@ -7,7 +7,7 @@ import pytest
 import warptape
 from support.events import GPU
 from warptape import WarptapeError
-from warptape.research import datasets, history
+from warptape.research import datasets, recorded_data
 
 SECOND = 10**9
 NEW_YORK = "America/New_York"
@@ -16,7 +16,7 @@ NEW_YORK = "America/New_York"
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, request):
     if "real_inputs" not in request.fixturenames:
-        monkeypatch.setattr(history, "BLOCK_EVENTS", 100)
+        monkeypatch.setattr(recorded_data, "BLOCK_EVENTS", 100)
         monkeypatch.setattr(datasets, "GROUP_BYTES", 1)
 
 
