@@ -209,8 +209,8 @@ def test_a_folder_is_read_while_it_is_written_but_has_one_writer(tmp_path):
 def test_a_killed_process_loses_nothing_but_a_host_that_went_down_may_have(tmp_path):
     program = (
         "import os, sys, pathlib\n"
-        "from warptape.connectors.live import entries, journal\n"
-        "journal.Journal(pathlib.Path(sys.argv[1])).append(entries.Idle(0))\n"
+        "from warptape.connectors.journal import entries, writer\n"
+        "writer.Journal(pathlib.Path(sys.argv[1])).append(entries.Idle(0))\n"
         "os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -9
