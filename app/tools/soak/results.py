@@ -9,10 +9,10 @@ from typing import Any
 
 import psutil
 
-from warptape.soak.analysis import clearing_times_s, growth_per_hour, study, write_hdr_log
-from warptape.soak.driver import Observations, Target
-from warptape.soak.page import page_of
-from warptape.soak.plan import Plan, Recordings
+from warptape.tools.soak.analysis import clearing_times_s, growth_per_hour, study, write_hdr_log
+from warptape.tools.soak.driver import Observations, Target
+from warptape.tools.soak.page import page_of
+from warptape.tools.soak.plan import Plan, Recordings
 
 RESULTS_VERSION = 1
 _PERCENTILES = [100 - 100 / 2 ** (step / 4) for step in range(81)]

@@ -1,6 +1,6 @@
 """Faults seen in the field, from the socket to the rows, through the real engine.
 
-Connection faults alone are in connectors/live/test_link.py, and REST's quirks in test_mender.py beside it.
+Connection faults alone are in feed/test_connection.py, and those of REST in feed/test_backfiller.py.
 """
 
 import asyncio
