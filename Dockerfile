@@ -2,7 +2,7 @@ FROM python:3.11-slim AS build
 # cuda12 or cuda13 adds the GPU back end. CUDA comes as wheels, so the base image is the same.
 ARG EXTRAS=""
 WORKDIR /source
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml README.md LICENSE deploy/constraints.txt ./
 COPY app app
 COPY configs configs
 COPY connectors connectors
@@ -10,10 +10,12 @@ COPY kernels kernels
 COPY research research
 COPY stream stream
 RUN python -m venv /opt/warptape \
-    && /opt/warptape/bin/pip install --no-cache-dir --only-binary :all: ".${EXTRAS:+[$EXTRAS]}"
+    && /opt/warptape/bin/pip install --no-cache-dir --only-binary :all: --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
 
 FROM python:3.11-slim AS base
-RUN useradd --uid 10001 --create-home warptape \
+# The kernels call zlib by this name. Debian's images all have it, and one that does not must fail here.
+RUN python -c "import ctypes; ctypes.CDLL('libz.so.1')" \
+    && useradd --uid 10001 --create-home warptape \
     && install -d -o warptape -g warptape /var/lib/warptape /var/cache/warptape /home/warptape/notebooks
 COPY --from=build /opt/warptape /opt/warptape
 ENV PATH=/opt/warptape/bin:$PATH \
@@ -22,7 +24,8 @@ ENV PATH=/opt/warptape/bin:$PATH \
 WORKDIR /home/warptape
 
 FROM base AS notebook
-RUN pip install --no-cache-dir "jupyterlab~=4.4" "matplotlib~=3.10"
+COPY deploy/constraints.txt /opt/warptape/
+RUN pip install --no-cache-dir --only-binary :all: --constraint /opt/warptape/constraints.txt jupyterlab matplotlib
 ENV MPLCONFIGDIR=/var/cache/warptape/matplotlib
 USER 10001
 WORKDIR /home/warptape/notebooks

@@ -5,7 +5,6 @@ The buckets are HdrHistogram's, in nanoseconds at three significant digits.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +24,7 @@ timing_at = record_of(TIMING)
 
 LATENCY_MAX_NS = (1 << 46) - 1
 """About 19 hours. Anything longer is counted as this."""
-_DIGITS = 3
+SIGNIFICANT_DIGITS = 3
 _HALF_BITS = 10  # each doubling of the value has 1,024 buckets
 _BUCKETS = (LATENCY_MAX_NS.bit_length() - _HALF_BITS + 1) << _HALF_BITS
 _SHIFTS = np.maximum((np.arange(_BUCKETS) >> _HALF_BITS) - 1, 0)
@@ -72,15 +71,6 @@ class Histogram:
         """`count`, `p50`, `p99`, `p999` and `max`, as in a report."""
         figures = zip(("p50", "p99", "p999", "max"), self.percentiles_ns((50, 99, 99.9, 100)), strict=True)
         return {"count": self.count} | {name: value_ns / 1000 for name, value_ns in figures}
-
-    def to_hdr(self) -> Any:
-        """The same counts as an `hdrh.histogram.HdrHistogram` of nanoseconds."""
-        from hdrh.histogram import HdrHistogram
-
-        histogram = HdrHistogram(1, LATENCY_MAX_NS, _DIGITS)
-        for bucket in np.flatnonzero(self.counts):
-            histogram.record_value(int(_LOWEST_NS[bucket]), int(self.counts[bucket]))
-        return histogram
 
 
 class Latency:

@@ -1,4 +1,4 @@
-"""Real ticks, from a websocket through books, indicators and a model to a Kafka consumer."""
+"""Ticks, from a websocket through books, indicators and a model to a Kafka consumer."""
 
 import io
 import json
@@ -14,6 +14,8 @@ from support.command import running, warptape
 from support.events import GPU
 from support.models import lstm_model
 from support.service import Service
+from warptape.connectors.simulated_market.market import SimulatedMarket
+from warptape.connectors.simulated_market.schedule import Schedule
 
 MODEL = """
 [models.score]
@@ -35,18 +37,15 @@ def assert_agree(actual, expected):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-5 if name == "score" else 0, err_msg=name)
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
-def test_the_real_day_reaches_a_kafka_consumer_as_the_cpu_replays_it(
-    device, real_inputs, broker, topic, tmp_path
-):
-    day, config, report = real_inputs / "stocks.jsonl", tmp_path / "config.toml", tmp_path / "report.json"
+def serve_and_compare(day, device, broker, topic, tmp_path):
+    """Check that a consumer gets the rows that the CPU replays from the file. Returns the count of events."""
+    config, report = tmp_path / "config.toml", tmp_path / "report.json"
     config.write_text((files("warptape.configs") / "stocks.toml").read_text() + MODEL)
     (tmp_path / "model.onnx").write_bytes(lstm_model(3, units=(32, 32)))
     warptape(
         "replay", day, "-c", config, "--device", "cpu", "--out", tmp_path / "rows.parquet", "--report", report
     )
     events = json.loads(report.read_text())["events"]
-    assert events > 2_000_000
 
     with running("simulate", day, "--port", "0") as simulator:
         url = f"ws://127.0.0.1:{int(simulator.stdout.readline())}/stocks"
@@ -56,6 +55,22 @@ def test_the_real_day_reaches_a_kafka_consumer_as_the_cpu_replays_it(
             assert f"on the {device.upper()}" in service.stop()
     lines = b"\n".join(message.value for message in broker.messages(topic))
     assert_agree(pyarrow.json.read_json(io.BytesIO(lines)), pq.read_table(tmp_path / "rows.parquet"))
+    return events
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_the_real_day_reaches_a_kafka_consumer_as_the_cpu_replays_it(
+    device, real_inputs, broker, topic, tmp_path
+):
+    assert serve_and_compare(real_inputs / "stocks.jsonl", device, broker, topic, tmp_path) > 2_000_000
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_a_simulated_hour_reaches_a_kafka_consumer_as_the_cpu_replays_it(device, broker, topic, tmp_path):
+    # The first score needs 20 bars for an input, and then a window of 30.
+    frames = SimulatedMarket(5, schedule=Schedule(rate=14, events_per_frame=7)).frames(2 * 3600)
+    (hour := tmp_path / "hour.jsonl").write_bytes(b"\n".join(frames))
+    assert serve_and_compare(hour, device, broker, topic, tmp_path) == 14 * 3600
 
 
 @pytest.mark.gpu

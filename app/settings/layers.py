@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource, SettingsError
 
 from warptape import configs
@@ -153,7 +152,7 @@ def _read_variables() -> _Layer:
         elif name != "config":
             # Not an error: Kubernetes sets WARPTAPE_PORT and the like for a service of this name.
             log.warning("%s is not a setting, and is ignored", variable.upper())
-    source.env_vars = variables
+    source.env_vars = variables  # pydantic-settings has no documented way to rename variables
     try:
         return _Layer(source(), "variables")
     except SettingsError as error:
@@ -203,7 +202,7 @@ def _check_outputs(settings: Settings) -> None:
             raise WarptapeError(f"the output {name!r} has no features: add [outputs.{name}.features]")
 
 
-def _explain(fault: ErrorDetails, layers: Sequence[_Layer]) -> str:
+def _explain(fault: Mapping[str, Any], layers: Sequence[_Layer]) -> str:
     keys = tuple(key for key in fault["loc"] if key != "[key]")
     place = max(reversed(layers), key=lambda layer: _depth_reached(layer.tree, keys)).spell(keys)
     if fault["type"] == "missing":

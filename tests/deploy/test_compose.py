@@ -52,6 +52,7 @@ def simulator_url():
 
 
 @pytest.mark.parametrize("has_key", [False, True])
+@pytest.mark.slow
 def test_the_service_publishes_to_kafka_and_stops_cleanly(request, compose, tmp_path, broker, topic, has_key):
     env = (ROOT / ".env.example").read_text() + f"WARPTAPE_TOPIC={topic}\n"
     if has_key:

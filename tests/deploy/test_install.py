@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -12,27 +11,27 @@ import pytest
 
 from support.broker import free_ports
 from support.command import get_json, wait_until
-from support.image import ROOT, stage
+from support.image import CONSTRAINTS, DOWNLOADS, ROOT, pins, stage
 
-pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads packages: set CI=true to run it")
+pytestmark = [pytest.mark.slow, DOWNLOADS]
 
 
 def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-def install_with_uv(requirement, folder):
+def install_with_uv(folder, *arguments):
     run("uv", "venv", "--quiet", "--python", sys.executable, folder / "venv", cwd=folder)
-    run("uv", "pip", "install", "--quiet", "--python", folder / "venv", requirement, cwd=folder)
+    run("uv", "pip", "install", "--quiet", "--python", folder / "venv", *arguments, cwd=folder)
 
 
 def from_wheel(folder):
     run("uv", "build", "--quiet", "--out-dir", folder, ROOT, cwd=folder)  # by way of the source archive
-    install_with_uv(next(folder.glob("*.whl")), folder)
+    install_with_uv(folder, next(folder.glob("*.whl")))
 
 
 def from_git_url(folder):
-    install_with_uv(f"warptape @ git+{ROOT.as_uri()}", folder)
+    install_with_uv(folder, f"warptape @ git+{ROOT.as_uri()}")
 
 
 def by_the_images_steps(folder):
@@ -59,11 +58,14 @@ def test_the_images_steps_install_every_file(tmp_path):
     for folder in ("app", "configs", "connectors", "kernels", "research", "stream"):
         assert files_in(ROOT / folder) <= files_in(package if folder == "app" else package / folder)
     assert "demo" in run(tmp_path / "venv/bin/warptape", "--help", cwd=tmp_path)
+    installed = pins(run(tmp_path / "venv/bin/pip", "freeze", "--exclude", "warptape"))
+    assert installed <= pins(CONSTRAINTS.read_text())
 
 
 def test_jupyterlab_starts_with_the_images_command_and_asks_for_a_token(tmp_path):
     steps, (port,) = dict(stage("notebook")), free_ports(1)
-    install_with_uv(next(word for word in shlex.split(steps["RUN"]) if "jupyterlab" in word), tmp_path)
+    assert "jupyterlab" in steps["RUN"].split()
+    install_with_uv(tmp_path, "--constraint", CONSTRAINTS, "jupyterlab")
     command = [word.replace("0.0.0.0", "127.0.0.1") for word in json.loads(steps["CMD"])]
     command += [f"--port={port}", "--allow-root"]  # CI may be root, which the image is not
     variables = {"HOME": tmp_path, "PATH": f"{tmp_path}/venv/bin", "JUPYTER_TOKEN": "s3cret"}

@@ -7,6 +7,8 @@ import sys
 from types import SimpleNamespace
 from urllib.parse import urlencode
 
+import pytest
+
 from support.broker import free_ports
 from support.command import COMMAND, get_json, wait_until
 from support.image import ROOT
@@ -42,6 +44,7 @@ def test_alerts_and_panels_name_only_metrics_that_are_exported(monkeypatch):
     assert set() < set(re.findall(r"warptape_\w+", "\n".join([ALERTS.read_text(), *QUERIES]))) <= exported
 
 
+@pytest.mark.slow
 def test_every_panel_gets_data_from_a_running_service(tool, tmp_path):
     service, prometheus = (f"127.0.0.1:{port}" for port in free_ports(2))
     config = CONFIG.read_text().replace(": 5s", ": 1s").replace("warptape:8750", service)

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from hdrh.histogram import HdrHistogram
 
 from warptape.kernels import records
 from warptape.stream.latency import LATENCY_MAX_NS, Histogram, Latency
@@ -15,14 +14,13 @@ def histogram_of(values):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_percentiles_and_the_export_equal_the_hdrhistogram_library(seed):
+def test_percentiles_equal_the_hdrhistogram_library(hdrh, seed):
     values = np.exp(np.random.default_rng(seed).uniform(0, 31, 5000)).astype(np.int64)
-    theirs = HdrHistogram(1, LATENCY_MAX_NS, 3)
+    theirs = hdrh.histogram.HdrHistogram(1, LATENCY_MAX_NS, 3)
     for value in values.tolist():
         assert theirs.record_value(value)
     ours = histogram_of(values)
     assert ours.percentiles_ns(PERCENTS) == [theirs.get_value_at_percentile(each) for each in PERCENTS]
-    assert ours.to_hdr().encode() == theirs.encode()
     assert ours.sum_ns == pytest.approx(values.sum(), rel=1e-3)
 
 

@@ -8,9 +8,20 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+from packaging.utils import canonicalize_name
+
 from support.command import wait_until
 
 ROOT = Path(__file__).parents[2]
+CONSTRAINTS = ROOT / "deploy/constraints.txt"
+DOWNLOADS = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads packages: set CI=true to run it")
+
+
+def pins(text):
+    """The (name, version) of each line."""
+    lines = (line.split("==") for line in text.splitlines() if not line.startswith("#"))
+    return {(canonicalize_name(name), version) for name, version in lines}
 
 
 def stage(name):

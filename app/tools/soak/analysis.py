@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from hdrh.log import HistogramLogWriter
 
 from warptape.kernels.records import SECOND_NS
 from warptape.stream.latency import Histogram
+from warptape.tools.soak.hdr_log import heading, interval_line
 from warptape.tools.soak.samples import read_slices
 
 FRESH_S = 0.25
@@ -34,14 +34,10 @@ def study(samples: Path, start_s: float, interval_s: float) -> Timings:
 
 
 def write_hdr_log(path: Path, samples: Path, start_s: float, interval_s: float) -> None:
-    with path.open("w") as file:
-        log = HistogramLogWriter(file)
-        log.output_log_format_version()
-        log.output_comment("Nanoseconds from each trade's intended send time until its row was read")
-        log.output_comment(f"[StartTime: {start_s:.3f} (seconds since epoch)]")
-        log.output_legend()
+    with path.open("w") as log:
+        log.write(heading("Nanoseconds from each trade's intended send time until its row was read", start_s))
         for second, histogram in _intervals(samples, start_s, interval_s):
-            log.output_interval_histogram(histogram.to_hdr(), start_s + second, start_s + second + interval_s)
+            log.write(interval_line(histogram, start_s + second, interval_s))
 
 
 def clearing_times_s(samples: Path, start_s: float, burst_ends_s: Sequence[float]) -> list[float]:

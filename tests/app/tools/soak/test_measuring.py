@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hdrh.histogram import HdrHistogram
-from hdrh.log import HistogramLogReader
 
 from support.feed_client import events_in, subscribed
 from warptape.connectors.simulated_market.market import SimulatedMarket
@@ -42,7 +40,7 @@ def queue_samples(path, due_s, service_s):
     return np.array(read_s) - due_s
 
 
-def test_percentiles_and_the_hdr_log_agree_with_numpy(tmp_path, monkeypatch):
+def test_percentiles_and_the_hdr_log_agree_with_numpy(hdrh, tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "_BLOCK_SAMPLES", 700)
     due_s = np.sort(np.random.default_rng(0).uniform(0, 5, 4000))
     latencies_us = queue_samples(tmp_path / "read", due_s, 0.001) * 1e6
@@ -55,8 +53,8 @@ def test_percentiles_and_the_hdr_log_agree_with_numpy(tmp_path, monkeypatch):
     ).tolist()
 
     write_hdr_log(tmp_path / "log", tmp_path / "read", START_S, 1)
-    whole = HdrHistogram(1, LATENCY_MAX_NS, 3)
-    with closing(HistogramLogReader(str(tmp_path / "log"), whole)) as log:
+    whole = hdrh.histogram.HdrHistogram(1, LATENCY_MAX_NS, 3)
+    with closing(hdrh.log.HistogramLogReader(str(tmp_path / "log"), whole)) as log:
         while log.add_next_interval_histogram():
             pass
     assert whole.get_total_count() == 4000
