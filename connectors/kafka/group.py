@@ -10,7 +10,7 @@ from typing import NamedTuple
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
 
 from warptape.connectors.kafka.cluster import MissingTopicError, explained, find_topic
-from warptape.connectors.kafka.internals import client_of, coordinator_of
+from warptape.connectors.kafka.internals import client_of, generation_of, has_coordinator
 from warptape.connectors.kafka.outage import STILL_TRYING, topic_outage
 from warptape.connectors.kafka.settings import KafkaSettings
 from warptape.kernels.errors import WarptapeError
@@ -53,8 +53,7 @@ class Member(ConsumerRebalanceListener):
     def fault(self) -> str | None:
         if self._consumer is None:
             return f"waiting for the topic {self._topic!r}"
-        coordinator, silent_s = coordinator_of(self._consumer), time.monotonic() - self._heard_at
-        if coordinator is None or coordinator.coordinator_id is None or silent_s > _SILENCE_MAX_S:
+        if not has_coordinator(self._consumer) or time.monotonic() - self._heard_at > _SILENCE_MAX_S:
             return f"Kafka at {self._settings.address} is not answering"
         return None
 
@@ -107,7 +106,7 @@ class Member(ConsumerRebalanceListener):
             await self._consumer.commit({TopicPartition(self._topic, partition): offset})
         except errors.KafkaError:
             return False
-        return bool(coordinator_of(self._consumer).generation == generation)
+        return generation_of(self._consumer) == generation
 
     async def leave(self) -> None:
         if self._listening:
@@ -121,7 +120,7 @@ class Member(ConsumerRebalanceListener):
 
     def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
         numbers = frozenset(partition.partition for partition in assigned)
-        self.share = Share(coordinator_of(self._consumer).generation, numbers)
+        self.share = Share(generation_of(self._consumer), numbers)
 
     async def _listen(self) -> None:
         """To a fetch, a frozen broker looks like a quiet topic."""

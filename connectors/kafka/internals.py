@@ -1,7 +1,6 @@
 """Every use of aiokafka's private parts. These are why its minor version is pinned."""
 
 import asyncio
-from typing import Any
 
 from aiokafka import AIOKafkaConsumer
 from aiokafka.client import AIOKafkaClient
@@ -32,5 +31,9 @@ def client_of(consumer: AIOKafkaConsumer) -> AIOKafkaClient:
     return consumer._client
 
 
-def coordinator_of(consumer: AIOKafkaConsumer) -> Any:
-    return consumer._coordinator
+def has_coordinator(consumer: AIOKafkaConsumer) -> bool:
+    return consumer._coordinator is not None and consumer._coordinator.coordinator_id is not None
+
+
+def generation_of(consumer: AIOKafkaConsumer) -> int:
+    return consumer._coordinator.generation
