@@ -172,6 +172,7 @@ PREDICTORS = {
 
 @pytest.mark.parametrize("grace", ["0s", "2s", "30s"])
 @pytest.mark.parametrize("rows", [{"on": "bar"}, {"on": "event", "conflate": "10s"}])
+@pytest.mark.slow
 def test_on_random_walks_no_feature_predicts_a_label(walks, rows, grace):
     labels = {"mid_next": "forward_return(mid, '10s')", "soon": "forward_return(last, 5)"}
     labels |= {"close_next": "forward_return(close, '10s')"}
@@ -182,6 +183,7 @@ def test_on_random_walks_no_feature_predicts_a_label(walks, rows, grace):
 
 
 @pytest.mark.parametrize("grace", ["2s", "30s"])
+@pytest.mark.slow
 def test_on_random_walks_no_strategy_has_an_edge(walks, grace):
     signals = "where(k == 0, last - close, where(k == 1, mid - close, zscore(close - mid, 2 + k)))"
     strategy = {

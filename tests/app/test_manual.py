@@ -110,6 +110,7 @@ def samples(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
+@pytest.mark.slow
 def test_the_examples_work(page, samples):
     namespace = {"__name__": "__main__"}
     for example in examples(page):
@@ -168,6 +169,7 @@ def test_the_readme_lists_every_page():
     assert {page for page in PAGES if f"]({page}" not in PAGES["README.md"]} == {"README.md"}
 
 
+@pytest.mark.slow
 def test_the_kafka_examples_print_rows_of_the_readmes_features(broker, topic, tmp_path):
     config = next(example.text for example in examples("README.md") if example.language == "toml")
     (tmp_path / "my.toml").write_text(config)

@@ -119,6 +119,7 @@ def test_weights_in_a_second_file_are_read_and_a_missing_one_is_named(frames, tm
         pytest.param("gpu", {"resident": True, "symbols": SYMBOLS}, "using the GPU", 1e-5, marks=GPU),
     ],
 )
+@pytest.mark.slow
 def test_the_service_swaps_weights_says_which_scored_and_goes_on_after_a_restart(
     frames, tmp_path, device, keys, message, tolerance
 ):

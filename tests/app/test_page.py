@@ -17,6 +17,8 @@ from warptape.settings import load_settings
 from warptape.stream.latency import Histogram
 from warptape.stream.pipeline import Status
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
 START_US = 1_773_151_200_000_000
 expect.set_options(timeout=30_000)

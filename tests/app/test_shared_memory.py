@@ -49,6 +49,7 @@ def test_a_replay_gives_each_outputs_ring_the_rows_of_its_file(tmp_path, name, c
         assert rows and everything_in(name + part, on_bars=bool(part)) == rows
 
 
+@pytest.mark.slow
 def test_a_reader_follows_a_live_run_through_a_kill(tmp_path, name):
     state, reader, rows = tmp_path / "state", RingReader(name), []
     options = ("-f", "total=rolling_sum(size, 3)", "--on", "trade", "--subscribe", "T.*", "--device", "cpu")

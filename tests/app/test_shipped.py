@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 
 import warptape as api
 from support.command import warptape
@@ -40,6 +41,7 @@ def test_the_demo_scores_a_simulated_market_and_says_that_it_is_one(tmp_path):
     assert not (tmp_path / "state").exists()
 
 
+@pytest.mark.slow
 def test_the_demo_runs_a_users_own_features_on_a_simulated_book():
     arguments = ["-c", "crypto", "-f", "levels=book_levels(BID)", "--seconds", "4", "--conflate", "0s"]
     result = warptape("demo", *arguments, "--rate", "200", "--out", "-", "--http", "off")

@@ -32,6 +32,7 @@ def rows(features, device, events=MARKET, **options):
 
 
 @pytest.mark.parametrize("features", [LIBRARY, GRIDS], ids=["library", "grids"])
+@pytest.mark.slow
 def test_the_generated_source_compiles(features):
     source = ProgramSource(compile_features(feature_set(features), {}))
     assert compile_cuda(source.text, COMPILER_OPTIONS).startswith(b"\x7fELF")

@@ -108,6 +108,7 @@ def test_a_limit_order_waits_until_it_is_traded_through_or_expires(bars, expecte
     )
 
 
+@pytest.mark.slow
 def test_the_commands_go_from_results_to_a_report_and_a_live_configuration(tmp_path):
     bars, strategy = random_bars("</script>"), CROSSOVER | {"walk_forward": {"folds": 2}}
     results = warptape.sweep(bars, strategy, device="cpu")

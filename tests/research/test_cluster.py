@@ -19,6 +19,8 @@ from warptape.research.cluster import open_cluster
 from warptape.researching import run_batch
 from warptape.settings import load_settings
 
+pytestmark = pytest.mark.slow
+
 CROSSOVER = {
     "position": "where(ema(close, fast) > ema(close, slow), 1, -1)",
     "grid": {"fast": [5, 10, 20, 30], "slow": {"start": 30, "stop": 70, "step": 10}},

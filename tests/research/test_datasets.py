@@ -61,6 +61,7 @@ def test_only_a_horizon_of_rows_is_held(small_blocks, monkeypatch):
     assert max(held) < rows.nbytes / 25
 
 
+@pytest.mark.slow
 def test_the_command_writes_labels_and_a_live_run_refuses_them(tmp_path):
     pq.write_table(bars := random_bars(), tmp_path / "bars.parquet")
     (tmp_path / "c.toml").write_text(

@@ -2,6 +2,10 @@ import json
 import tomllib
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 NOTEBOOK = Path(__file__).parents[2] / "examples/research.ipynb"
 
 

@@ -15,6 +15,8 @@ from warptape.kernels.records import AFTER_GAP
 from warptape.scale.roles import open_role
 from warptape.settings import load_settings
 
+pytestmark = pytest.mark.slow
+
 OFTEN = {"WARPTAPE_STATE__CHECKPOINT_EVERY": "500ms"}
 MODEL = """
 [models.score]

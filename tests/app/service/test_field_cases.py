@@ -234,6 +234,7 @@ def replayed(folder):
 
 @pytest.mark.parametrize("spin", ["0s", "always"])
 @pytest.mark.parametrize("route", ["plain", "TLS", "TLS through an https proxy"])
+@pytest.mark.slow
 def test_turns_take_ordinary_frames_in_order_with_all_the_others(tmp_path, tls, monkeypatch, route, spin):
     async def script(socket, connection):
         await welcome(socket)
@@ -263,6 +264,7 @@ def test_turns_take_ordinary_frames_in_order_with_all_the_others(tmp_path, tls, 
 
 
 @pytest.mark.parametrize("fits_a_new_file", [True, False])
+@pytest.mark.slow
 def test_a_turn_whose_write_is_cut_short_loses_nothing_unflagged(tmp_path, monkeypatch, fits_a_new_file):
     monkeypatch.setattr("warptape.connectors.feed.entry_writer.RETRY_SECONDS", 0)
     sockets, failures, take_back = [], [], Journal.take_back

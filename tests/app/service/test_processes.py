@@ -59,6 +59,7 @@ def replayed(tmp_path, *arguments):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_after_kills_the_distinct_rows_equal_a_replay_of_the_journal(feed, start, tmp_path):
     market, out = SimulatedMarket(50, seed=1), tmp_path / "rows.jsonl"
     for _ in range(2):
@@ -92,6 +93,7 @@ def test_sigterm_drains_and_keeps_a_bar_open_for_the_next_run(feed, start, tmp_p
         assert [float(row["volume_"]) for row in csv.DictReader(file)] == [3, 25]
 
 
+@pytest.mark.slow
 def test_nothing_is_compiled_or_loaded_after_the_feed_is_joined(feed, start, broker, topic, tmp_path):
     spy = """if True:
         import logging, numba.core.event, warptape.cli
@@ -112,6 +114,7 @@ def test_a_refused_key_ends_the_run_with_the_servers_message(feed):
         assert "no such key" in service.wait(status=1)
 
 
+@pytest.mark.slow
 def test_parquet_rows_outlive_a_kill_and_a_restart(feed, start, tmp_path):
     arguments = (*SUMS, "--out", tmp_path / "rows.parquet")
     service = start(*arguments, WARPTAPE_STATE__PARQUET_EVERY="100ms")
@@ -125,6 +128,7 @@ def test_parquet_rows_outlive_a_kill_and_a_restart(feed, start, tmp_path):
     assert sorted(row["number"] for row in distinct(rows).values()) == list(range(1, 31))
 
 
+@pytest.mark.slow
 def test_new_features_wait_for_the_folder_set_the_old_file_aside_and_replay_with_it(feed, start, tmp_path):
     out, means = tmp_path / "rows.jsonl", ("-f", "mean=sma(size, 5)", *TRADES)
     deliver(feed, service := start(*SUMS, "--out", out), trades(1, 2))
@@ -157,6 +161,7 @@ def test_sighup_changes_the_subscriptions_and_survives_a_bad_file(feed, start, t
     assert "the change to features needs a restart" in service.stop()
 
 
+@pytest.mark.slow
 def test_a_stalled_reader_costs_no_memory_and_no_row(feed, start, tmp_path):
     market = SimulatedMarket(50, seed=2)
     arguments = ("-f", "x=ema(mid, range(2, 18))", "--subscribe", "T.*,Q.*", "--on", "event", "--out", "-")
@@ -201,6 +206,7 @@ def test_rows_wait_in_the_journal_through_broker_outages(feed, start, own_broker
     assert len({dict(message.headers)["epoch"] for message in messages}) == 1
 
 
+@pytest.mark.slow
 def test_a_service_that_spins_for_ever_on_one_core_still_answers_and_stops(feed, start, tmp_path):
     usual = os.sched_getaffinity(0)
     waiting = {"WARPTAPE_FEED__SPIN": "always", "WARPTAPE_FEED__CORES": str(max(usual))}
@@ -219,6 +225,7 @@ def test_a_core_that_is_not_there_ends_the_run_before_it_joins_the_feed(feed):
         assert "core 60000 is not available" in service.wait(status=1) and not feed.requests
 
 
+@pytest.mark.slow
 def test_a_live_folder_replays_whole_while_its_files_are_sealed(feed, start, tmp_path):
     small_files = """if True:
         import functools, warptape.cli, warptape.service.live as live

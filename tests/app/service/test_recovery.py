@@ -192,6 +192,7 @@ def assert_is_unbroken(rows):
 
 
 @pytest.mark.parametrize("world", range(8), indirect=True)
+@pytest.mark.slow
 def test_no_row_is_lost_or_changed_by_crashes_outages_and_damaged_checkpoints(world):
     async def scenario():
         for _ in range(6):

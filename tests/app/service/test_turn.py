@@ -108,6 +108,7 @@ def replayed(source, device):
         pytest.param("cpu", RESIDENT, id="resident", marks=GPU.marks),
     ],
 )
+@pytest.mark.slow
 def test_rows_in_shared_memory_and_on_the_page_are_those_of_a_replay(folder, device, more):
     (folder / "my.toml").write_text(CONFIG + more)
     expected = replayed("frames.jsonl", device)
@@ -141,6 +142,7 @@ def test_rows_in_shared_memory_and_on_the_page_are_those_of_a_replay(folder, dev
 
 
 @pytest.mark.parametrize("conflate", ["0s", "1s"])
+@pytest.mark.slow
 def test_lines_on_a_pipe_are_those_of_the_journals_replay(folder, conflate):
     (folder / "my.toml").write_text(CONFIG)
     events = len(replayed("frames.jsonl", "cpu"))
@@ -158,6 +160,7 @@ def test_lines_on_a_pipe_are_those_of_the_journals_replay(folder, conflate):
     assert len(rows) > 200 and rows == replayed("state", "cpu").to_pylist()[: len(rows)]
 
 
+@pytest.mark.slow
 def test_kills_between_turns_lose_and_change_no_row(folder):
     (folder / "my.toml").write_text(CONFIG + MODEL)
     options, out = ("-c", "my.toml", "--device", "cpu", "--state", "state"), folder / "rows.jsonl"
@@ -204,6 +207,7 @@ def test_real_coinbase_frames_give_the_rows_of_their_file(folder, real_inputs, d
     ).to_pylist()
 
 
+@pytest.mark.slow
 def test_a_symbol_whose_frame_the_journal_refuses_takes_no_slot(folder):
     (folder / "my.toml").write_text('subscribe = "T.*"\n[features]\nx = "price"\n[limits]\ninstruments = 2')
     options = "-c", "my.toml", "--device", "cpu", "--state", "state"

@@ -68,6 +68,7 @@ def assert_equal(rows, expected, columns):
 
 
 @pytest.mark.parametrize("journal_files", [3, 2, 1, 0])
+@pytest.mark.slow
 def test_unchanged_features_go_on_and_the_others_are_rebuilt_or_flagged(tmp_path, unbroken, journal_files):
     log = served(unpacked(tmp_path, journal_files))
     assert "the state is from an earlier release, so a new epoch begins" in log
@@ -89,6 +90,7 @@ def test_unchanged_features_go_on_and_the_others_are_rebuilt_or_flagged(tmp_path
     assert_equal(rows, replayed, [*SAME_COLUMNS, *CHANGED, "flags", "seq"])
 
 
+@pytest.mark.slow
 def test_weights_change_where_the_journal_changed_them(tmp_path):
     unpacked(tmp_path, 2)
     (tmp_path / "model.onnx").write_bytes(weights := lstm_model(2, units=(8,), seed=5))
@@ -111,6 +113,7 @@ def test_a_rebuild_reaches_back_as_far_as_what_has_changed_needs():
     assert reach_ns("accumulate(size * (price >= ask), month())") == 31 * DAY_NS
 
 
+@pytest.mark.slow
 def test_rows_that_waited_to_be_conflated_are_published(tmp_path):
     served(unpacked(tmp_path, 0))
     snapshots = pd.DataFrame(read_lines(tmp_path / "rows.snapshots.jsonl"))

@@ -263,6 +263,7 @@ def test_fuzzed_lists_of_trades_may_be_longer_than_the_scanner_holds():
     assert compiled.scanned_frames == 1
 
 
+@pytest.mark.slow
 def test_no_index_is_out_of_bounds_under_the_fuzz(tmp_path):
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "XDG_CACHE_HOME": str(tmp_path)}
     # A kernel that is called by address cannot raise, and prints its exception.

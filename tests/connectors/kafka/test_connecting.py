@@ -67,6 +67,7 @@ def in_its_folder(secured, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.slow
 def test_rows_are_published_over_tls_and_sasl(secured, in_its_folder, topic, listener, settings, run):
     publish(secured.addresses[listener], topic, make_rows(300), run=run, **settings)
     assert len(secured.messages(topic)) == 300
@@ -91,6 +92,7 @@ def test_rows_are_published_over_tls_and_sasl(secured, in_its_folder, topic, lis
         ("ELSEWHERE", {}, r"sends clients to 127.0.0.1:\d+ \(its advertised.listeners\)"),
     ],
 )
+@pytest.mark.slow
 def test_each_wrong_setting_has_its_own_message(secured, in_its_folder, caplog, listener, settings, message):
     with pytest.raises(WarptapeError, match=message) as raised:
         publish(secured.addresses[listener], "unused", make_rows(1), **settings | {"connect_timeout_s": 10})

@@ -107,6 +107,7 @@ def test_a_damaged_reply_acknowledges_nothing_and_the_resend_is_not_stored(
     assert "has not acknowledged rows (CorrelationIdError)" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_connection_that_the_broker_closed_as_idle_is_opened_again_without_a_warning(
     tmp_path, topic, caplog
 ):

@@ -8,6 +8,8 @@ import pytest
 from support.command import warptape
 from warptape.connectors.simulated_market.market import SimulatedMarket
 
+pytestmark = pytest.mark.slow
+
 LIGHT = ["--symbols", 20, "--rate", 1400, "--burst", 0]
 
 

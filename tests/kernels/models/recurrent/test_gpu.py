@@ -44,6 +44,7 @@ def assert_follows(scores, exact, tolerance):
     ("precision", "card", "architecture"),
     [("fp32", T4, "sm_75"), ("bf16", H100, "sm_80"), ("fp8", H100, "sm_90")],
 )
+@pytest.mark.slow
 def test_every_kernel_compiles(precision, card, architecture):
     layout = Layout(import_model(lstm_model(3, (100,)), 3, WINDOW).network, WINDOW, precision, card)
     assert b"make_runs" in compile_cuda(
@@ -52,6 +53,7 @@ def test_every_kernel_compiles(precision, card, architecture):
     assert b"serve" in compile_cuda(ResidentLayout(layout, carried=False).source(), OPTIONS, architecture)
 
 
+@pytest.mark.slow
 def test_the_kernels_that_feed_a_model_from_features_compile():
     assert b"give_scores" in compile_cuda(
         (files("warptape.kernels.models.recurrent.gpu") / "ports.cu").read_text(), OPTIONS
@@ -59,6 +61,7 @@ def test_the_kernels_that_feed_a_model_from_features_compile():
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp8"])
+@pytest.mark.slow
 def test_the_wavefront_compiles(precision):
     layout = Layout(import_model(SPEC.onnx, 3, WINDOW).network, WINDOW, precision, H100)
     assert b"advance" in compile_cuda(wavefront.source(layout), OPTIONS, "sm_90a")
