@@ -7,15 +7,18 @@
 | a `warptape` command in `sh` | Run, if it is in `OFFLINE` and names no absolute path; else only parsed |
 | `tail` or `python` that reads `localhost:9092` | Run against the test broker until it prints a row |
 
-A block that follows the line `<!-- not run: REASON -->` is only parsed.
+A block that follows the line `<!-- not run: REASON -->` is only parsed. The tutorial is followed from
+start to end instead, live steps included, and the files that it shows must be the ones that are written.
 """
 
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tomllib
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +28,8 @@ import pandas as pd
 import pytest
 import typer.main
 
-from support.command import COMMAND, running, warptape
+from support.broker import free_ports
+from support.command import COMMAND, get_json, running, wait_until, warptape
 from support.models import lstm_model
 from warptape import FeatureStream
 from warptape.cli import cli
@@ -46,6 +50,7 @@ OFFLINE = {
 }
 """With what makes each quick."""
 BROKER = "localhost:9092"
+TUTORIAL = "docs/tutorial.md"
 FORMULAS = "docs/functions.md"  # its blocks only look like Python
 
 
@@ -109,7 +114,7 @@ def samples(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "configs", "configs")
 
 
-@pytest.mark.parametrize("page", sorted(PAGES))
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {TUTORIAL}))
 @pytest.mark.slow
 def test_the_examples_work(page, samples):
     namespace = {"__name__": "__main__"}
@@ -136,6 +141,52 @@ def test_the_examples_work(page, samples):
                 if "--model-inputs" in (values := dict(pairwise(words))):
                     make_model(Path(values["--model"]), values["--model-inputs"].split(","))
                 warptape(name, *words, *OFFLINE[name])
+
+
+@pytest.mark.slow
+def test_the_tutorial_can_be_followed(tmp_path, monkeypatch):
+    feed_port, http_port = map(str, free_ports(2))
+    page = PAGES[TUTORIAL].replace("8765", feed_port).replace("8750", http_port).replace("\\\n", "")
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"(?:(as|writes) `(\S+)`:\s+)?```(\w+)\n((?s:.*?))```", page)
+    servers = []
+
+    def follow(line):
+        match shlex.split(line):
+            case ["warptape", "simulate", *words]:
+                servers.append(stack.enter_context(running("simulate", *words)))
+                assert servers[-1].stdout.readline().decode().strip() == feed_port
+            case ["POLYGON_API_KEY=any", "warptape", "run", *words]:
+                variables = {"POLYGON_API_KEY": "any", "WARPTAPE_HTTP": f"127.0.0.1:{http_port}"}
+                servers.append(stack.enter_context(running("run", *words, **variables)))
+            case ["curl", url]:
+                wait_until(lambda: servers[-1].poll() is not None or (get_json(url) or {}).get("mean"))
+            case ["warptape", *words]:
+                while servers:  # the reader has pressed Ctrl-C
+                    servers[-1].send_signal(signal.SIGINT)
+                    assert servers.pop().wait() == 0
+                warptape(*words)
+            case words:
+                subprocess.run(words, check=True)
+
+    with ExitStack() as stack:
+        for verb, name, language, text in blocks:
+            if verb == "as":
+                Path(name).write_text(text)
+            elif verb == "writes":
+                assert Path(name).read_text() == text
+            elif language == "python":
+                exec(text, {})
+            else:
+                for line in text.splitlines():
+                    follow(line)
+    assert len(pd.read_csv("again.csv").dropna(subset="mean"))
+
+
+def test_the_files_that_the_guides_name_exist():
+    guides = PAGES["docs/architecture.md"] + PAGES["CONTRIBUTING.md"]
+    paths = re.findall(r"`((?:app|research|connectors|stream|kernels|tests)/[\w./]*)`", guides)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
