@@ -18,7 +18,7 @@ from benchmarks.harness import Figure, publish
 from warptape.kernels.models.recurrent.gpu import mailbox
 from warptape.kernels.models.recurrent.gpu.program import address, current_card, mapped
 from warptape.kernels.models.recurrent.gpu.resident import ResidentBackend
-from warptape.kernels.models.recurrent.gpu.source import Layout
+from warptape.kernels.models.recurrent.gpu.source import NetworkLayout
 from warptape.kernels.models.recurrent.runs import SLIDING
 
 INSTANCES = {"small": (1, 2, 4, 8, 16), "medium": (1, 2, 4, 8, 16), "large": (1,)}
@@ -85,7 +85,8 @@ def empty_round_trip(count=20_000):
 
 
 def resident(shape, precision, instances, inputs, exact):
-    layout, symbol = Layout(network_of(shape), len(inputs), precision, current_card()), np.zeros(1, np.int32)
+    layout = NetworkLayout(network_of(shape), len(inputs), precision, current_card())
+    symbol = np.zeros(1, np.int32)
     backends = [ResidentBackend(layout, SLIDING) for _ in range(max(instances))]
     for backend in backends:
         backend.score(symbol, inputs[:1])

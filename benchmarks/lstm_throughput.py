@@ -15,7 +15,7 @@ from benchmarks.harness import Figure, best_seconds, publish
 from warptape.kernels.models.recurrent.backend import Memory
 from warptape.kernels.models.recurrent.gpu.batch import GpuModelBackend
 from warptape.kernels.models.recurrent.gpu.program import current_card
-from warptape.kernels.models.recurrent.gpu.source import ELEMENTS, Layout
+from warptape.kernels.models.recurrent.gpu.source import ELEMENTS, NetworkLayout
 from warptape.kernels.models.recurrent.runs import FRESH
 
 CUDNN_BATCHES = {"small": range(11, 19), "medium": range(11, 18), "large": range(9, 15)}
@@ -61,7 +61,7 @@ def cudnn(shape, checked, exact):
 
 def warptape(shape, precision, checked, exact):
     inputs, _, window = SHAPES[shape]
-    backend = GpuModelBackend(Layout(network_of(shape), window, precision, current_card()), FRESH)
+    backend = GpuModelBackend(NetworkLayout(network_of(shape), window, precision, current_card()), FRESH)
     batch = backend.pass_steps
     windows = torch.randn(batch, window, inputs, device="cuda")
     windows[:CHECKED_WINDOWS] = checked.transpose(0, 1)

@@ -23,10 +23,10 @@ from warptape.connectors.coinbase.fields import (
 )
 from warptape.connectors.coinbase.memory import Memory
 from warptape.connectors.coinbase.scanner import QUEUE, keep, scan, scan_queue
-from warptape.connectors.json_scan.intrinsics import PADDING
 from warptape.connectors.symbols import trade_identity
 from warptape.kernels.native.addresses import Fields, address_of
 from warptape.kernels.native.jit import entry_of
+from warptape.kernels.native.scanning import PADDING
 from warptape.kernels.records import (
     ALL_INSTRUMENTS,
     ENDS_MESSAGE,

@@ -9,8 +9,8 @@ import numpy as np
 import orjson
 
 from warptape.connectors.coinbase.levels import OBJECTS, PAIRS, TRIPLES, scan_levels
-from warptape.connectors.json_scan.intrinsics import PADDING
 from warptape.connectors.json_scan.syntax import FRAME_BYTES_MAX, NOT_PLAIN
+from warptape.kernels.native.scanning import PADDING
 from warptape.kernels.records import EVENT, SECOND_NS, TIME_MAX_NS, Records
 from warptape.stream.instruments import NAME_BYTES_MAX
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.json_scan.intrinsics import address_of, byte_at, word_at, word_of
 from warptape.connectors.json_scan.syntax import (
     CLOSE_ARRAY,
     CLOSE_OBJECT,
@@ -19,6 +18,7 @@ from warptape.connectors.json_scan.syntax import (
 )
 from warptape.connectors.json_scan.values import quoted_number_at
 from warptape.kernels.native.jit import lean_kernel, rare_subroutine, subroutine
+from warptape.kernels.native.scanning import address_of, byte_at, word_at, word_of
 from warptape.kernels.records import Records
 
 # `[price, size]`, `[side, price, size]`, and an object with those three.

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from warptape.connectors.coinbase.memory import AS_WORD, KEYS, LIST_KEYS, NO_NUMBER, names_at
-from warptape.connectors.json_scan.intrinsics import RUN_MAX, byte_at, digit_run
 from warptape.connectors.json_scan.names import NO_NAME, find_name
 from warptape.connectors.json_scan.syntax import (
     CLOSE_OBJECT,
@@ -25,6 +24,7 @@ from warptape.connectors.json_scan.syntax import (
 )
 from warptape.connectors.json_scan.values import BAD_TIME, eight_digits, quoted_number_at
 from warptape.kernels.native.jit import rare_subroutine, subroutine
+from warptape.kernels.native.scanning import RUN_MAX, byte_at, digit_run
 from warptape.kernels.records import SECOND_NS
 from warptape.stream.instruments import NAME_BYTES_MAX
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.json_scan.intrinsics import PADDING
-from warptape.connectors.json_scan.intrinsics import address_of as start_of
 from warptape.connectors.json_scan.names import INDEX, NAME, find_name
 from warptape.kernels.native.addresses import Fields, address_of, array_of, record_of
 from warptape.kernels.native.jit import lean_kernel
+from warptape.kernels.native.scanning import PADDING
+from warptape.kernels.native.scanning import address_of as start_of
 from warptape.stream.instruments import NO_SLOT
 
 RECENT_TRADES_MAX = 256

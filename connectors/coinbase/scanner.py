@@ -27,7 +27,6 @@ from warptape.connectors.coinbase.memory import (
     memory_at,
     product_at,
 )
-from warptape.connectors.json_scan.intrinsics import byte_at, digit_run
 from warptape.connectors.json_scan.names import NO_NAME
 from warptape.connectors.json_scan.syntax import (
     CLOSE_ARRAY,
@@ -44,6 +43,7 @@ from warptape.connectors.json_scan.values import BAD_TIME
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
 from warptape.kernels.native.addresses import call, events_at, integers, longs_at, record_of
 from warptape.kernels.native.jit import lean_kernel, rare_subroutine, subroutine
+from warptape.kernels.native.scanning import byte_at, digit_run
 from warptape.kernels.native.system import find_byte
 from warptape.kernels.records import (
     ENDS_MESSAGE,

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.json_scan.intrinsics import word_at
 from warptape.connectors.json_scan.syntax import first_bytes
 from warptape.kernels.native.jit import subroutine
+from warptape.kernels.native.scanning import word_at
 from warptape.kernels.records import Records
 from warptape.stream.instruments import NAME_BYTES_MAX
 

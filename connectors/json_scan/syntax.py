@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.json_scan.intrinsics import (
+from warptape.kernels.native.jit import rare_subroutine, subroutine
+from warptape.kernels.native.scanning import (
     RUN_MAX,
     byte_at,
     digit_run,
@@ -19,7 +20,6 @@ from warptape.connectors.json_scan.intrinsics import (
     word_at,
     word_of,
 )
-from warptape.kernels.native.jit import rare_subroutine, subroutine
 
 NOT_PLAIN = 0
 FRAME_BYTES_MAX = 32 << 20

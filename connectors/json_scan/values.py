@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from warptape.connectors.json_scan.intrinsics import byte_at, digit_run, strtod, word_at
 from warptape.connectors.json_scan.syntax import (
     MINUS,
     POINT,
@@ -13,6 +12,7 @@ from warptape.connectors.json_scan.syntax import (
     number_end,
 )
 from warptape.kernels.native.jit import rare_subroutine, subroutine
+from warptape.kernels.native.scanning import byte_at, digit_run, strtod, word_at
 from warptape.kernels.records import SECOND_NS, TIME_MAX_NS
 
 BAD_TIME = -1

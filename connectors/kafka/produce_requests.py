@@ -16,8 +16,8 @@ from warptape.kernels.native.addresses import (
     longs_at,
     record_of,
 )
+from warptape.kernels.native.arrays import copy_bytes
 from warptape.kernels.native.jit import lean_kernel, subroutine
-from warptape.stream.encoding.memory import copy_bytes
 
 _REQUEST_ID_AT = 8  # after the size of the rest, and the kind and version of the request
 _SEQUENCES = 1 << 31

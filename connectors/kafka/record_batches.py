@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from warptape.connectors.kafka.messages import Messages
 from warptape.kernels.native.addresses import Fields, address_of, array_of, integers, longs_at, record_of
+from warptape.kernels.native.arrays import copy_bytes
 from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.records import Records
-from warptape.stream.encoding.memory import copy_bytes
 
 BATCH_HEAD_BYTES = 61
 """The head is written with the request, as it changes with a resend."""

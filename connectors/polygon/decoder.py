@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import orjson
 
-from warptape.connectors.json_scan.intrinsics import PADDING
 from warptape.connectors.json_scan.names import NAME
 from warptape.connectors.json_scan.syntax import FRAME_BYTES_MAX
 from warptape.connectors.polygon.conditions import CONDITION_EFFECTS
@@ -24,6 +23,7 @@ from warptape.connectors.polygon.scanning.layouts import VENUE_NAMES
 from warptape.connectors.symbols import canonical_symbol, is_futures_spread, is_option, is_pair
 from warptape.kernels.native.addresses import Fields, address_of
 from warptape.kernels.native.jit import entry_of
+from warptape.kernels.native.scanning import PADDING
 from warptape.kernels.records import EVENT, NO_TIME, ROUND_THE_CLOCK, Records
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from warptape.kernels.backend import Backend, Block, HostOpStages, RunHostOps, plain_memory
 from warptape.kernels.cpu.books import BOOKS, run_books
 from warptape.kernels.cpu.interpreter import run_table
-from warptape.kernels.cpu.table import Buffers, Table
+from warptape.kernels.cpu.table import Buffers, InstructionTable
 from warptape.kernels.features.program import Program
 from warptape.kernels.native.addresses import Fields, address_of
 from warptape.kernels.native.stages import Stage, stage_of
@@ -30,7 +30,7 @@ class CpuBackend(Backend):
         buffers = Buffers(
             self._ports, self.row_indexes, self._result_addresses, self._pool_address, self._overflowed_steps
         )
-        self._tables = [(phase, Table(program, phase, buffers)) for phase in program.phases]
+        self._tables = [(phase, InstructionTable(program, phase, buffers)) for phase in program.phases]
         self._steps_in_chunk = np.zeros(instruments_max, np.uint8)
         for _, table in self._tables:
             table.fields.update(

@@ -2,9 +2,9 @@
 
 from warptape.kernels.native.addresses import bytes_at, floats_at, integers, longs_at, record_of, step_at
 from warptape.kernels.native.jit import kernel
+from warptape.kernels.native.pointers import at
 from warptape.kernels.native.stages import FINISHED
 from warptape.kernels.primitives.book import answer_queries, apply_level
-from warptape.kernels.primitives.portable import at
 from warptape.kernels.records import OF_LEVEL
 
 BOOKS = integers(

@@ -5,11 +5,13 @@ from functools import cache
 from math import nan
 from typing import Any
 
+from warptape.kernels.codegen.binder import bind
 from warptape.kernels.cpu.instructions import LOOP_SIGNATURE, column_at, instruction_at, member_at
 from warptape.kernels.native.addresses import floats_at, ints_at, longs_at, singles_at, step_at
 from warptape.kernels.native.jit import callback, subroutine
+from warptape.kernels.native.pointers import at
 from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, windows  # noqa: F401 (cache key)
-from warptape.kernels.primitives.portable import History, Primitive, at
+from warptape.kernels.primitives.portable import History, Primitive
 
 Loop = Callable[[int, int, int], None]
 FLOAT32_MAX = 3.4028234663852886e38
@@ -24,42 +26,44 @@ def loop_of_{name}(address, members, count):
         step, state = step_at(member_at(members, member).step, 0), floats_at(member_at(members, member).state)
         for lane in range({lanes}):
             index = member * lanes + lane
-            {results} = primitive({arguments})
+            {results} = {call}
             {afterwards}
 """
-_REPORT_OVERFLOW = (
-    "if has_overflowed({state}): overflows[0] = overflows[1 + member_at(members, member).index] = 1"
-)
+_REPORT_OVERFLOW = "if {}: overflows[0] = overflows[1 + member_at(members, member).index] = 1"
 
 
 @cache
-def loop_address(work: Primitive | Loop) -> int:
-    compiled = callback(_loop_of(work) if isinstance(work, Primitive) else work, LOOP_SIGNATURE)
-    _alive.append(compiled)
-    return int(compiled.address)
-
-
-_alive: list[Any] = []
+def compiled_loop(work: Primitive | Loop) -> Any:
+    """The cache keeps it alive, for the instructions that hold its address."""
+    return callback(_loop_of(work) if isinstance(work, Primitive) else work, LOOP_SIGNATURE)
 
 
 def _loop_of(primitive: Primitive) -> Any:
     """Wrap a primitive, which does one step of one lane, in a loop over both."""
-    arguments = {
-        "state": f"at(state, state_offset + lane * {len(primitive.initial_state)})",
-        "buffer": "at(state, buffer_offset + lane * size)",
-    }
     registers = [f"result_{index} = floats_at(own.results[{index}])" for index in range(primitive.results)]
-    if is_pooled := "pool" in primitive.parameters:
+    if "pool" in primitive.parameters:
         registers += ["pool = floats_at(longs_at(own.address)[0])", "overflows = ints_at(own.overflows)"]
+    operands = []
     for index, name in enumerate(primitive.operands):
         registers.append(f"operand_{index} = floats_at(own.operands[{index}])")
-        arguments[name] = f"operand_{index}[index]"
+        operand = f"operand_{index}[index]"
         if primitive.parameters[name] is History:
             registers += [
                 f"{field}_{index} = own.{field}[{index}]" for field in ("rings", "ring_words", "ring_shifts")
             ]
             ring = f"at(state, rings_{index} + (lane >> ring_shifts_{index}) * ring_words_{index})"
-            arguments[name] = f"History({ring}, ring_words_{index} - 1, int({arguments[name]}))"
+            operand = f"History({ring}, ring_words_{index} - 1, int({operand}))"
+        operands.append(operand)
+    call = bind(
+        primitive,
+        "primitive",
+        operands,
+        state=lambda: f"at(state, state_offset + lane * {len(primitive.initial_state)})",
+        buffer=lambda: ("at(state, buffer_offset + lane * size)", "size"),
+        table=lambda: ("table", "size"),
+        size=lambda: "size",
+        pool="pool",
+    )
     # With no need for the step, members and lanes make one long loop, which vectorises.
     is_flat = not (
         {"state", "step"} & primitive.parameters.keys() or History in primitive.parameters.values()
@@ -70,14 +74,11 @@ def _loop_of(primitive: Primitive) -> Any:
         members=1 if is_flat else "count",
         lanes="count * lanes" if is_flat else "lanes",
         results=", ".join(f"result_{index}[index]" for index in range(primitive.results)),
-        arguments=", ".join(arguments.get(name, name) for name in primitive.parameters),
-        afterwards=_REPORT_OVERFLOW.format(state=arguments["state"]) if is_pooled else "",
+        call=call.value,
+        afterwards=_REPORT_OVERFLOW.format(call.has_overflowed) if call.has_overflowed else "",
     )
-    namespace = globals() | {
-        "primitive": primitive.function,
-        "step_at": step_at,
-        "has_overflowed": timed.has_overflowed,
-    }
+    callees = {"primitive": primitive.function, "step_at": step_at, "has_overflowed": timed.has_overflowed}
+    namespace = globals() | callees
     exec(compile(source, __file__, "exec"), namespace)
     return namespace[f"loop_of_{primitive.name}"]
 

@@ -39,7 +39,7 @@ class _Register:
     memory: NDArray[np.float64] | None = None
 
 
-class Table:
+class InstructionTable:
     def __init__(self, program: Program, phase: Phase, buffers: Buffers) -> None:
         nodes = list(dict.fromkeys(node for task in phase.tasks for node in task.nodes))
         self._program, self._buffers = program, buffers
@@ -91,19 +91,16 @@ class Table:
                 self._emit(node, loop, node.lanes, source_mask=node.source_domain, target_mask=node.domain)
             case Op.IMPORT | Op.EXPORT:
                 loop = loops.import_ports if node.op is Op.IMPORT else loops.export_ports
-                self._emit(
-                    node, loop, node.lanes, address=ports[:, node.detail :].ctypes.data, size=ports.shape[1]
-                )
+                first_port = address_of(ports[:, node.detail :])
+                self._emit(node, loop, node.lanes, address=first_port, size=ports.shape[1])
             case Op.WRITE:
                 self._write(node, *node.detail)
             case Primitive(parameters=parameters) if "table" in parameters:
                 table = node.detail.values
                 self._emit(node, node.op, node.lanes, address=table.ctypes.data, size=len(table))
             case Primitive(parameters=parameters) if "pool" in parameters:
-                pool, overflows = (
-                    address_of(self._buffers.pool_address),
-                    address_of(self._buffers.overflowed_steps),
-                )
+                pool = address_of(self._buffers.pool_address)
+                overflows = address_of(self._buffers.overflowed_steps)
                 self._emit(node, node.op, node.lanes, size=node.detail, address=pool, overflows=overflows)
             case _:
                 histories = [source for source in node.inputs if source.op is Op.HISTORY]
@@ -171,7 +168,7 @@ class Table:
         results: list[_Register],
         fields: dict[str, Any],
     ) -> None:
-        fields = fields | {"loop": loops.loop_address(loop), "domain": domain, "lanes": lanes}
+        fields = fields | {"loop": loops.compiled_loop(loop).address, "domain": domain, "lanes": lanes}
         self._lines.append((fields, operands, results))
 
     def _link(self, masks: list[int]) -> NDArray[Any]:

@@ -41,9 +41,12 @@ struct Batch {
   void* results[OUTPUTS_MAX];
 };
 
+template <typename Real>
 struct History {
-  double* ring;
+  Real* ring;
   long long mask, pushed;
+  History() = default;
+  __device__ History(Real* ring, long long mask, long long pushed) : ring(ring), mask(mask), pushed(pushed) {}
 };
 
 struct Queue {
@@ -55,12 +58,14 @@ struct Queue {
       : state(state), buffer(buffer), buffer_words(buffer_words), pool(pool), item_words(item_words) {}
 };
 
-template <int N>
+template <typename Real, int N>
 struct Floats {
-  double item[N];
+  Real item[N];
+  __device__ Real operator[](int index) const { return item[index]; }
 };
 
-__device__ __forceinline__ double* at(double* pointer, long long offset) { return pointer + offset; }
+template <typename Real>
+__device__ __forceinline__ Real* at(Real* pointer, long long offset) { return pointer + offset; }
 
 __device__ __forceinline__ double instant_of(long long ts) { return __longlong_as_double(ts); }
 __device__ __forceinline__ long long time_of(double instant) { return __double_as_longlong(instant); }

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels import triggers
+from warptape.kernels.codegen.translate import literal, translate
 from warptape.kernels.features.compiler import OUTPUTS_MAX
 from warptape.kernels.features.program import HISTORY_SLACK, LANES_PER_HISTORY, Phase, Program, nodes_of
-from warptape.kernels.gpu.tasks import Shape, TaskSource
-from warptape.kernels.gpu.translate import literal, translate
+from warptape.kernels.gpu.tasks import TaskCode, TaskSource
 from warptape.kernels.primitives import book, timed, windows
 from warptape.kernels.primitives.portable import Primitive
 from warptape.kernels.records import OF_LEVEL
@@ -101,19 +101,19 @@ class ProgramSource:
         """The numbers that the source reads from `batch.constants`."""
 
     def _phase(self, number: int, phase: Phase) -> str:
-        variants: defaultdict[Shape, list[list[float]]] = defaultdict(list)
+        variants: defaultdict[TaskCode, list[list[float]]] = defaultdict(list)
         for task in phase.tasks:
             source = TaskSource(task, self._program, self._pooled)
-            variants[source.shape].append(source.numbers)
+            variants[source.code].append(source.numbers)
         functions, calls, first = [], [], 0
-        for index, (shape, numbers) in enumerate(variants.items()):
-            name, stop = f"task_{number}_{index}", first + len(numbers) * _lane_blocks(shape.lanes)
-            functions.append(self._task(name, shape, numbers))
+        for index, (code, numbers) in enumerate(variants.items()):
+            name, stop = f"task_{number}_{index}", first + len(numbers) * _lane_blocks(code.lanes)
+            functions.append(self._task(name, code, numbers))
             calls.append(f"  if (blockIdx.x < {stop}) return {name}(batch, blockIdx.x - {first});")
             first = stop
         return "\n".join([*functions, _PHASE.format(number=number, calls="\n".join(calls))])
 
-    def _task(self, name: str, shape: Shape, variants: list[list[float]]) -> str:
+    def _task(self, name: str, code: TaskCode, variants: list[list[float]]) -> str:
         """Numbers that all variants agree on are literals, for the compiler to fold."""
         numbers = []
         for index, values in enumerate(zip(*variants, strict=True)):
@@ -123,12 +123,12 @@ class ProgramSource:
             numbers.append(f"const {'double' if isinstance(values[0], float) else 'int'} n{index} = {value};")
         return _TASK.format(
             name=name,
-            lanes=shape.lanes,
+            lanes=code.lanes,
             state_words=len(self._program.initial_state),
             numbers=indent("\n".join(numbers), " " * 2),
-            load=indent(shape.load, " " * 4),
-            step=indent(shape.step, " " * 8),
-            store=indent(shape.store, " " * 4),
+            load=indent(code.load, " " * 4),
+            step=indent(code.step, " " * 8),
+            store=indent(code.store, " " * 4),
         )
 
     def _pooled(self, values: NDArray[np.float64]) -> int:

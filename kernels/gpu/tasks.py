@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.codegen.binder import bind
+from warptape.kernels.codegen.translate import literal
 from warptape.kernels.features.program import Node, Op, Program, Task
-from warptape.kernels.gpu.translate import literal
 from warptape.kernels.primitives.portable import Primitive
 
 
-class Shape(NamedTuple):
-    """A task's statements, with names for its numbers. Tasks of one shape share their code."""
+class TaskCode(NamedTuple):
+    """A task's statements, with names for its numbers. Tasks that differ only in those share it."""
 
     lanes: int
     load: str
@@ -27,12 +28,14 @@ class Shape(NamedTuple):
 class TaskSource:
     def __init__(self, task: Task, program: Program, pool: Callable[[NDArray[np.float64]], int]) -> None:
         """`pool` gives the place of some values in `batch.constants`."""
-        self._program, self._pool = program, pool
+        self._program = program
+        self._pool = pool
         self._names = {node: f"v{index}" for index, node in enumerate(task.nodes)}
         self.numbers: list[float] = []
         """The values of n0, n1 and so on."""
         triggers = reduce(or_, (node.domain | node.source_domain for node in task.nodes))
-        load, store, step = [], [], [f"if (!(step.moves & {triggers:#x})) continue;"]
+        load, store = [], []
+        step = [f"if (!(step.moves & {triggers:#x})) continue;"]
         for node, name in self._names.items():
             if node.op is Op.CONSTANT:
                 load.append(f"const double {name} = {self._constant(node)};")
@@ -49,19 +52,18 @@ class TaskSource:
         for domain, nodes in groupby(working, lambda node: node.domain | node.source_domain):
             statements = indent("\n".join(map(self._statement, nodes)), "  ")
             step.append(f"if (step.moves & {domain:#x}) {{\n{statements}\n}}")
-        self.shape = Shape(task.lanes, *("\n".join(lines) for lines in (load, step, store)))
+        self.code = TaskCode(task.lanes, *("\n".join(lines) for lines in (load, step, store)))
 
     def _statement(self, node: Node) -> str:
-        name, inputs = self._names[node], [self._names[source] for source in node.inputs]
+        name = self._names[node]
+        inputs = [self._names[source] for source in node.inputs]
         is_there = f"step.moves & {node.source_domain:#x}"
         match node.op:
             case Op.PICK:
                 return f"{name} = {inputs[0]}.item[{node.detail}];"
             case Op.HISTORY:
-                ring, pushed = (
-                    f"{self._buffer(node)}, {self._named(node.buffer_words - 1)}",
-                    f"{name}_state[0]",
-                )
+                ring = f"{self._buffer(node)}, {self._named(node.buffer_words - 1)}"
+                pushed = f"{name}_state[0]"
                 pushing = f"{pushed} = push({ring}, {pushed}, {inputs[0]});"
                 return f"{pushing}\n{name} = {{{ring}, (long long){pushed}}};"
             case Op.HOLD:
@@ -75,21 +77,22 @@ class TaskSource:
             case Op.WRITE:
                 return self._write(inputs[0], *node.detail)
         assert isinstance(node.op, Primitive)
-        arguments = dict(zip(node.op.operands, inputs, strict=True), state=f"{name}_state", step="step")
-        arguments["pool"] = "batch.pool"
-        if "table" in node.op.parameters:
-            table = node.detail.values
-            arguments |= {"table": f"batch.constants + {self._pool(table)}", "size": literal(len(table))}
-        elif "buffer" in node.op.parameters:
-            arguments |= {"buffer": self._buffer(node), "size": self._named(node.buffer_words)}
-        else:
-            arguments["size"] = literal(node.detail)
-        call = (
-            f"{name} = warptape::{node.op.name}({', '.join(arguments[key] for key in node.op.parameters)});"
+        call = bind(
+            node.op,
+            f"warptape::{node.op.name}",
+            inputs,
+            state=lambda: f"{name}_state",
+            buffer=lambda: (self._buffer(node), self._named(node.buffer_words)),
+            table=lambda: self._table(node.detail.values),
+            size=lambda: literal(node.detail),
+            pool="batch.pool",
         )
-        if "pool" in node.op.parameters:
-            return f"{call}\nif (has_overflowed({name}_state)) report_overflow(batch, *entry);"
-        return call
+        if call.has_overflowed:
+            return f"{name} = {call.value};\nif ({call.has_overflowed}) report_overflow(batch, *entry);"
+        return f"{name} = {call.value};"
+
+    def _table(self, values: NDArray[np.float64]) -> tuple[str, str]:
+        return f"batch.constants + {self._pool(values)}", literal(len(values))
 
     def _write(self, value: str, output: int, column: int) -> str:
         schema = self._program.outputs[output].schema
@@ -117,5 +120,5 @@ class TaskSource:
 
 def _type(node: Node) -> str:
     if isinstance(node.op, Primitive) and node.op.results > 1:
-        return f"Floats<{node.op.results}>"
-    return "History" if node.op is Op.HISTORY else "double"
+        return f"Floats<double, {node.op.results}>"
+    return "History<double>" if node.op is Op.HISTORY else "double"

@@ -17,7 +17,7 @@ from numba.core.types import CompileResultWAP
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.linking import CalledCompiler, InlinedCompiler
 
-_PART_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+_PART_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _IMPORT = re.compile(r"^from (warptape[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
@@ -48,12 +48,17 @@ def brief_kernel(function: Callable[..., Any]) -> Any:
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """A function that only kernels call, and that allocates nothing. It becomes part of its caller."""
-    return numba.njit(pipeline_class=InlinedCompiler, **_PART_OPTIONS)(function)
+    return numba.njit(pipeline_class=InlinedCompiler, _nrt=False, **_PART_OPTIONS)(function)
 
 
 def rare_subroutine(function: Callable[..., Any]) -> Any:
     """A subroutine that is seldom run or long, of which one copy is kept."""
-    return numba.njit(pipeline_class=CalledCompiler, **_PART_OPTIONS)(function)
+    return numba.njit(pipeline_class=CalledCompiler, _nrt=False, **_PART_OPTIONS)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A subroutine that is optimised by itself before it becomes part of its caller."""
+    return numba.njit(forceinline=True, **_PART_OPTIONS)(function)
 
 
 def callback(function: Callable[..., Any], signature: str) -> Any:

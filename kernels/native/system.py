@@ -35,11 +35,14 @@ def errno() -> int:
     return int(ints_at(_errno_location())[0])
 
 
-@intrinsic
-def fence(_context: Any) -> Any:
-    """Neither the compiler nor the processor moves a load or a store across this."""
-
+def _fence(ordering: str) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.fence("seq_cst")
+        builder.fence(ordering)
 
-    return numba.void(), generate
+    return intrinsic(lambda _context: (numba.void(), generate))
+
+
+fence = _fence("seq_cst")
+"""Neither the compiler nor the processor moves a load or a store across this."""
+release_fence = _fence("acq_rel")
+"""Earlier writes may not be put off beyond later ones. On x86 it costs no instruction."""

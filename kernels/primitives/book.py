@@ -8,8 +8,9 @@ near the top are cheap, and so is a snapshot in either order. A key is the price
 import math
 from math import nan
 
+from warptape.kernels.native.pointers import at, move
 from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE, finite
-from warptape.kernels.primitives.portable import Pointer, Step, at, move, portable
+from warptape.kernels.primitives.portable import Pointer, Step, portable
 from warptape.kernels.records import BOOK_OVERFLOW, CROSSED, SIDE
 from warptape.kernels.triggers import BOOK_MESSAGE, QUOTE_EVENT
 

@@ -1,8 +1,8 @@
 """The subset of Python that runs on both devices, and how a primitive declares itself.
 
 The subset has floats, integers, booleans and pointers; `if`, `while` and `for` over a range; and
-calls to `math` and to other portable functions. A variable keeps the type of its first assignment,
-which must enclose its uses. `//` and `%` take only integers that are not negative.
+calls to `math`, to `native.pointers` and to other portable functions. A variable keeps the type of its
+first assignment, which must enclose its uses. `//` and `%` take only integers that are not negative.
 """
 
 import inspect
@@ -11,10 +11,6 @@ from dataclasses import dataclass
 from functools import cache
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar, get_args
-
-import numba
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from warptape.kernels.native.jit import subroutine
 
@@ -72,7 +68,7 @@ def interpreted(function: Any) -> Callable[..., Any]:
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """One step of one lane of an operation. Parameters with these names are filled by the back end:
+    """One step of one lane of an operation. Parameters with these names are filled by `codegen.binder`:
 
     `state`   a few floats that last from step to step, and live in registers on the GPU
     `buffer`  `size` floats that last too, and start as zeros
@@ -109,39 +105,6 @@ def primitive(*initial_state: float) -> Callable[[Callable[..., Any]], Primitive
         return Primitive(portable(function), parameters, results, initial_state)
 
     return declare
-
-
-@intrinsic
-def at(_context: Any, pointer: Any, offset: Any) -> Any:
-    """`pointer + offset`."""
-    return pointer(pointer, numba.int64), lambda context, builder, signature, args: builder.gep(
-        args[0], args[1:]
-    )
-
-
-@intrinsic
-def move(_context: Any, target: Any, source: Any, count: Any) -> Any:
-    """Copy `count` floats between ranges that may overlap."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.raw_memmove(builder, args[0], args[1], args[2], itemsize=8, align=8)
-
-    return numba.void(target, source, numba.int64), generate
-
-
-@intrinsic
-def instant_of(_context: Any, ts: Any) -> Any:
-    """An instant is the float with a time's bits: nothing is rounded, and the order is kept."""
-    return numba.float64(numba.int64), lambda context, builder, signature, args: builder.bitcast(
-        args[0], context.get_value_type(numba.float64)
-    )
-
-
-@intrinsic
-def time_of(_context: Any, instant: Any) -> Any:
-    return numba.int64(numba.float64), lambda context, builder, signature, args: builder.bitcast(
-        args[0], context.get_value_type(numba.int64)
-    )
 
 
 # On the CPU one thread has the pool to itself. prelude.cu has the GPU's versions of these three.

@@ -4,8 +4,9 @@ An item is a few floats, of which the first is its instant. The items lie in a r
 own small buffer, and then a block from the pool, which is changed for another as the queue grows or shrinks.
 """
 
+from warptape.kernels.native.pointers import at
 from warptape.kernels.primitives.pool import give_back_block, take_block
-from warptape.kernels.primitives.portable import Pointer, Queue, at, portable
+from warptape.kernels.primitives.portable import Pointer, Queue, portable
 
 # Words of a queue's state, which start as zeros.
 BLOCK = 0  # the ring's offset in the pool, or 0 while it is the buffer

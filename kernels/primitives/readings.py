@@ -2,7 +2,8 @@
 
 from math import nan
 
-from warptape.kernels.primitives.portable import Pointer, Step, instant_of, primitive, time_of
+from warptape.kernels.native.pointers import instant_of, time_of
+from warptape.kernels.primitives.portable import Pointer, Step, primitive
 from warptape.kernels.records import LATENESS_NS, NO_PLACE, OF_BAR, OVERTAKEN
 from warptape.kernels.triggers import BAR_END
 

@@ -9,7 +9,7 @@ from warptape.kernels.features.spec import DAY_NS, HOUR_NS
 from warptape.kernels.records import Records
 from warptape.research.labels.formulas import Label, Span
 from warptape.research.labels.hours import CRYPTO, Hours
-from warptape.research.labels.series import Ints, Mask, Series
+from warptape.research.labels.series import Ints, Mask, WatchedSeries
 from warptape.research.markets import Floats
 
 STAND = np.dtype([(name, "i8") for name in ("slot", "ts", "session", "market", "bar_ns", "is_on_its_event")])
@@ -36,7 +36,9 @@ class Points:
 
 
 class Horizon:
-    def __init__(self, label: Label, series: Series, stands: Records, hours: Hours, zones: Zones) -> None:
+    def __init__(
+        self, label: Label, series: WatchedSeries, stands: Records, hours: Hours, zones: Zones
+    ) -> None:
         self._label, self._series, self._hours, self._zones = label, series, hours, zones
         self._stands, self._slots, self._markets = stands, stands["slot"], stands["market"]
 

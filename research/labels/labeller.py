@@ -15,7 +15,7 @@ from warptape.kernels.triggers import UTC_SESSION, Trigger
 from warptape.research.labels.formulas import Label
 from warptape.research.labels.horizons import STAND, Horizon
 from warptape.research.labels.hours import CRYPTO, EXCHANGE, FOREX, Hours
-from warptape.research.labels.series import Ints, Mask, Series
+from warptape.research.labels.series import Ints, Mask, WatchedSeries
 from warptape.stream.rows import Rows
 
 
@@ -31,8 +31,8 @@ class Labeller:
 
     def __init__(self, labels: Sequence[Label], features: FeatureSet, zones: Zones) -> None:
         self._labels, self._features, self._zones = labels, features, zones
-        self.series = {label.series: Series(label.series) for label in labels}
-        self.watched: dict[Trigger, list[Series]] = {}
+        self.series = {label.series: WatchedSeries(label.series) for label in labels}
+        self.watched: dict[Trigger, list[WatchedSeries]] = {}
         for series in self.series.values():
             self.watched.setdefault("bar" if series.is_of_bars else "event", []).append(series)
         step_counts = (series.step_count for series in self.series.values())

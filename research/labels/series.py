@@ -47,7 +47,7 @@ class Timeline:
         return slots * (len(self._times) + 1) + np.searchsorted(self._times, ts, "right")
 
 
-class Series:
+class WatchedSeries:
     def __init__(self, x: Expr) -> None:
         self.is_of_bars = x.moves == BAR_CLOSE
         self.step_count = counted(x)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from warptape.kernels.native.addresses import address_of
 from warptape.research.sweep.source import cpu_kernels, cuda_source
-from warptape.research.sweep.stages import Program
+from warptape.research.sweep.stages import SweepProgram
 
 _BLOCK_THREADS = 64
 
@@ -20,7 +20,7 @@ class Cpu:
     """A chunk's bars stay in a core's cache while it takes one lane after another through them."""
     tiles_are_by_bar = False
 
-    def __init__(self, program: Program, threads: int) -> None:
+    def __init__(self, program: SweepProgram, threads: int) -> None:
         self._kernels, self._threads = cpu_kernels(program), threads
         self._pool = ThreadPoolExecutor(threads, "sweep")
 
@@ -50,7 +50,7 @@ class Gpu:
     sets_max, bars_max = 1 << 21, 16_384
     tiles_are_by_bar = True
 
-    def __init__(self, program: Program, cuda: Any) -> None:
+    def __init__(self, program: SweepProgram, cuda: Any) -> None:
         find: Callable[[str], Any] = cuda.compile(cuda_source(program))
         self._kernels, self._cuda = [find(f"stage_{number}") for number in range(len(program.stages))], cuda
 

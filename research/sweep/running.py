@@ -13,7 +13,7 @@ from warptape.kernels.errors import WarptapeError
 from warptape.research.sweep.account import Floats, account, next_part, summary
 from warptape.research.sweep.devices import Cpu, Gpu
 from warptape.research.sweep.source import LAUNCH
-from warptape.research.sweep.stages import Program, Stage
+from warptape.research.sweep.stages import SweepProgram, SweepStage
 
 _TILE_BYTES_MAX = 32 << 20
 """Tiles are read soon after they are written, so they should stay in the cache."""
@@ -23,7 +23,7 @@ Sets = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Job:
-    program: Program
+    program: SweepProgram
     times: NDArray[np.int64]
     prices: Floats
     """For each bar: the open, the close, and the cost of trading a unit at the open."""
@@ -115,7 +115,7 @@ class _Chunk:
             ]
         )
 
-    def _lanes_of(self, stage: Stage) -> tuple[Sets, Sets]:
+    def _lanes_of(self, stage: SweepStage) -> tuple[Sets, Sets]:
         """A set for each lane, and the lane of each set."""
         if len(stage.parameters) == len(self._places):
             return np.arange(self._count), np.arange(self._count)
@@ -124,11 +124,11 @@ class _Chunk:
         _, examples, lanes = np.unique(combinations, return_index=True, return_inverse=True)
         return examples, lanes
 
-    def _set_up(self, stage: Stage) -> dict[str, int]:
+    def _set_up(self, stage: SweepStage) -> dict[str, int]:
         examples, dtype = self._lanes[stage][0], self._job.given.dtype
         places = tuple(place[examples] for place in self._places)
 
-        def by_lane(source: NDArray[Any] | tuple[Stage, int]) -> Any:
+        def by_lane(source: NDArray[Any] | tuple[SweepStage, int]) -> Any:
             if not isinstance(source, tuple):
                 return np.broadcast_to(source, self._job.program.shape)[places]
             writer, tile = source

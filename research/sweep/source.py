@@ -2,27 +2,24 @@
 
 import hashlib
 import math
-import re
 from collections.abc import Callable, Iterable
 from functools import cache
 from importlib import import_module
 from textwrap import indent
-from types import FunctionType
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from warptape.kernels.codegen.retype import retyped
+from warptape.kernels.codegen.translate import CUDA_REALS, Real, translate
 from warptape.kernels.gpu.source import fixed_source
-from warptape.kernels.gpu.translate import translate
 from warptape.kernels.native.addresses import floats_at, longs_at, record_of, singles_at
 from warptape.kernels.native.jit import kernel
+from warptape.kernels.native.pointers import at, local_array
 from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, windows  # noqa: F401 (cache key)
-from warptape.kernels.primitives.portable import History, at, callees
+from warptape.kernels.primitives.portable import History
 from warptape.research.sweep.account import account
-from warptape.research.sweep.stages import ALWAYS_FLOAT64, Program, Stage
+from warptape.research.sweep.stages import ALWAYS_FLOAT64, SweepProgram, SweepStage
 
 _NUMBERS = ("lanes", "start", "stop", "width", "stride", "ring_words")
 _ARRAYS = {
@@ -34,36 +31,15 @@ _ARRAYS = {
 LAUNCH = np.dtype([(name, "i8") for name in (*_NUMBERS, *_ARRAYS)])
 """Sizes and addresses. `constants`, `offsets`, `states` and `accounts` are words by lanes."""
 
-_CUDA_TYPES = """
-struct History {{
-  real* ring;
-  long long mask, pushed;
-  __device__ History(real* ring, long long mask, long long pushed)
-      : ring(ring), mask(mask), pushed(pushed) {{}}
-}};
-template <int N> struct Floats {{
-  real item[N];
-  __device__ real operator[](int index) const {{ return item[index]; }}
-}};
-struct Launch {{ long long {fields}; }};
-__device__ __forceinline__ real* at(real* pointer, long long offset) {{ return pointer + offset; }}
-"""
 
-
-def cuda_source(program: Program) -> str:
+def cuda_source(program: SweepProgram) -> str:
     wide, narrow = _functions({pair for stage in program.stages for pair in stage.functions})
-    indicators = translate(narrow)
-    if program.dtype == "float32":
-        indicators = re.sub(r"\b\d+(\.\d+(e[-+]\d+)?|e[-+]\d+)", r"\g<0>f", indicators)
-        indicators = re.sub(
-            "NULL_VALUE|INFINITE", r"float(\g<0>)", re.sub(r"\bdouble\b", "float", indicators)
-        )
     parts = [
         fixed_source(wide),
         *(f"#define wide_{function.__name__} warptape::{function.__name__}" for function in wide),
-        f"namespace sweep {{\nusing real = {'float' if program.dtype == 'float32' else 'double'};",
-        _CUDA_TYPES.format(fields=", ".join(LAUNCH.names or ())),
-        indicators,
+        f"namespace sweep {{\nusing real = {CUDA_REALS[program.dtype]};",
+        f"struct Launch {{ long long {', '.join(LAUNCH.names or ())}; }};",
+        translate(narrow, program.dtype),
     ]
     for number, stage in enumerate(program.stages):
         before, each_bar, after = _in_cpp(
@@ -80,7 +56,7 @@ def cuda_source(program: Program) -> str:
     return "\n".join([*parts, "}}"])
 
 
-def cpu_kernels(program: Program) -> list[Callable[[int, int, int], None]]:
+def cpu_kernels(program: SweepProgram) -> list[Callable[[int, int, int], None]]:
     """Each takes the address of a LAUNCH record, and a range of lanes."""
     kernels = []
     for stage in program.stages:
@@ -101,7 +77,9 @@ def cpu_kernels(program: Program) -> list[Callable[[int, int, int], None]]:
     return kernels
 
 
-def _statements(stage: Stage, declaration: str, has_accounts: bool) -> tuple[list[str], list[str], list[str]]:
+def _statements(
+    stage: SweepStage, declaration: str, has_accounts: bool
+) -> tuple[list[str], list[str], list[str]]:
     """What comes before the bars, for each bar, and after them."""
     before = [f"buffer = at(buffers, lane * {stage.buffer_words})"]
     before += [f"constant_{row} = constants[{row} * lanes + lane]" for row in range(len(stage.constants))]
@@ -145,56 +123,20 @@ def _functions(names: Iterable[tuple[str, str]]) -> tuple[list[Any], list[Any]]:
 
 
 @cache
-def _compile(body: str, functions: frozenset[tuple[str, str]], dtype: str) -> Any:
+def _compile(body: str, functions: frozenset[tuple[str, str]], dtype: Real) -> Any:
     wide, narrow = _functions(functions)
-    real: Any = np.dtype(dtype).type
     namespace = {
-        **{f"wide_{function.__name__}": _inlined(function, np.float64) for function in wide},
-        **{function.__name__: _inlined(function, real) for function in narrow},
-        **{"real": real, "double": np.float64, "NULL_VALUE": math.nan, "History": History},
+        **{f"wide_{function.__name__}": retyped(function, "float64") for function in wide},
+        **{function.__name__: retyped(function, dtype) for function in narrow},
+        **{"real": np.dtype(dtype).type, "double": np.float64, "NULL_VALUE": math.nan, "History": History},
         **{"reals_at": singles_at if dtype == "float32" else floats_at, "doubles_at": floats_at},
-        **{"longs_at": longs_at, "launch_at": _launch_at, "at": at, "local_array": _local_array},
+        **{"longs_at": longs_at, "launch_at": _launch_at, "at": at, "local_array": local_array},
         "__name__": __name__,
     }
     # Numba keeps compiled code under the function's name.
     name = f"stage_{hashlib.sha256((dtype + body).encode()).hexdigest()[:24]}"
     exec(compile(f"def {name}(address, first, last):\n{indent(body, ' ')}", __file__, "exec"), namespace)
     return kernel(namespace[name])
-
-
-@cache
-def _inlined(function: Any, real: type) -> Any:
-    """A portable function with all its floats of one type, which leaves its caller's state in registers."""
-
-    def converted(value: Any) -> Any:
-        return (
-            tuple(map(converted, value))
-            if type(value) is tuple
-            else real(value)
-            if type(value) is float
-            else value
-        )
-
-    plain = function.py_func
-    names = {
-        name: converted(plain.__globals__[name])
-        for name in plain.__code__.co_names
-        if name in plain.__globals__
-    }
-    names |= {name: _inlined(callee, real) for name, callee in callees(function).items()}
-    code = plain.__code__.replace(co_consts=converted(plain.__code__.co_consts))
-    copy = FunctionType(code, names | {"float": real, "__name__": __name__})
-    return numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(
-        copy
-    )
-
-
-@intrinsic(prefer_literal=True)
-def _local_array(_context: Any, zero: Any, words: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.alloca_once(builder, context.get_value_type(zero), words.literal_value)
-
-    return numba.types.CPointer(zero)(zero, words), generate
 
 
 _launch_at = record_of(LAUNCH)

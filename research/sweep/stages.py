@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.codegen.binder import bind
+from warptape.kernels.codegen.translate import Real, literal
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.builtins import extent_of
 from warptape.kernels.features.expression import LANES_MAX, Axis, Expr, Form, lane_count
-from warptape.kernels.gpu.translate import literal
 from warptape.kernels.primitives import arithmetic
 from warptape.kernels.primitives.portable import Primitive
 from warptape.kernels.primitives.timed import ITEM_WORDS
@@ -33,12 +34,12 @@ ALWAYS_FLOAT64 = (arithmetic.logarithm, arithmetic.exponential, arithmetic.power
 
 
 @dataclass(eq=False)
-class Stage:
+class SweepStage:
     """It has a lane for each combination of its parameters. Arrays here broadcast to the grid's shape."""
 
     parameters: tuple[int, ...]
     constants: list[NDArray[Any]] = field(default_factory=list)
-    offsets: list["NDArray[Any] | tuple[Stage, int]"] = field(default_factory=list)
+    offsets: list["NDArray[Any] | tuple[SweepStage, int]"] = field(default_factory=list)
     """Where each lane reads or writes: among the given columns, or in one of a stage's tiles."""
     tiles: int = 0
     states: dict[str, tuple[float, ...]] = field(default_factory=dict)
@@ -51,18 +52,18 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Program:
-    stages: list[Stage]
+class SweepProgram:
+    stages: list[SweepStage]
     """Each comes after those that it reads. The last has every parameter, and keeps the accounts."""
     shape: tuple[int, ...]
-    dtype: str
+    dtype: Real
     histories: list[int]
     """The given columns whose past is read. Each is its own history, for all lanes at once."""
 
 
 def cut(
-    position: Expr, axes: Sequence[Axis], dtype: str, shares: bool, ends_ts: Sequence[NDArray[np.int64]]
-) -> tuple[Program, list[Expr]]:
+    position: Expr, axes: Sequence[Axis], dtype: Real, shares: bool, ends_ts: Sequence[NDArray[np.int64]]
+) -> tuple[SweepProgram, list[Expr]]:
     """The program, and the expressions that it must be given. The markets' `ends_ts` size its windows."""
     cutter = _Cutter(axes, dtype, shares, ends_ts)
     last = cutter.stage(frozenset(axes))
@@ -72,35 +73,37 @@ def cut(
     }
     last.lines.append(f"{cutter.function(last, account)}(money, double({signal}), opening, closing, cost)")
     stages = sorted(cutter.stages.values(), key=lambda stage: len(stage.parameters))
-    return Program(stages, tuple(map(len, axes)), dtype, cutter.histories), list(cutter.given)
+    return SweepProgram(stages, tuple(map(len, axes)), dtype, cutter.histories), list(cutter.given)
 
 
 class _Cutter:
     def __init__(
-        self, axes: Sequence[Axis], dtype: str, shares: bool, ends_ts: Sequence[NDArray[np.int64]]
+        self, axes: Sequence[Axis], dtype: Real, shares: bool, ends_ts: Sequence[NDArray[np.int64]]
     ) -> None:
         self._ends_ts = ends_ts
-        self.stages: dict[frozenset[Axis], Stage] = {}
+        self.stages: dict[frozenset[Axis], SweepStage] = {}
         self.given: dict[Expr, int] = {}
         self.histories: list[int] = []
-        self._axes, self._dtype, self._shares = list(axes), dtype, shares
+        self._axes = list(axes)
+        self._dtype = dtype
+        self._shares = shares
         self._names: dict[tuple[Any, ...], str] = {}
-        self._tiles: dict[Expr, tuple[Stage, int]] = {}
+        self._tiles: dict[Expr, tuple[SweepStage, int]] = {}
         self._has_state = cache(self._find_state)
 
-    def stage(self, axes: frozenset[Axis]) -> Stage:
-        return self.stages.setdefault(axes, Stage(tuple(sorted(map(self._axes.index, axes)))))
+    def stage(self, axes: frozenset[Axis]) -> SweepStage:
+        return self.stages.setdefault(axes, SweepStage(tuple(sorted(map(self._axes.index, axes)))))
 
-    def function(self, stage: Stage, op: Primitive) -> str:
+    def function(self, stage: SweepStage, op: Primitive) -> str:
         stage.functions.add((op.function.__module__, op.name))
         return f"wide_{op.name}" if op in ALWAYS_FLOAT64 else op.name
 
-    def value(self, stage: Stage, x: Expr) -> str:
+    def value(self, stage: SweepStage, x: Expr) -> str:
         if (stage, x) not in self._names:
             self._names[stage, x] = self._place(stage, x)
         return self._names[stage, x]
 
-    def _place(self, stage: Stage, x: Expr) -> str:
+    def _place(self, stage: SweepStage, x: Expr) -> str:
         if x.value is not None:
             if not x.axes:
                 return f"real({literal(float(x.value))})"
@@ -121,25 +124,23 @@ class _Cutter:
             return f"{self.value(stage, x.inputs[0])}[{x.detail}]"
         return self._call(stage, x)
 
-    def _call(self, stage: Stage, x: Expr) -> str:
-        assert isinstance(x.op, Primitive)
+    def _call(self, stage: SweepStage, x: Expr) -> str:
+        op = x.op
+        assert isinstance(op, Primitive)
         operands = [
             self._history(stage, y, x) if y.op is Form.HISTORY else self.value(stage, y) for y in x.inputs
         ]
-        if x.op in ALWAYS_FLOAT64:
-            return _line(
-                stage, f"real({self.function(stage, x.op)}({', '.join(f'double({y})' for y in operands)}))"
-            )
-        arguments = dict(zip(x.op.operands, operands, strict=True), size=str(x.detail))
-        if "state" in x.op.parameters:
-            arguments["state"] = _state(stage, x.op.initial_state)
-        if "pool" in x.op.parameters:  # its own buffer is made so long that it never needs one
-            arguments |= {"size": str(self._window_words(x)), "pool": "buffer"}
-        if "buffer" in x.op.parameters:
-            arguments["buffer"] = _buffer(stage, int(arguments["size"]))
-        return _line(
-            stage, f"{self.function(stage, x.op)}({', '.join(map(arguments.__getitem__, x.op.parameters))})"
+        is_wide = op in ALWAYS_FLOAT64
+        call = bind(
+            op,
+            self.function(stage, op),
+            [f"double({operand})" for operand in operands] if is_wide else operands,
+            state=lambda: _state(stage, op.initial_state),
+            buffer=lambda: _buffer(stage, self._window_words(x) if op in ITEM_WORDS else x.detail),
+            size=lambda: str(x.detail),
+            pool="buffer",  # never used, as a window's own buffer is made long enough
         )
+        return _line(stage, f"real({call.value})" if is_wide else call.value)
 
     def _window_words(self, window: Expr) -> int:
         if self._dtype == "float32":
@@ -152,13 +153,16 @@ class _Cutter:
         items = min(max((int(count.max()) for count in counts), default=0), longest_ns // step_ns) + 2
         return ITEM_WORDS[window.op] << items.bit_length()
 
-    def _history(self, stage: Stage, history: Expr, reader: Expr) -> str:
-        series, window = history.inputs[0], next(y.value for y in reader.inputs if y.value is not None)
+    def _history(self, stage: SweepStage, history: Expr, reader: Expr) -> str:
+        series = history.inputs[0]
+        window = next(y.value for y in reader.inputs if y.value is not None)
         words = 1 << int(window.max()).bit_length() if series.axes else 0
         if (key := (stage, history, words)) not in self._names:
-            latest, count = self.value(stage, series), _state(stage, (0.0,))
+            latest = self.value(stage, series)
+            count = _state(stage, (0.0,))
             if series.axes:
-                ring, mask = _buffer(stage, words), str(words - 1)
+                ring, _ = _buffer(stage, words)
+                mask = str(words - 1)
                 stage.functions.add(("warptape.kernels.primitives.windows", "push"))
                 stage.lines.append(f"{count}[0] = push({ring}, {mask}, {count}[0], {latest})")
             else:
@@ -169,10 +173,11 @@ class _Cutter:
             self._names[key] = _line(stage, f"History({ring}, {mask}, int({count}[0]))")
         return self._names[key]
 
-    def _tile(self, home: Stage, x: Expr) -> tuple[Stage, int]:
+    def _tile(self, home: SweepStage, x: Expr) -> tuple[SweepStage, int]:
         if x not in self._tiles:
             value = self.value(home, x)
-            self._tiles[x], home.tiles = (home, home.tiles), home.tiles + 1
+            self._tiles[x] = home, home.tiles
+            home.tiles += 1
             home.lines.append(f"tiles[(bar - start) * stride + {_offset(home, self._tiles[x])}] = {value}")
         return self._tiles[x]
 
@@ -204,26 +209,26 @@ def _is_given(x: Expr) -> bool:
     return not x.axes or x.op is Form.HOST_OP or (has_own_pace and x.moves != BAR_CLOSE)
 
 
-def _line(stage: Stage, value: str) -> str:
+def _line(stage: SweepStage, value: str) -> str:
     stage.lines.append(f"value_{len(stage.lines)} = {value}")
     return f"value_{len(stage.lines) - 1}"
 
 
-def _load(stage: Stage, place: str) -> str:
+def _load(stage: SweepStage, place: str) -> str:
     stage.loads[name := f"load_{len(stage.loads)}"] = place
     return name
 
 
-def _offset(stage: Stage, offset: NDArray[Any] | tuple[Stage, int]) -> str:
+def _offset(stage: SweepStage, offset: NDArray[Any] | tuple[SweepStage, int]) -> str:
     stage.offsets.append(offset)
     return f"offset_{len(stage.offsets) - 1}"
 
 
-def _state(stage: Stage, initial: tuple[float, ...]) -> str:
+def _state(stage: SweepStage, initial: tuple[float, ...]) -> str:
     stage.states[name := f"state_{len(stage.states)}"] = initial
     return name
 
 
-def _buffer(stage: Stage, words: int) -> str:
+def _buffer(stage: SweepStage, words: int) -> tuple[str, str]:
     stage.buffer_words += words
-    return f"at(buffer, {stage.buffer_words - words})"
+    return f"at(buffer, {stage.buffer_words - words})", str(words)

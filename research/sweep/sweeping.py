@@ -23,7 +23,7 @@ from warptape.research.strategy import POSITION, Strategy, WalkForward
 from warptape.research.sweep.account import Floats
 from warptape.research.sweep.devices import Cpu, Gpu
 from warptape.research.sweep.running import Job, Sets, run_sets
-from warptape.research.sweep.stages import Program, cut
+from warptape.research.sweep.stages import SweepProgram, cut
 from warptape.stream.device import Device, gpu_obstacle
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,8 @@ def run_checked(
         return run_sets(job, sets, Cpu(job.program, threads), advance)
     sample = np.random.default_rng(0).choice(len(sets), min(CHECKED_SETS, len(sets)), replace=False)
     with ThreadPoolExecutor(1, "check") as thread:
-        expected = thread.submit(lambda: run_sets(job, sets[sample], Cpu(job.program, threads)))
+        # Both devices are set up on this thread: Python 3.11 cannot parse source on two threads at once.
+        expected = thread.submit(run_sets, job, sets[sample], Cpu(job.program, threads))
         results = run_sets(job, sets, Gpu(job.program, open_cuda()), advance)
     if not np.allclose(results[:, :, sample], expected.result(), rtol=1e-9, atol=0, equal_nan=True):
         raise WarptapeError("the GPU's results differ from the CPU's on a sample of sets; use --device cpu")
@@ -131,7 +132,7 @@ def _cuts_ts(markets: list[Market], walk: WalkForward) -> list[int]:
     return cuts_ts
 
 
-def _job(program: Program, market: Market, strategy: Strategy, cuts_ts: list[int]) -> Job:
+def _job(program: SweepProgram, market: Market, strategy: Strategy, cuts_ts: list[int]) -> Job:
     walk, count = strategy.walk_forward, len(market.ts)
     windows = []
     for test in range(walk.train, walk.train + walk.folds):

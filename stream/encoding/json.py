@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.native.addresses import Fields, address_of, array_of, integers, longs_at, record_of
+from warptape.kernels.native.arrays import BLOCK_BYTES, copy_bytes, find_either
 from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.records import NO_TIME, Records
-from warptape.stream.encoding.memory import BLOCK_BYTES, copy_bytes, find_either
 from warptape.stream.encoding.texts import InstrumentTexts, Texts
 from warptape.stream.rows import Rows
 

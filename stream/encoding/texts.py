@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warptape.kernels.native.arrays import copy_bytes
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import Records
-from warptape.stream.encoding.memory import copy_bytes
 from warptape.stream.instruments import Instruments
 
 

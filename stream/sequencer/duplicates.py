@@ -7,7 +7,7 @@ later than its instrument's latest trade, so most trades are compared with none.
 from typing import Any
 
 from warptape.kernels.native.jit import rare_subroutine, subroutine
-from warptape.kernels.primitives.portable import time_of
+from warptape.kernels.native.pointers import time_of
 from warptape.stream.sequencer.layout import TRADES_KEPT, kept_trade_at, trader_at
 
 COMPARED_MAX = 4096

@@ -15,7 +15,7 @@ from warptape.connectors.files.tables.layout import find_columns
 from warptape.connectors.files.tables.plain_csv import REAL, SKIP, TEXT, WHOLE, count_lines, read_plain
 from warptape.connectors.files.tables.table import Chunk, Chunks, Table
 from warptape.connectors.files.text import TextFile, whole_lines
-from warptape.connectors.json_scan.intrinsics import PADDING
+from warptape.kernels.native.scanning import PADDING
 
 HEADER_LINE_MAX = 50
 _HEADER_BYTES_MAX = 1 << 16

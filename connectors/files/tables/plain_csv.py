@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.tables.cells import from_numpy, to_numpy
-from warptape.connectors.json_scan.intrinsics import address_of, byte_at, digit_run, word_at
 from warptape.connectors.json_scan.values import eight_digits
 from warptape.kernels.native.jit import lean_kernel, subroutine
+from warptape.kernels.native.scanning import address_of, byte_at, digit_run, word_at
 from warptape.kernels.records import Records
 
 # What to make of a column.

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.json_scan.intrinsics import byte_at, word_at
 from warptape.connectors.json_scan.names import NO_NAME, find_name
 from warptape.connectors.json_scan.syntax import (
     CLOSE_ARRAY,
@@ -28,6 +27,7 @@ from warptape.connectors.polygon.scanning import layouts as keys
 from warptape.connectors.polygon.scanning.layouts import BY_EXCHANGE, LAYOUTS, NO_VENUE, STATUS
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
 from warptape.kernels.native.jit import rare_subroutine, subroutine
+from warptape.kernels.native.scanning import byte_at, word_at
 from warptape.kernels.records import (
     BAR,
     ENDS_MESSAGE,

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.json_scan.intrinsics import byte_at
 from warptape.connectors.json_scan.names import INDEX, NAME
 from warptape.connectors.json_scan.syntax import (
     CLOSE_ARRAY,
@@ -22,6 +21,7 @@ from warptape.connectors.polygon.scanning.layouts import KEYS
 from warptape.connectors.polygon.scanning.objects import find_values
 from warptape.kernels.native.addresses import array_of, call, events_at, longs_at, record_of
 from warptape.kernels.native.jit import lean_kernel, subroutine
+from warptape.kernels.native.scanning import byte_at
 from warptape.kernels.records import Records
 
 WORK = np.dtype(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warptape.connectors.json_scan.intrinsics import word_of
+from warptape.kernels.native.scanning import word_of
 from warptape.kernels.records import (
     BAR,
     LEVEL,

@@ -8,14 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.json_scan.intrinsics import (
-    address_of,
-    byte_at,
-    digit_run,
-    plain_run,
-    word_at,
-    word_of,
-)
 from warptape.connectors.json_scan.syntax import (
     CLOSE_ARRAY,
     CLOSE_OBJECT,
@@ -33,6 +25,14 @@ from warptape.connectors.json_scan.syntax import (
 )
 from warptape.connectors.polygon.scanning.layouts import EV, KEYS
 from warptape.kernels.native.jit import rare_subroutine, subroutine
+from warptape.kernels.native.scanning import (
+    address_of,
+    byte_at,
+    digit_run,
+    plain_run,
+    word_at,
+    word_of,
+)
 
 _OPENING, _OPENING_BYTES = np.uint64(word_of(b'{"ev":')), np.int64(6)
 _QUOTE, _TRADE = np.uint64(word_of(b'"Q"')), np.uint64(word_of(b'"T"'))

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from warptape.kernels.models.recurrent.backend import COUNT, BatchBackend, Pass, PromptSteps
 from warptape.kernels.models.recurrent.network import GATES, Activation, Network, round_up
 from warptape.kernels.models.recurrent.runs import NOWHERE, plan, sort_runs
-from warptape.kernels.models.recurrent.simd import PANEL, add_product, copy_row, step_cells, to_panels
+from warptape.kernels.models.recurrent.simd import add_product, step_cells, to_panels
+from warptape.kernels.native.arrays import copy_row
 from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.native.stages import FINISHED, UNFINISHED, Stage, stage_over
+from warptape.kernels.native.vectors import PANEL
 
 _ROWS = 72
 """Rows of each matrix product: many runs by one step, or one run by many steps."""

@@ -36,7 +36,7 @@ class Layer(NamedTuple):
     bias: NDArray  # [GATES, units]
 
 
-class Stage(NamedTuple):
+class HeadStage(NamedTuple):
     """A dense layer of the head.
 
     The head works on one vector, which starts as the top layer's output. Each stage reads the
@@ -64,7 +64,7 @@ class Network:
     scale: NDArray[np.float32]
     """The first layer reads (input - centre) * scale."""
     layers: tuple[Layer, ...]
-    head: tuple[Stage, ...]
+    head: tuple[HeadStage, ...]
 
     @property
     def inputs(self) -> int:

@@ -15,8 +15,8 @@ from support.decoding import damage
 from warptape.connectors.coinbase.decoder import CoinbaseDecoder
 from warptape.connectors.coinbase.memory import RECENT_TRADES_MAX, SCANNED_TRADES_MAX
 from warptape.connectors.coinbase.scanner import DECLINED
-from warptape.connectors.json_scan.intrinsics import PADDING
 from warptape.kernels.native.addresses import address_of
+from warptape.kernels.native.scanning import PADDING
 from warptape.kernels.records import EVENT
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects

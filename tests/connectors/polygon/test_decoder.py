@@ -10,10 +10,10 @@ import pytest
 
 from support import polygon_reference
 from support.decoding import Event, damage, drain
-from warptape.connectors.json_scan.intrinsics import PADDING
 from warptape.connectors.json_scan.syntax import FRAME_BYTES_MAX
 from warptape.connectors.polygon.decoder import PolygonDecoder
 from warptape.connectors.symbols import trade_identity
+from warptape.kernels.native.scanning import PADDING
 from warptape.kernels.records import (
     ADDS_VOLUME,
     BAR,

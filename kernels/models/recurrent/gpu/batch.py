@@ -21,7 +21,7 @@ from warptape.kernels.models.recurrent.gpu.program import (
     pointers,
     upload_model,
 )
-from warptape.kernels.models.recurrent.gpu.source import Layout
+from warptape.kernels.models.recurrent.gpu.source import NetworkLayout
 from warptape.kernels.models.recurrent.runs import RUN, SLIDING
 
 _SCRATCH_BYTES_MAX = 2**31
@@ -32,7 +32,7 @@ _FINISH_THREADS = 64
 class Tiles:
     """Makes runs with `batch.cu`, in one launch."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: NetworkLayout) -> None:
         self._layout, self.weights = layout, layout.weights
         self._narrow, self._wide = layout.narrow_tiling(), layout.wide_tiling()
         sources = {tiling: layout.tiled_source("batch.cu", tiling) for tiling in (self._narrow, self._wide)}
@@ -65,7 +65,7 @@ class Waves:
 
     pass_steps = 8192
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: NetworkLayout) -> None:
         self._layout, source = layout, wavefront.source(layout)
         self.weights = partial(wavefront.weights, layout)
         self._advance = compile_for_hopper(source, "advance", wavefront.SHARED_BYTES)
@@ -87,7 +87,7 @@ class Waves:
 
 
 class GpuModelBackend(BatchBackend):
-    def __init__(self, layout: Layout, mode: int) -> None:
+    def __init__(self, layout: NetworkLayout, mode: int) -> None:
         self.stream, network = cupy.cuda.Stream(non_blocking=True), layout.network
         with self.stream:
             self._runner = Waves(layout) if wavefront.suits(layout) else Tiles(layout)

@@ -1,4 +1,4 @@
-// The dense head, run by a whole block on one vector in shared memory. See Stage in `network.py`.
+// The dense head, run by a whole block on one vector in shared memory. See HeadStage in `network.py`.
 
 __shared__ float head_vector[HEAD_VALUES];
 

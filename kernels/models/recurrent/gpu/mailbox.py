@@ -3,15 +3,14 @@
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from warptape.kernels.models.recurrent.backend import COUNT, DONE
 from warptape.kernels.models.recurrent.runs import is_valid
-from warptape.kernels.models.recurrent.simd import element_at
+from warptape.kernels.native.arrays import load_acquire
 from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.native.stages import FINISHED, UNFINISHED
+from warptape.kernels.native.system import release_fence
 
 STOP = 255
 """The symbol that ends the kernel. It is also the mask of a tag's symbol."""
@@ -34,26 +33,6 @@ def request_start(outputs: int) -> int:
     return ANSWER + (outputs + 15) // 16 * 16
 
 
-@intrinsic
-def _load(_: Any, words: Any, index: Any) -> Any:
-    """A read that the compiler may not lift out of a loop."""
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.load_atomic(element_at(context, builder, words, *arguments), "acquire", 8)
-
-    return types.int64(words, types.intp), generate
-
-
-@intrinsic
-def _flush(_: Any) -> Any:
-    """Earlier writes may not be put off beyond this."""
-
-    def generate(context: Any, builder: Any, *_: Any) -> None:
-        builder.fence("acq_rel")
-
-    return types.void(), generate
-
-
 @subroutine
 def _tag(serial: int, symbol: int) -> int:
     return (serial << 8 | symbol) << 32
@@ -63,9 +42,9 @@ def _tag(serial: int, symbol: int) -> int:
 def await_prepared(words: NDArray, spins_max: int) -> int:
     """Wait until the windows have moved on by the last request."""
     for _ in range(spins_max):
-        if _load(words, STOPPED_AT):
+        if load_acquire(words, STOPPED_AT):
             return STOPPED
-        if _load(words, PREPARED) >= words[SERIAL] - 1:
+        if load_acquire(words, PREPARED) >= words[SERIAL] - 1:
             return ANSWERED
     return LATE
 
@@ -76,7 +55,7 @@ def post(words: NDArray, symbol: int, inputs: NDArray) -> None:
     # Plain writes vectorise, so the GPU's polling seldom takes away a line that is half written.
     for column in range(len(inputs)):
         request[column] = tag | np.float32(inputs[column]).view(np.uint32)
-    _flush()
+    release_fence()
     words[SERIAL] += 1
 
 
@@ -85,7 +64,7 @@ def post_alike(words: NDArray, symbol: int, bits: int) -> None:
     """A request whose words are all the same."""
     for place in range(words[REQUEST], len(words)):
         words[place] = _tag(words[SERIAL], symbol) | bits
-    _flush()
+    release_fence()
     words[SERIAL] += 1
 
 
@@ -94,13 +73,13 @@ def collect(words: NDArray, symbol: int, scores: NDArray, spins_max: int) -> int
     """Wait for the scores of the last request."""
     serial, column = words[SERIAL] - 1, 0
     for _ in range(spins_max):
-        word = _load(words, ANSWER + column)
+        word = load_acquire(words, ANSWER + column)
         if word >> 32 == _tag(serial, symbol) >> 32:
             scores[column] = np.uint32(word).view(np.float32)
             column += 1
             if column == len(scores):
                 return ANSWERED
-        elif _load(words, STOPPED_AT) == serial:
+        elif load_acquire(words, STOPPED_AT) == serial:
             return STOPPED
     return LATE
 

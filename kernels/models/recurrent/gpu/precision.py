@@ -10,7 +10,7 @@ from warptape.kernels.models.recurrent.backend import ModelBackend
 from warptape.kernels.models.recurrent.gpu.batch import GpuModelBackend
 from warptape.kernels.models.recurrent.gpu.program import current_card
 from warptape.kernels.models.recurrent.gpu.resident import ResidentBackend
-from warptape.kernels.models.recurrent.gpu.source import ELEMENTS, Layout
+from warptape.kernels.models.recurrent.gpu.source import ELEMENTS, NetworkLayout
 from warptape.kernels.models.recurrent.network import Network
 from warptape.kernels.models.recurrent.runs import CARRIED, FRESH, MODES
 
@@ -22,7 +22,7 @@ _TRIAL_CARRIED_STEPS = 256
 
 
 def open_backend(spec: ModelSpec, network: Network, window: int, precision: str) -> ModelBackend:
-    layout = Layout(network, window, precision, current_card())
+    layout = NetworkLayout(network, window, precision, current_card())
     if spec.resident:
         return ResidentBackend(layout, MODES[spec.mode], len(spec.symbols or ()))
     return GpuModelBackend(layout, MODES[spec.mode])
@@ -54,5 +54,5 @@ def _trial(spec: ModelSpec, network: Network, window: int, precision: str) -> ND
     mode, steps = (CARRIED, _TRIAL_CARRIED_STEPS) if spec.mode == "carried" else (FRESH, window)
     instruments = np.tile(np.arange(_TRIAL_INSTRUMENTS, dtype=np.int32), steps)
     noise = np.random.default_rng(0).normal(size=(len(instruments), network.inputs))
-    backend = GpuModelBackend(Layout(network, window, precision, current_card()), mode)
+    backend = GpuModelBackend(NetworkLayout(network, window, precision, current_card()), mode)
     return backend.score(instruments, network.centre + noise / network.scale)[-_TRIAL_INSTRUMENTS:]

@@ -9,7 +9,7 @@ import numpy as np
 from cupy.cuda import driver, nvrtc
 from numpy.typing import NDArray
 
-from warptape.kernels.models.recurrent.gpu.source import OPTIONS, Card, Layout
+from warptape.kernels.models.recurrent.gpu.source import OPTIONS, Card, NetworkLayout
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 """The driver's number for that attribute of a function."""
@@ -53,7 +53,7 @@ def pointers(*arrays: Any) -> NDArray:
     return np.array([address(array) for array in arrays]).view([("pointers", np.uint64, len(arrays))])
 
 
-def upload_model(layout: Layout, weights: NDArray) -> list[Any]:
+def upload_model(layout: NetworkLayout, weights: NDArray) -> list[Any]:
     """The arrays of `Model` in `runs.cu`."""
     bias = np.stack([layer.bias for layer in layout.layers()])
     parts = layout.network.centre, layout.network.scale, weights, bias, layout.head_weights

@@ -20,7 +20,7 @@ from warptape.kernels.models.recurrent.gpu import mailbox
 from warptape.kernels.models.recurrent.gpu.ports import PortFeed
 from warptape.kernels.models.recurrent.gpu.program import compile_kernel, mapped, pointers, upload_model
 from warptape.kernels.models.recurrent.gpu.resident_layout import ResidentLayout
-from warptape.kernels.models.recurrent.gpu.source import Layout
+from warptape.kernels.models.recurrent.gpu.source import NetworkLayout
 from warptape.kernels.models.recurrent.network import GATES, padded
 from warptape.kernels.models.recurrent.runs import CARRIED
 from warptape.kernels.native.stages import Stage, stage_over
@@ -38,7 +38,7 @@ class ResidentKernel:
     seated: ClassVar["weakref.WeakSet[ResidentKernel]"] = weakref.WeakSet()
     """Those with a claim on multiprocessors. A kernel's blocks wait for each other, so all must fit."""
 
-    def __init__(self, layout: Layout, carried: bool) -> None:
+    def __init__(self, layout: NetworkLayout, carried: bool) -> None:
         network, units, layers = layout.network, layout.units, len(layout.network.layers)
         self._layout, self._blocks, self._running = layout, ResidentLayout(layout, carried), False
         self._function = compile_kernel(self._blocks.source(), "serve", self._blocks.shared_bytes)
@@ -126,7 +126,7 @@ class ResidentBackend(ModelBackend):
     The history is only for checkpoints and swaps, and is kept on the side that the inputs come from.
     """
 
-    def __init__(self, layout: Layout, mode: int, symbols: int = 1) -> None:
+    def __init__(self, layout: NetworkLayout, mode: int, symbols: int = 1) -> None:
         self._network, self._carried = layout.network, mode == CARRIED
         self.kernel = ResidentKernel(layout, self._carried)
         self._steps = np.zeros(SYMBOLS_MAX, np.int64)

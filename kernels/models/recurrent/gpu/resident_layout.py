@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.models.recurrent.gpu.mailbox import NUDGE, REFERENCE, REFERENCES, STOP
-from warptape.kernels.models.recurrent.gpu.source import Layout
+from warptape.kernels.models.recurrent.gpu.source import NetworkLayout
 from warptape.kernels.models.recurrent.network import GATES, padded
 from warptape.kernels.models.recurrent.runs import RUN
 
@@ -18,7 +18,7 @@ _SHAPES = [(4, 384), (8, 384), (16, 384), (32, 384), (32, 256)]
 
 
 class ResidentLayout:
-    def __init__(self, layout: Layout, carried: bool) -> None:
+    def __init__(self, layout: NetworkLayout, carried: bool) -> None:
         self._layout, self._carried = layout, carried
         tiling = layout.narrow_tiling()._replace(rows=16)
         helper_bytes = max(

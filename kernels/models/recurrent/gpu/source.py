@@ -46,7 +46,7 @@ class Tiling(NamedTuple):
     ahead: int
 
 
-class Layout:
+class NetworkLayout:
     """A network padded for the GPU, in one precision."""
 
     def __init__(self, network: Network, window: int, precision: str, card: Card) -> None:

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.models.recurrent.gpu.source import GROUP_UNITS, Layout
+from warptape.kernels.models.recurrent.gpu.source import GROUP_UNITS, NetworkLayout
 from warptape.kernels.models.recurrent.network import GATES, padded
 
 WARPS, ROWS, BLOCK_UNITS = 8, 128, 64
@@ -16,21 +16,21 @@ _UNITS_MIN = 256
 _HOPPER = 90
 
 
-def suits(layout: Layout) -> bool:
+def suits(layout: NetworkLayout) -> bool:
     """A model always takes the same kernel, so that its scores cannot depend on the size of a batch."""
     return layout.card.capability == _HOPPER and layout.precision != "fp32" and layout.units >= _UNITS_MIN
 
 
-def unit_blocks(layout: Layout) -> int:
+def unit_blocks(layout: NetworkLayout) -> int:
     return -(-layout.units // BLOCK_UNITS)
 
 
-def tile_bytes(layout: Layout) -> int:
+def tile_bytes(layout: NetworkLayout) -> int:
     layers = len(layout.network.layers)
     return ROWS * (2 * (layers + 1) * layout.sequence_row_bytes + 4 * layers * layout.units)
 
 
-def source(layout: Layout) -> str:
+def source(layout: NetworkLayout) -> str:
     """The product's instruction names each of its 128 registers, so it is written here."""
     places = itertools.product(range(_GROUPS), range(GATES), range(2), "xy")
     sums = [f'"+f"(sums[{group}][{half}][{gate}].{unit})' for group, gate, half, unit in places]
@@ -47,7 +47,7 @@ def source(layout: Layout) -> str:
     return layout.source(["wavefront.cu"], sizes | {"STAGES": _STAGES, "CHUNK_BYTES": _CHUNK_BYTES}, macros)
 
 
-def weights(layout: Layout) -> NDArray[np.uint8]:
+def weights(layout: NetworkLayout) -> NDArray[np.uint8]:
     parts, blocks = [], unit_blocks(layout)
     for matrix in layout.matrices():
         matrix = padded(matrix, len(matrix), GATES, blocks * BLOCK_UNITS)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.models.recurrent.network import GATES, Activation, Layer, Network, Stage
+from warptape.kernels.models.recurrent.network import GATES, Activation, HeadStage, Layer, Network
 
 
 class WrongAxesError(WarptapeError):
@@ -124,7 +124,7 @@ class NetworkBuilder:
     def __init__(self, steps: int, windows: int, inputs: int) -> None:
         self.places = np.arange(steps * windows).reshape(steps, windows)
         self.layers: list[Layer] = []
-        self._stages: list[Stage] = []
+        self._stages: list[HeadStage] = []
         self._count = 0
         self._inputs = self._top = range(inputs)
         self._scaling: tuple[NDArray, NDArray] | None = None
@@ -179,7 +179,7 @@ class NetworkBuilder:
         if formulas.first < self._top.start:
             raise WarptapeError("the head may read only the output of the last LSTM layer")
         source = formulas.first - self._top.start
-        self._stages.append(Stage(source, formulas.weights, formulas.bias, activation, *parameters))
+        self._stages.append(HeadStage(source, formulas.weights, formulas.bias, activation, *parameters))
         return self.variables(len(formulas.bias))
 
     def activate(self, tensor: Symbolic, activation: Activation, *parameters: float) -> Symbolic:

@@ -16,7 +16,7 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.models.recurrent.gpu import wavefront
 from warptape.kernels.models.recurrent.gpu.resident_layout import ResidentLayout
-from warptape.kernels.models.recurrent.gpu.source import OPTIONS, Card, Layout
+from warptape.kernels.models.recurrent.gpu.source import OPTIONS, Card, NetworkLayout
 from warptape.kernels.models.recurrent.importer.model import import_model
 from warptape.kernels.models.recurrent.scorer import open_scorer
 
@@ -46,7 +46,7 @@ def assert_follows(scores, exact, tolerance):
 )
 @pytest.mark.slow
 def test_every_kernel_compiles(precision, card, architecture):
-    layout = Layout(import_model(lstm_model(3, (100,)), 3, WINDOW).network, WINDOW, precision, card)
+    layout = NetworkLayout(import_model(lstm_model(3, (100,)), 3, WINDOW).network, WINDOW, precision, card)
     assert b"make_runs" in compile_cuda(
         layout.tiled_source("batch.cu", layout.narrow_tiling()), OPTIONS, architecture
     )
@@ -63,12 +63,12 @@ def test_the_kernels_that_feed_a_model_from_features_compile():
 @pytest.mark.parametrize("precision", ["fp16", "fp8"])
 @pytest.mark.slow
 def test_the_wavefront_compiles(precision):
-    layout = Layout(import_model(SPEC.onnx, 3, WINDOW).network, WINDOW, precision, H100)
+    layout = NetworkLayout(import_model(SPEC.onnx, 3, WINDOW).network, WINDOW, precision, H100)
     assert b"advance" in compile_cuda(wavefront.source(layout), OPTIONS, "sm_90a")
 
 
 def test_a_model_too_wide_for_the_card_is_refused():
-    layout = Layout(import_model(lstm_model(1024, (1024,)), 1024, 1).network, 1, "fp32", T4)
+    layout = NetworkLayout(import_model(lstm_model(1024, (1024,)), 1024, 1).network, 1, "fp32", T4)
     with pytest.raises(WarptapeError, match="too wide"):
         layout.narrow_tiling()
 

@@ -4,37 +4,33 @@ import ast
 import inspect
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from warptape.kernels.primitives.portable import callees
 
+Real = Literal["float64", "float32"]
+"""The type that a portable function's `float` stands for."""
+CUDA_REALS = {"float64": "double", "float32": "float"}
+
 _TYPES = {
-    "float": "double",
+    "float": "{real}",
     "int": "long long",
     "bool": "bool",
     "None": "void",
-    "Pointer": "double*",
-    "History": "History",
+    "Pointer": "{real}*",
+    "History": "History<{real}>",
     "Queue": "const Queue&",
     "Step": "Step&",
 }
-_CALLS = {"abs": "::fabs", "float": "double", "int": "(long long)"}
 _SYMBOLS: dict[type[ast.AST], str] = {
-    **{
-        ast.Add: "+",
-        ast.Sub: "-",
-        ast.Mult: "*",
-        ast.FloorDiv: "/",
-        ast.Mod: "%",
-        ast.BitAnd: "&",
-        ast.BitOr: "|",
-    },
+    **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "/", ast.Mod: "%"},
+    **{ast.BitAnd: "&", ast.BitOr: "|"},
     **{ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="},
     **{ast.And: "&&", ast.Or: "||", ast.Not: "!", ast.USub: "-"},
 }
 
 
-def translate(functions: Iterable[Any]) -> str:
+def translate(functions: Iterable[Any], real: Real = "float64") -> str:
     """The functions and all that they call, each after its callees."""
     sources: dict[Any, str] = {}
 
@@ -42,34 +38,49 @@ def translate(functions: Iterable[Any]) -> str:
         if function not in sources:
             for callee in callees(function).values():
                 visit(callee)
-            sources[function] = _Translation(function.py_func).source()
+            sources[function] = _Translation(function, real).source()
 
     for function in functions:
         visit(function)
     return "\n\n".join(sources.values())
 
 
-def literal(value: float) -> str:
+def syntax_of(function: Any) -> ast.FunctionDef:
+    definition = ast.parse(inspect.getsource(function.py_func)).body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    return definition
+
+
+def literal(value: float, real: Real = "float64") -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int):
         return f"{value}LL"
-    if math.isnan(value):
-        return "NULL_VALUE"
-    return repr(float(value)).replace("inf", "INFINITE")
+    if math.isfinite(value):
+        return repr(float(value)) + ("f" if real == "float32" else "")
+    name = "NULL_VALUE" if math.isnan(value) else "INFINITE"
+    return ("-" if value < 0 else "") + (f"float({name})" if real == "float32" else name)
 
 
 class _Translation:
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, real: Real) -> None:
         self._function = function
-        self._globals = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+        self._real = real
+        self._cuda_real = CUDA_REALS[real]
+        self._builtins = {"abs": "::fabs", "float": self._cuda_real, "int": "(long long)"}
+        plain = function.py_func
+        self._globals = {name: plain.__globals__.get(name) for name in plain.__code__.co_names}
 
     def source(self) -> str:
-        tree = ast.parse(inspect.getsource(self._function)).body[0]
-        assert isinstance(tree, ast.FunctionDef)
-        parameters = ", ".join(f"{_type(argument.annotation)} {argument.arg}" for argument in tree.args.args)
+        tree = syntax_of(self._function)
+        parameters = ", ".join(f"{self._type(each.annotation)} {each.arg}" for each in tree.args.args)
         body = self._block(tree.body, {argument.arg for argument in tree.args.args})
-        return f"__device__ __forceinline__ {_type(tree.returns)} {tree.name}({parameters}) {body}"
+        return f"__device__ __forceinline__ {self._type(tree.returns)} {tree.name}({parameters}) {body}"
+
+    def _type(self, annotation: ast.expr | None) -> str:
+        if isinstance(annotation, ast.Subscript) and isinstance(annotation.slice, ast.Tuple):
+            return f"Floats<{self._cuda_real}, {len(annotation.slice.elts)}>"
+        return _TYPES[ast.unparse(annotation) if annotation else "None"].format(real=self._cuda_real)
 
     def _block(self, statements: list[ast.stmt], outer_names: set[str]) -> str:
         names = set(outer_names)
@@ -124,10 +135,11 @@ class _Translation:
     def _value(self, node: ast.expr) -> str:
         match node:
             case ast.Constant(int() | float() as number):
-                return literal(number)
+                return literal(number, self._real)
+            case ast.Name(name) if isinstance(self._globals.get(name), int | float):
+                return f"({literal(self._globals[name], self._real)})"
             case ast.Name(name):
-                known = self._globals.get(name)
-                return f"({literal(known)})" if isinstance(known, int | float) else _CALLS.get(name, name)
+                return self._builtins.get(name, name)
             case ast.Attribute(ast.Name("math"), name):
                 return f"::{name}"
             case ast.Attribute(record, name):
@@ -145,7 +157,7 @@ class _Translation:
             case ast.BinOp(left, ast.Pow(), right):
                 return f"::pow({self._value(left)}, {self._value(right)})"
             case ast.BinOp(left, ast.Div(), right):
-                return f"(double({self._value(left)}) / {self._value(right)})"
+                return f"({self._cuda_real}({self._value(left)}) / {self._value(right)})"
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return f"({self._value(left)} {_SYMBOLS[type(op)]} {self._value(right)})"
             case ast.BoolOp(op, terms):
@@ -154,9 +166,3 @@ class _Translation:
 
     def _unsupported(self, node: ast.AST) -> SyntaxError:
         return SyntaxError(f"{self._function.__name__}: `{ast.unparse(node)}` is not in the portable subset")
-
-
-def _type(annotation: ast.expr | None) -> str:
-    if isinstance(annotation, ast.Subscript) and isinstance(annotation.slice, ast.Tuple):
-        return f"Floats<{len(annotation.slice.elts)}>"
-    return _TYPES[ast.unparse(annotation) if annotation else "None"]

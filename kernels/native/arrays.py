@@ -1,4 +1,4 @@
-"""Unchecked moves of bytes, for kernels. Numba's own slices cost more than the short copies they make."""
+"""Unchecked access to arrays, for kernels. Numba's own slices cost more than the short copies they make."""
 
 from typing import Any
 
@@ -42,6 +42,33 @@ def find_either(_: Any, text: Any, at: Any, first: Any, second: Any) -> Any:
     if isinstance(first, types.IntegerLiteral) and isinstance(second, types.IntegerLiteral):
         return types.intp(text, types.intp, first, second), generate
     return None  # Numba asks again, with the constants' values
+
+
+@intrinsic
+def copy_row(_: Any, target: Any, target_row: Any, source: Any, source_row: Any, count: Any) -> Any:
+    """Copy a row's first `count` values. A loop would be vectorised at each use, which is slow to compile."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target_pointer = element_at(context, builder, target, *arguments[0:2], cgutils.intp_t(0))
+        source_pointer = element_at(context, builder, source, *arguments[2:4], cgutils.intp_t(0))
+        cgutils.raw_memcpy(builder, target_pointer, source_pointer, arguments[4], target.dtype.bitwidth // 8)
+
+    return types.void(target, types.intp, source, types.intp, types.intp), generate
+
+
+@intrinsic
+def load_acquire(_: Any, words: Any, index: Any) -> Any:
+    """A read that the compiler may not lift out of a loop."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.load_atomic(element_at(context, builder, words, *arguments), "acquire", 8)
+
+    return types.int64(words, types.intp), generate
+
+
+def element_at(context: Any, builder: Any, kind: Any, array: Any, *indices: Any) -> Any:
+    fields = context.make_array(kind)(context, builder, array)
+    return cgutils.get_item_pointer(context, builder, kind, fields, indices)
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, at: Any) -> Any:
