@@ -53,13 +53,13 @@ def regular_hours(calendar: str) -> tuple[DayTable, DayTable]:
     kind = type(_one_month(calendar))
     first_day = max(np.datetime64(FIRST_DAY), np.datetime64(kind.bound_min() or FIRST_DAY, "D"))
     last_day = min(np.datetime64(LAST_DAY), np.datetime64(kind.bound_max() or LAST_DAY, "D"))
-    host_op = kind(start=str(first_day), end=str(last_day))
-    sessions = host_op.sessions.to_numpy("datetime64[D]").astype(np.int64)
+    exchange = kind(start=str(first_day), end=str(last_day))
+    sessions = exchange.sessions.to_numpy("datetime64[D]").astype(np.int64)
     tables = []
     for edge in ("open", "close"):
         values = np.arange(last_day.astype(np.int64) + 1.0) * DAY_S
         values[: first_day.astype(np.int64)] = np.nan
-        local = host_op.schedule[edge].dt.tz_convert(host_op.tz).dt.tz_localize(None)
+        local = exchange.schedule[edge].dt.tz_convert(exchange.tz).dt.tz_localize(None)
         values[sessions] = local.to_numpy("datetime64[s]").astype(np.int64)
         tables.append(DayTable(f"{calendar} {edge}", values))
     return tables[0], tables[1]
@@ -90,11 +90,11 @@ def session_start_s(calendar: str) -> int:
 
 def usual_hours_s(calendar: str) -> tuple[int, int]:
     """An ordinary day's open and close, from its local midnight."""
-    host_op = _one_month(calendar)
-    day = host_op.sessions[-1]
+    exchange = _one_month(calendar)
+    day = exchange.sessions[-1]
     opening, closing = (
-        int((edge(day).tz_convert(host_op.tz).tz_localize(None) - day).total_seconds())
-        for edge in (host_op.session_open, host_op.session_close)
+        int((edge(day).tz_convert(exchange.tz).tz_localize(None) - day).total_seconds())
+        for edge in (exchange.session_open, exchange.session_close)
     )
     return opening, closing
 

@@ -43,7 +43,7 @@ def test_regular_hours_follow_daylight_saving_early_closes_and_holidays(device):
         ("CMES", "America/Chicago", "2026-03-08 17:30", [30, 1350, 1]),  # Monday's session opens on Sunday
     ],
 )
-def test_another_host_op_has_its_own_zone_and_hours(calendar, zone, time, expected):
+def test_another_exchange_has_its_own_zone_and_hours(calendar, zone, time, expected):
     rows = run(HOURS, [trade(at(time, zone), 1)], calendar=calendar)
     assert [rows[name][0] for name in HOURS] == expected
 
