@@ -1,19 +1,24 @@
-"""The checkpoint file: arrays and a JSON description, which is replaced whole or not at all.
+"""Checkpoint files, and a folder of them. Each has arrays and a JSON description, and is replaced whole.
 
 It is a NumPy `.npz`, so a zip, whose members each have a CRC-32. Nothing in it is pickled.
 """
 
 import json
+import logging
 import os
+import re
+import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
+
+log = logging.getLogger(__name__)
 
 VERSION = 2
 _DESCRIPTION = "checkpoint.json"
@@ -23,6 +28,62 @@ Arrays = Mapping[str, NDArray[Any]]
 
 class DamagedCheckpoint(WarptapeError):
     pass
+
+
+class Place(NamedTuple):
+    """Names a checkpoint. In order, places run from the oldest to the newest."""
+
+    generation: int
+    """Where its features began in the journal, or the consumer group's generation."""
+    position: int
+    """In the journal, or in a partition of the events topic."""
+
+
+class CheckpointStore:
+    def __init__(self, folder: Path, name_format: str) -> None:
+        """The format makes a path in the folder from a place's two numbers, each of a fixed width."""
+        self.folder = folder
+        self._name_format = name_format
+
+    def path(self, place: Place) -> Path:
+        return self.folder / self._name_format.format(*place)
+
+    def places(self) -> list[Place]:
+        paths = self.folder.glob(self._name_format.format(0, 0).replace("0", "[0-9]"))
+        return sorted(Place(*map(int, re.findall("[0-9]+", str(path))[-2:])) for path in paths)
+
+    def write(self, place: Place, description: Mapping[str, Any], arrays: Arrays) -> None:
+        self.path(place).parent.mkdir(exist_ok=True)
+        write_checkpoint(self.path(place), description, arrays)
+
+    def read_first(
+        self, places: Iterable[Place], *, delete_damaged: bool = False
+    ) -> tuple[dict[str, Any], Arrays] | None:
+        """The first that is not damaged."""
+        for place in places:
+            try:
+                return read_checkpoint(self.path(place))
+            except DamagedCheckpoint as error:
+                log.warning("%s, and is passed over", error)
+                if delete_damaged:
+                    self.delete([place])
+        return None
+
+    def delete(self, places: Iterable[Place]) -> None:
+        for path in map(self.path, places):
+            path.unlink(missing_ok=True)
+            if path.parent != self.folder and not any(path.parent.glob("*.npz")):
+                shutil.rmtree(path.parent, ignore_errors=True)
+
+
+def join_parts(parts: Mapping[str, Arrays]) -> dict[str, NDArray[Any]]:
+    """Several parts' arrays as one set, each named `part/name`."""
+    return {f"{part}/{name}": array for part, arrays in parts.items() for name, array in arrays.items()}
+
+
+def part_of(arrays: Arrays, part: str) -> Arrays:
+    prefix = f"{part}/"
+    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
 
 def write_checkpoint(path: Path, description: Mapping[str, Any], arrays: Arrays) -> None:

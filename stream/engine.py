@@ -21,6 +21,7 @@ from warptape.kernels.native.addresses import address_of
 from warptape.kernels.pools import steps_allowed
 from warptape.kernels.records import END, EVENT, GAP, RESET, ROW, WINDOW_OVERFLOW, Records
 from warptape.kernels.triggers import ANY_TICK
+from warptape.stream.checkpoint import join_parts, part_of
 from warptape.stream.conflation import Conflater
 from warptape.stream.device import Device, nvtx_range, open_backend
 from warptape.stream.direct import Direct
@@ -240,11 +241,7 @@ class Engine:
     def snapshot(self) -> dict[str, NDArray[Any]]:
         """A copy of all state, the same on both devices. Take it between calls of `process`."""
         names = orjson.dumps(self.instruments.names[: self._backend.instrument_count])
-        arrays = {
-            f"{prefix}/{key}": array
-            for prefix, part in self._parts()
-            for key, array in part.snapshot().items()
-        }
+        arrays = join_parts({name: part.snapshot() for name, part in self._parts()})
         return arrays | {"names": np.frombuffer(names, np.uint8), "version": np.array(SNAPSHOT_VERSION)}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -258,9 +255,8 @@ class Engine:
         self._weight_changes += 1
         if "version" not in arrays:
             arrays = self.migration.migrate(arrays, self.snapshot())
-        for prefix, part in self._parts():
-            start = f"{prefix}/"
-            part.restore({key.removeprefix(start): arrays[key] for key in arrays if key.startswith(start)})
+        for name, part in self._parts():
+            part.restore(part_of(arrays, name))
 
     def close(self) -> None:
         for model in self._models.values():

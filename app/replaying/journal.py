@@ -160,7 +160,7 @@ def _oldest_checkpoint(folder: Path, start: int, begun_at: int | None = None) ->
     return checkpoints.first_readable(
         place
         for place in checkpoints.places()
-        if place.position >= start and begun_at in (None, place.begun_at)
+        if place.position >= start and begun_at in (None, place.generation)
     )
 
 

@@ -12,7 +12,7 @@ from warptape.monitor import FeedHealth
 from warptape.scale.checkpoints import PartitionCheckpoints
 from warptape.scale.partition import Partition
 from warptape.scale.worker_monitor import WorkerMonitor
-from warptape.stream.checkpoint import Arrays
+from warptape.stream.checkpoint import Arrays, Place
 from warptape.stream.pipeline import tune_interpreter
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class Worker:
     ) -> None:
         checkpoints, state = self._checkpoints(number), await capture
         try:
-            spare = await asyncio.to_thread(checkpoints.save, generation, offset, *state)
+            spare = await asyncio.to_thread(checkpoints.save, Place(generation, offset), *state)
             self._saved[number] = offset
             if await self._member.confirm(generation, number, offset):
                 await asyncio.to_thread(checkpoints.delete, spare)

@@ -5,23 +5,23 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from warptape.service.epochs import Epoch
-from warptape.stream.checkpoint import Arrays, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from warptape.stream.checkpoint import (
+    Arrays,
+    CheckpointStore,
+    DamagedCheckpoint,
+    Place,
+    join_parts,
+    part_of,
+    read_checkpoint,
+)
 
 log = logging.getLogger(__name__)
 
 NEWEST_KEPT = 2
 OLDER_KEPT = 6
 """Spread over the journal, so that retention can cut it at several places."""
-
-
-class Place(NamedTuple):
-    """Names a checkpoint. In order, the places are those of the checkpoints from oldest to newest."""
-
-    begun_at: int
-    position: int
 
 
 @dataclass(frozen=True)
@@ -35,46 +35,37 @@ class Checkpoint:
     engine: Arrays
     entry_decoder: Arrays
 
+    @property
+    def place(self) -> Place:
+        return Place(self.epoch.begun_at, self.position)
 
-class Checkpoints:
+
+class Checkpoints(CheckpointStore):
     """The files under `checkpoints/`. Only the process that holds the journal's lock changes them."""
 
     def __init__(self, state_folder: Path) -> None:
-        self.folder = state_folder / "checkpoints"
-
-    def places(self) -> list[Place]:
-        paths = self.folder.glob("-".join(["[0-9]" * 20] * 2) + ".npz")
-        return sorted(Place(*map(int, path.stem.split("-"))) for path in paths)
+        super().__init__(state_folder / "checkpoints", "{:020d}-{:020d}.npz")
 
     def save(self, checkpoint: Checkpoint) -> None:
-        self.folder.mkdir(exist_ok=True)
-        parts = {"engine": checkpoint.engine, "player": checkpoint.entry_decoder}
-        write_checkpoint(
-            self._path(Place(checkpoint.epoch.begun_at, checkpoint.position)),
-            {
-                "epoch": checkpoint.epoch.model_dump_json(),
-                "position": checkpoint.position,
-                "names": checkpoint.names,
-            },
-            {f"{part}/{name}": array for part, arrays in parts.items() for name, array in arrays.items()},
-        )
+        description = {
+            "epoch": checkpoint.epoch.model_dump_json(),
+            "position": checkpoint.position,
+            "names": checkpoint.names,
+        }
+        arrays = join_parts({"engine": checkpoint.engine, "player": checkpoint.entry_decoder})
+        self.write(checkpoint.place, description, arrays)
 
     def first_readable(self, places: Iterable[Place], *, delete_damaged: bool = False) -> Checkpoint | None:
-        for place in places:
-            try:
-                return self._load(place)
-            except DamagedCheckpoint as error:
-                log.warning("%s, and is passed over", error)
-                if delete_damaged:
-                    self.delete([place])
-        return None
-
-    def saved_ts(self, checkpoint: Checkpoint) -> int:
-        return self._path(Place(checkpoint.epoch.begun_at, checkpoint.position)).stat().st_mtime_ns
-
-    def delete(self, places: Iterable[Place]) -> None:
-        for place in places:
-            self._path(place).unlink(missing_ok=True)
+        if not (contents := self.read_first(places, delete_damaged=delete_damaged)):
+            return None
+        description, arrays = contents
+        return Checkpoint(
+            Epoch.parse(description["epoch"]),
+            description["position"],
+            description["names"],
+            part_of(arrays, "engine"),
+            part_of(arrays, "player"),
+        )
 
     def thin(self) -> None:
         """Keep the newest, each feature set's oldest, and a few others as evenly spread as may be."""
@@ -83,7 +74,7 @@ class Checkpoints:
             spare = [
                 index
                 for index in range(1, len(places) - NEWEST_KEPT)
-                if places[index].begun_at == places[index - 1].begun_at
+                if places[index].generation == places[index - 1].generation
             ]
             if len(spare) <= OLDER_KEPT:
                 return
@@ -100,26 +91,9 @@ class Checkpoints:
         if first < 0:
             return None
         with suppress(DamagedCheckpoint):
-            self._load(places[first])
+            read_checkpoint(self.path(places[first]))
             self.delete(places[:first])
             return places[first].position
-        log.warning("the checkpoint %s is damaged, and is deleted", self._path(places[first]))
+        log.warning("the checkpoint %s is damaged, and is deleted", self.path(places[first]))
         self.delete([places[first]])
         return None
-
-    def _load(self, place: Place) -> Checkpoint:
-        description, arrays = read_checkpoint(self._path(place))
-        engine, entry_decoder = (
-            {name.removeprefix(part): array for name, array in arrays.items() if name.startswith(part)}
-            for part in ("engine/", "player/")
-        )
-        return Checkpoint(
-            Epoch.parse(description["epoch"]),
-            description["position"],
-            description["names"],
-            engine,
-            entry_decoder,
-        )
-
-    def _path(self, place: Place) -> Path:
-        return self.folder / f"{place.begun_at:020d}-{place.position:020d}.npz"

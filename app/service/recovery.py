@@ -38,7 +38,9 @@ class Recovery:
 
     def _read(self, folder: Path) -> None:
         journal, checkpoints = self._journal, Checkpoints(folder)
-        ahead = [at for at in checkpoints.places() if at.position > journal.end or at.begun_at >= journal.end]
+        ahead = [
+            at for at in checkpoints.places() if at.position > journal.end or at.generation >= journal.end
+        ]
         usable = [at for at in checkpoints.places() if at not in ahead and at.position >= journal.start]
         self._checkpoint = checkpoints.first_readable(reversed(usable), delete_damaged=True)
         if journal.end > journal.start:
@@ -116,13 +118,13 @@ class Recovery:
         if (needed_ns := engine.migration.reach_ns()) is None:
             return newest
         journal, checkpoints = self._journal, Checkpoints(self._journal.folder.parent)
-        stopped_ns = max(time.time_ns() - checkpoints.saved_ts(newest), 0)
+        stopped_ns = max(time.time_ns() - checkpoints.path(newest.place).stat().st_mtime_ns, 0)
         reach_ns = stopped_ns + max(self._settings.state.rebuild_max, needed_ns)
         wanted = journal.retention_start(sys.maxsize, reach_ns / SECOND_NS)
         places = [
             at
             for at in checkpoints.places()
-            if at.begun_at == newest.epoch.begun_at and at.position >= journal.start
+            if at.generation == newest.epoch.begun_at and at.position >= journal.start
         ]
         if checkpoint := checkpoints.first_readable(at for at in reversed(places) if at.position <= wanted):
             return checkpoint

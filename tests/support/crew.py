@@ -55,7 +55,8 @@ class Crew(ExitStack):
         workers[0].wait_for(are_settled)
 
     def checkpoints(self, partition):
-        return PartitionCheckpoints(self.folder / "shared", self.events_topic, partition).paths()
+        store = PartitionCheckpoints(self.folder / "shared", self.events_topic, partition)
+        return list(map(store.path, store.places()))
 
     def finish(self, ingest, workers):
         """Stop the ingest process, and then the workers once they have saved all of its events."""

@@ -21,6 +21,7 @@ from warptape.scale.worker_monitor import WorkerMonitor
 from warptape.service.checkpoints import Checkpoints
 from warptape.service.epochs import Epoch
 from warptape.settings import load_settings
+from warptape.stream.checkpoint import Place
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 
@@ -132,15 +133,18 @@ def test_a_worker_goes_on_from_an_earlier_releases_state_under_another_name(
 def test_a_former_owner_cannot_outrank_its_successor_and_damage_falls_back(tmp_path):
     checkpoints = PartitionCheckpoints(tmp_path, "events", 0)
     for generation, offset in ((9, 10), (10, 20), (9, 30), (9, 20)):
-        checkpoints.save(generation, offset, {"place": [generation, offset]}, {})
+        checkpoints.save(Place(generation, offset), {"place": [generation, offset]}, {})
     assert checkpoints.load()[0] == {"place": [10, 20]}
-    checkpoints.paths()[-1].write_bytes(b"damaged")
+    checkpoints.path(Place(10, 20)).write_bytes(b"damaged")
     assert checkpoints.load()[0] == {"place": [9, 30]}
 
 
 def test_a_group_that_counts_from_1_again_replaces_the_old_generations(tmp_path):
     checkpoints = PartitionCheckpoints(tmp_path, "events", 0)
     for generation, offset in ((7, 10), (1, 20), (1, 30), (1, 40)):
-        checkpoints.delete(checkpoints.save(generation, offset, {}, {}))
-    assert [(int(path.parent.name), int(path.stem)) for path in checkpoints.paths()] == [(1, 30), (1, 40)]
+        checkpoints.delete(checkpoints.save(Place(generation, offset), {}, {}))
+    assert checkpoints.places() == [(1, 30), (1, 40)]
+    assert (
+        checkpoints.path(Place(1, 30)) == tmp_path / "partitions/events-0/0000000001/00000000000000000030.npz"
+    )
     assert len(list(checkpoints.folder.iterdir())) == 1
