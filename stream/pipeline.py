@@ -2,22 +2,17 @@
 
 Every queue on the way is bounded, and a full one makes its producer wait: nothing is dropped.
 
-    pipeline = Pipeline(engine, {"features": [sink]})
-    await pipeline.start()
-    try:
+    async with running(Pipeline(engine, {"features": [sink]}), close_timeout_s=10) as pipeline:
         await pipeline.consume(source)
-        await pipeline.flush()
-    finally:
-        rows_unsent = await pipeline.close(timeout_s=10)
+        await pipeline.acknowledged()
 """
 
 import asyncio
 import gc
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,7 +21,7 @@ from warptape.stream.compute import Compute, EventRing, Span
 from warptape.stream.latency import Latency
 from warptape.stream.outlets import Outlets
 from warptape.stream.pace import Pace
-from warptape.stream.protocols import CompiledSink, Sink, Source
+from warptape.stream.protocols import CompiledSink, Dataflow, Sink, Source, Status
 from warptape.stream.publisher import Barrier
 from warptape.stream.rows import Rows
 
@@ -34,6 +29,7 @@ if TYPE_CHECKING:
     from warptape.stream.engine import Engine
 
 T = TypeVar("T")
+D = TypeVar("D", bound=Dataflow)
 
 EVENT_RING_BYTES = 8 << 20
 RESULT_RING_BYTES = 32 << 20
@@ -44,28 +40,20 @@ _JOIN_TIMEOUT_S = 2
 _FLUSH_SHARE = 0.75  # of the time to close: one stalled sink must leave the others time to finish their files
 
 
-@dataclass(frozen=True)
-class Status:
-    events: int
-    batches: int
-    rows_by_output: dict[str, int]
-    rows_unacknowledged: int
-    oldest_unacknowledged_s: float
-    """The age of the oldest row that a sink has yet to acknowledge; 0 if there is none."""
-    event_ring_fill: float
-    result_ring_fill: float
-    direct_events: int = 0
-    """Those of `events` that a compiled turn took all the way to rows."""
-
-    @property
-    def rows(self) -> int:
-        return sum(self.rows_by_output.values())
-
-
 def tune_interpreter() -> None:
     """Call once a service has started. This affects the whole process, so a library call must not."""
     gc.freeze()  # a full collection of the imported modules would pause both threads for 100 ms
     sys.setswitchinterval(100e-6)  # by default, a thread waits up to 5 ms for the GIL
+
+
+@asynccontextmanager
+async def running(dataflow: D, close_timeout_s: float) -> AsyncIterator[D]:
+    """Start it, and close it however the block ends, unless the block has closed it already."""
+    await dataflow.start()
+    try:
+        yield dataflow
+    finally:
+        await dataflow.close(close_timeout_s)
 
 
 class Pipeline:
@@ -213,6 +201,9 @@ class Pipeline:
         self._compute.give(run)
         return promise
 
+    def swap_model(self, name: str, onnx: bytes) -> asyncio.Future[None]:
+        return self.call(partial(self.engine.swap_model, name, onnx))
+
     async def peek(self, function: Callable[[], T]) -> T:
         """Like `call`, for readers such as the page: those that give up leave no queue behind them."""
         await self._peeking.acquire()
@@ -248,7 +239,7 @@ class Pipeline:
             if not promise.done():
                 promise.set_exception(error)
 
-    def count_on_from(self, earlier: "Pipeline") -> None:
+    def count_on_from(self, earlier: Dataflow) -> None:
         """Add a closed pipeline's totals to this one's, as when a journal's features change."""
         self._earlier = earlier.status()
         self.latency.add(earlier.latency)

@@ -1,11 +1,22 @@
-"""What the stream asks of connectors."""
+"""The parts that a run is made of: sources, what processes their events, scorers and sinks."""
 
-from collections.abc import Awaitable, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from asyncio import Future
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from warptape.kernels.records import Records
 from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows
+
+if TYPE_CHECKING:  # a program that only reads rows need not load the compiler
+    from warptape.stream.checkpoint import Arrays
+    from warptape.stream.latency import Latency
+    from warptape.stream.migration.arrays import Migration
+    from warptape.stream.pace import Pace
+    from warptape.stream.rejects import Rejects
+
+T = TypeVar("T")
 
 
 class Source(Protocol):
@@ -55,6 +66,73 @@ class Scanner(FrameDecoder, Protocol):
     def tidy(self) -> None:
         """Call after a scan has given -1."""
         ...
+
+
+class Processor(Protocol):
+    """The state that events move, and that checkpoints hold: an `Engine`, or the ingest role's `Router`."""
+
+    instruments: Instruments
+    rejects: "Rejects"
+    fingerprint: str
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def migration(self) -> "Migration": ...
+
+    def opens(self, fingerprint: str) -> bool: ...
+
+    def snapshot(self) -> "Arrays": ...
+
+    def restore(self, arrays: "Arrays") -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Status:
+    events: int
+    batches: int
+    rows_by_output: dict[str, int]
+    rows_unacknowledged: int
+    oldest_unacknowledged_s: float
+    """The age of the oldest row that a sink has yet to acknowledge; 0 if there is none."""
+    event_ring_fill: float
+    result_ring_fill: float
+    direct_events: int = 0
+    """Those of `events` that a compiled turn took all the way to rows."""
+
+    @property
+    def rows(self) -> int:
+        return sum(self.rows_by_output.values())
+
+
+class Dataflow(Protocol):
+    """Takes events through a processor and out: a `Pipeline`, which has the contracts, or a `Relay`."""
+
+    latency: "Latency"
+
+    @property
+    def engine(self) -> Processor: ...
+
+    async def start(self) -> None: ...
+
+    async def consume(self, source: Source, *, live: bool = False, pace: "Pace | None" = None) -> None: ...
+
+    def mute(self, is_muted: bool) -> None: ...
+
+    def call(self, function: Callable[[], T]) -> Future[T]: ...
+
+    def swap_model(self, name: str, onnx: bytes) -> Future[None]: ...
+
+    def acknowledged(self) -> Future[None]: ...
+
+    def failure(self) -> Future[None]: ...
+
+    def status(self) -> Status: ...
+
+    async def close(self, timeout_s: float) -> int: ...
 
 
 class Sink(Protocol):

@@ -13,7 +13,7 @@ from warptape.connectors.sinks import NullSink
 from warptape.replaying.journal import open_epoch_replays
 from warptape.settings import Settings
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
-from warptape.stream.pipeline import Pipeline
+from warptape.stream.pipeline import Pipeline, running
 from warptape.stream.rows import Rows
 
 _CLOSE_TIMEOUT_S = 10
@@ -40,12 +40,9 @@ async def _collect(folder: Path, settings: Settings, output: str | None) -> tupl
         for epoch_replay in epoch_replays:
             schema, sink = pick_output(epoch_replay.engine.schemas, output), _Collector()
             pipeline = Pipeline(epoch_replay.engine, {schema.name: [sink]})
-            await pipeline.start()
-            try:
+            async with running(pipeline, _CLOSE_TIMEOUT_S):
                 await epoch_replay.consume(pipeline)
                 await pipeline.acknowledged()
-            finally:
-                await pipeline.close(_CLOSE_TIMEOUT_S)
             tables.append(pa.Table.from_batches(sink.batches, arrow_schema(schema)))
             epoch_replay.engine.warn_of_empty_columns()
             events += pipeline.status().events

@@ -3,9 +3,9 @@
 monitor = Monitor(settings)
 async with serving(monitor):
     pipeline = Pipeline(engine, monitor.tap(engine.schemas, sinks))
-    await pipeline.start()
-    monitor.watch(pipeline, feed_status)
-    ...
+    async with running(pipeline, close_timeout_s):
+        monitor.watch(pipeline, feed_status)
+        ...
 conclude(monitor)
 """
 

@@ -7,8 +7,7 @@ from warptape.kernels.features.schema import RowSchema
 from warptape.monitor.latest import LatestRows
 from warptape.monitor.status import FeedHealth, Phase, Snapshot
 from warptape.settings import Settings
-from warptape.stream.pipeline import Pipeline, Status
-from warptape.stream.protocols import Sink
+from warptape.stream.protocols import Dataflow, Sink, Status
 
 
 class Monitor:
@@ -18,7 +17,7 @@ class Monitor:
         self.settings, self.is_simulated = settings, is_simulated
         self.phase: Phase = "starting"
         self.latest: dict[str, LatestRows] = {}
-        self.pipeline: Pipeline | None = None
+        self.pipeline: Dataflow | None = None
         self._feed_status: Callable[[], FeedHealth] | None = None
         self._start_s = self._moved_s = 0.0
         self._batches_seen = 0
@@ -28,12 +27,11 @@ class Monitor:
         self.latest = {schema.name: LatestRows(schema) for schema in schemas}
         return {name: [*sinks.get(name, ()), latest] for name, latest in self.latest.items()}
 
-    def watch(self, pipeline: Pipeline, feed_status: Callable[[], FeedHealth] | None = None) -> None:
+    def watch(self, pipeline: Dataflow, feed_status: Callable[[], FeedHealth] | None = None) -> None:
         """Call once the pipeline has started. Set `phase` to "stopping" when it begins to drain."""
-        if self.pipeline:
-            pipeline.count_on_from(self.pipeline)
         self.pipeline, self._feed_status = pipeline, feed_status
-        self.phase, self._start_s = "running", self._start_s or time.monotonic()
+        self.phase = "running"
+        self._start_s = self._start_s or time.monotonic()
 
     @property
     def seconds(self) -> float:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from warptape.stream.latency import Histogram
-from warptape.stream.pipeline import Status
+from warptape.stream.protocols import Status
 
 Phase = Literal["starting", "running", "stopping"]
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from warptape.kernels.errors import WarptapeError
 from warptape.monitor.monitor import Monitor
 from warptape.monitor.status import Snapshot
+from warptape.stream.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -48,7 +49,7 @@ def conclude(monitor: Monitor) -> Snapshot:
         log.warning(
             "rejected: %s", ", ".join(f"{count:,} {reason}" for reason, count in snapshot.rejected.items())
         )
-    if monitor.pipeline and settings.role == "all":
+    if isinstance(monitor.pipeline, Pipeline):
         monitor.pipeline.engine.warn_of_empty_columns()
     is_timed = any(histogram.count for histogram in snapshot.latency.values())
     if is_timed and settings.log_format == "text" and log.isEnabledFor(logging.INFO):

@@ -22,7 +22,7 @@ from warptape.settings.outputs import NO_FILE
 from warptape.settings.root import HTTP_OFF
 from warptape.stream.engine import Engine
 from warptape.stream.pace import Pace
-from warptape.stream.pipeline import Pipeline, tune_interpreter
+from warptape.stream.pipeline import Pipeline, running, tune_interpreter
 
 log = logging.getLogger(__name__)
 
@@ -119,18 +119,18 @@ async def _play(
     if monitor.settings.http != HTTP_OFF:
         sinks = monitor.tap(engine.schemas, sinks)
     pipeline = Pipeline(engine, sinks)
-    async with serving(monitor):
-        await pipeline.start()
+    if monitor.pipeline:
+        pipeline.count_on_from(monitor.pipeline)
+    async with serving(monitor), running(pipeline, _INTERRUPTED_CLOSE_TIMEOUT_S):
         tune_interpreter()
         monitor.watch(pipeline)
-        timeout_s = _INTERRUPTED_CLOSE_TIMEOUT_S
         try:
             with showing_progress(monitor, lambda: recording.progress() * (pace.share_due if pace else 1)):
                 stopped_by = await _until_signal(asyncio.create_task(_consume_all(recording, pipeline, pace)))
-            timeout_s = timeout_s if stopped_by else _CLOSE_TIMEOUT_S
         finally:
             monitor.phase = "stopping"
-            await pipeline.close(timeout_s)
+        if not stopped_by:
+            await pipeline.close(_CLOSE_TIMEOUT_S)
     return stopped_by
 
 

@@ -19,6 +19,7 @@ from warptape.service.journal_runner import JournalRunner, time_at
 from warptape.settings import Settings, load_settings
 from warptape.settings.ignored import warn_of_ignored
 from warptape.settings.outputs import MAIN_OUTPUT, OutputSection
+from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.pace import Pace
 from warptape.stream.pipeline import Pipeline
@@ -31,7 +32,7 @@ class EpochReplay:
     """A stretch of a journal, with the engine that plays it and the settings that name its outputs."""
 
     def __init__(
-        self, folder: Path, runner: JournalRunner, settings: Settings, *, is_to_the_end: bool
+        self, folder: Path, runner: JournalRunner[Engine], settings: Settings, *, is_to_the_end: bool
     ) -> None:
         self.engine, self.settings = runner.engine, settings
         self.epoch_name = secrets.token_hex(8)
@@ -133,7 +134,7 @@ def _other_features(
     return EpochReplay(folder, runner, settings, is_to_the_end=True)
 
 
-def _start_late(folder: Path, runner: JournalRunner, checkpoint: Checkpoint | None) -> None:
+def _start_late(folder: Path, runner: JournalRunner[Engine], checkpoint: Checkpoint | None) -> None:
     if checkpoint and runner.engine.opens(checkpoint.epoch.fingerprint):
         runner.restore(checkpoint)
         log.info("starting at the checkpoint of %s", time_at(folder, runner.position))
@@ -144,14 +145,14 @@ def _start_late(folder: Path, runner: JournalRunner, checkpoint: Checkpoint | No
         )
 
 
-def _shadow(own: JournalRunner, recorded: Epoch) -> Epoch:
+def _shadow(own: JournalRunner[Engine], recorded: Epoch) -> Epoch:
     """The user's own features take a recorded epoch's model swaps only if they are that epoch's too."""
     return own.epoch.model_copy(
         update={"begun_at": recorded.begun_at if _agree(own, recorded) else sys.maxsize}
     )
 
 
-def _agree(own: JournalRunner, other: Epoch) -> bool:
+def _agree(own: JournalRunner[Engine], other: Epoch) -> bool:
     return own.engine.opens(other.fingerprint) and have_equal_weights(own.epoch.features, other.features)
 
 

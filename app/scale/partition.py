@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from warptape.service.epochs import Epoch
 from warptape.stream.checkpoint import Arrays
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
-from warptape.stream.pipeline import EVENT_RING_BYTES, Pipeline
+from warptape.stream.pipeline import EVENT_RING_BYTES, Pipeline, running
 from warptape.stream.protocols import Sink
 from warptape.stream.rows import Rows
 
@@ -44,6 +44,7 @@ class Partition:
         self._worker_monitor = worker_monitor
         self._assembler = Assembler()
         self._pipeline: Pipeline | None = None
+        self._publishing = AsyncExitStack()
         self._epoch: Epoch
         self._rows_epoch = ""
         self._partitions = self._position = 0
@@ -101,7 +102,7 @@ class Partition:
         """Rows that are not yet sent are made again by whoever goes on from the last checkpoint."""
         if pipeline := self._pipeline:
             try:
-                await self._stop_publishing(pipeline)
+                await self._stop_publishing()
             finally:
                 pipeline.engine.close()
 
@@ -160,7 +161,7 @@ class Partition:
         )
         self._worker_monitor.rejects.add("lost_from_topic", lost)
         await pipeline.acknowledged()
-        await self._stop_publishing(pipeline)
+        await self._stop_publishing()
         await self._publish(pipeline.engine, rows_epoch)
         self._has_gap = True
 
@@ -177,7 +178,7 @@ class Partition:
     async def _swap_models(self, pipeline: Pipeline, epoch: Epoch) -> None:
         for name, onnx in epoch.swapped.items() - self._epoch.swapped.items():
             try:
-                await pipeline.call(partial(pipeline.engine.swap_model, name, onnx))
+                await pipeline.swap_model(name, onnx)
                 log.info("partition %d: the model %r has new weights", self.number, name)
             except WarptapeError as error:
                 log.error("%s; it keeps the weights that it had", error)
@@ -199,16 +200,14 @@ class Partition:
             for name, sinks in open_sinks(settings, engine.schemas, rows_epoch).items()
         }
         pipeline = Pipeline(engine, sinks, event_ring_bytes=EVENT_RING_BYTES)  # a worker may hold many
-        await pipeline.start()
-        self._pipeline, self._rows_epoch, self._is_muted = pipeline, rows_epoch, False
-        self._worker_monitor.add(pipeline)
+        self._publishing.enter_context(self._worker_monitor.counting(pipeline))
+        self._pipeline = await self._publishing.enter_async_context(running(pipeline, close_timeout_s=0))
+        self._rows_epoch = rows_epoch
+        self._is_muted = False
 
-    async def _stop_publishing(self, pipeline: Pipeline) -> None:
+    async def _stop_publishing(self) -> None:
         self._pipeline = None
-        try:
-            await pipeline.close(0)
-        finally:
-            self._worker_monitor.retire(pipeline)
+        await self._publishing.aclose()
 
 
 class Events:

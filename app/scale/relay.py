@@ -27,8 +27,7 @@ from warptape.stream.encoding.texts import Texts
 from warptape.stream.latency import Latency
 from warptape.stream.outbox import Outbox
 from warptape.stream.pace import Pace
-from warptape.stream.pipeline import Status
-from warptape.stream.protocols import Source
+from warptape.stream.protocols import Source, Status
 
 T = TypeVar("T")
 
@@ -45,7 +44,7 @@ class _Load(NamedTuple):
 
 
 class Relay:
-    """Stands where the live service has its pipeline. Its rows are the records that it publishes."""
+    """The ingest role's `Dataflow`. Its rows are the records that it publishes."""
 
     def __init__(self, router: Router, settings: KafkaSettings, topic: str, epoch: Epoch) -> None:
         """The router and the epoch are as of the journal position where playing begins."""
@@ -58,7 +57,6 @@ class Relay:
         self._events = np.zeros(_READ_RECORDS, EVENT)
         self._kind: Kind = "events"
         self._record_count = self._round_count = 0
-        router.swap_model = self._swap_model
 
     async def start(self) -> None:
         self._packer.pack(_messages([]), 0)  # compiles now, and not on the first tick
@@ -78,6 +76,12 @@ class Relay:
         promise = asyncio.get_running_loop().create_future()
         promise.set_result(function())
         return promise
+
+    def swap_model(self, name: str, onnx: bytes) -> asyncio.Future[None]:
+        self._epoch = self._epoch.model_copy(update={"swapped": self._epoch.swapped | {name: onnx}})
+        self.engine.count_swap()
+        self._put("epoch", self._epoch.model_dump_json().encode(), np.int32(EVERY).tobytes())
+        return self.call(lambda: None)
 
     def acknowledged(self) -> asyncio.Future[None]:
         self._outbox.raise_if_failed()
@@ -100,11 +104,6 @@ class Relay:
             self._shipping.cancel()
             await asyncio.wait([self._shipping])
         return self._outbox.close(f"Kafka at {self._settings.address}")
-
-    def _swap_model(self, name: str, onnx: bytes) -> None:
-        self._epoch = self._epoch.model_copy(update={"swapped": self._epoch.swapped | {name: onnx}})
-        self.engine.count_swap()
-        self._put("epoch", self._epoch.model_dump_json().encode(), np.int32(EVERY).tobytes())
 
     def _put(self, kind: Kind, content: bytes, targets: bytes) -> asyncio.Future[None]:
         self._record_count += (count := len(targets) // 4)

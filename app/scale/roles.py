@@ -15,7 +15,7 @@ def open_role(settings: Settings) -> tuple[Monitor, Run | None]:
     if settings.role == "ingest":
         from warptape.scale.ingest import Ingest
 
-        return (monitor := Monitor(settings)), Ingest(settings, monitor).run
+        return (monitor := Monitor(settings)), Ingest(monitor).run
     from warptape.scale.worker import Worker
     from warptape.scale.worker_monitor import WorkerMonitor
 

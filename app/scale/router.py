@@ -5,7 +5,8 @@ partition gets its own symbols, the named ones, and a CLOCK record wherever othe
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ EVERY = -1
 
 
 class Router:
-    """Stands where the live service has its engine, and is checkpointed in the same way."""
+    """The ingest role's `Processor`, which is checkpointed as an engine is."""
 
     device = "cpu"
 
@@ -44,8 +45,6 @@ class Router:
     ) -> None:
         self.instruments, self.rejects, self.partitions = instruments, rejects, partitions
         self.event_count = 0
-        self.swap_model: Callable[[str, bytes], None]
-        """Set by whoever passes new weights on."""
         scores = {
             (out.name, model.name): count_scores(model) for out in features.outputs for model in out.models
         }
@@ -57,7 +56,7 @@ class Router:
                 "drop the features that use them, or run as one process"
             )
         self.fingerprint = f"{program.fingerprint}/{partitions}"
-        self._earlier_fingerprint = lambda: f"{Migration(features, program, scores).fingerprint}/{partitions}"
+        self._compiled = features, program, scores
         self._named = {operation.name for operation in operations if isinstance(operation, OtherSymbol)}
         periods_ns = {output.conflate_ns for output in program.outputs} | {
             length.length_ns
@@ -74,8 +73,15 @@ class Router:
         self._homes, self._home_count = np.zeros(instruments.limit, np.int32), 0
         self.route(np.zeros(0, EVENT))
 
+    @cached_property
+    def migration(self) -> Migration:
+        return Migration(*self._compiled)
+
     def opens(self, fingerprint: str) -> bool:
-        return fingerprint == self.fingerprint or fingerprint == self._earlier_fingerprint()
+        return (
+            fingerprint == self.fingerprint
+            or fingerprint == f"{self.migration.fingerprint}/{self.partitions}"
+        )
 
     def positions(self) -> NDArray[np.int64]:
         """How many records each partition has had."""

@@ -2,13 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from warptape.monitor import FeedHealth, Monitor, Snapshot
 from warptape.settings import Settings
 from warptape.stream.latency import Latency
-from warptape.stream.pipeline import Pipeline, Status
+from warptape.stream.pipeline import Pipeline
+from warptape.stream.protocols import Status
 from warptape.stream.rejects import Rejects
 
 
@@ -26,11 +28,16 @@ class WorkerMonitor(Monitor):
     def begin(self, feed_status: Callable[[], FeedHealth]) -> None:
         self.phase, self._feed_status, self._start_s = "running", feed_status, time.monotonic()
 
-    def add(self, pipeline: Pipeline) -> None:
+    @contextmanager
+    def counting(self, pipeline: Pipeline) -> Iterator[None]:
         self._pipelines.append(pipeline)
         self._device = pipeline.engine.device
+        try:
+            yield
+        finally:
+            self._retire(pipeline)
 
-    def retire(self, pipeline: Pipeline) -> None:
+    def _retire(self, pipeline: Pipeline) -> None:
         self._count_instruments()
         self._pipelines.remove(pipeline)
         ended = pipeline.status()

@@ -1,6 +1,7 @@
 """The live service.
 
 live            wires a run together, and drains it at the end
+role            what the run does with its events: the parts that differ in scale-out
 turn            takes an ordinary tick from the socket to its rows
 journal_runner  runs journal entries through the pipeline, live and in replay
 epochs          what rows are computed with, as the journal records it

@@ -5,8 +5,8 @@ import logging
 import time
 from contextlib import closing
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from warptape.connectors.journal.entries import Configuration, Entry, Frames, ModelSwap
 from warptape.connectors.journal.entry_decoder import EntryDecoder
@@ -16,17 +16,18 @@ from warptape.kernels.records import SECOND_NS
 from warptape.service.checkpoints import Checkpoint
 from warptape.service.epochs import Epoch
 from warptape.stream.checkpoint import Arrays
-from warptape.stream.engine import Engine
 from warptape.stream.pace import Pace
-from warptape.stream.pipeline import Pipeline
+from warptape.stream.protocols import Dataflow, Processor
 
 log = logging.getLogger(__name__)
 
+P = TypeVar("P", bound=Processor)
 
-class JournalRunner:
-    """An engine and a entry decoder, at one position of a journal, in one epoch."""
 
-    def __init__(self, engine: Engine, epoch: Epoch, position: int, vendor: str | None = None) -> None:
+class JournalRunner(Generic[P]):
+    """An engine and an entry decoder, at one position of a journal, in one epoch."""
+
+    def __init__(self, engine: P, epoch: Epoch, position: int, vendor: str | None = None) -> None:
         """Naming the vendor compiles its decoder now."""
         self.engine, self.epoch, self.position = engine, epoch, position
         self.entry_decoder = EntryDecoder(engine.instruments, engine.rejects, vendor)
@@ -51,7 +52,7 @@ class JournalRunner:
         return self.epoch.rows_from if self.is_rebuilding else None
 
     async def play(
-        self, entry: Entry, position: int, pipeline: Pipeline, *, live: bool = False, pace: Pace | None = None
+        self, entry: Entry, position: int, pipeline: Dataflow, *, live: bool = False, pace: Pace | None = None
     ) -> None:
         """Play the entry that ends at the position."""
         if self._is_muted != self.is_rebuilding:
@@ -62,7 +63,7 @@ class JournalRunner:
             await pipeline.consume(self.entry_decoder, live=live, pace=None if self._is_muted else pace)
         elif isinstance(entry, ModelSwap) and position > self.epoch.swaps_from:
             try:
-                await pipeline.call(partial(self.engine.swap_model, entry.name, entry.payload))
+                await pipeline.swap_model(entry.name, entry.payload)
                 log.info("the model %r has new weights", entry.name)
             except WarptapeError as error:
                 log.error("%s; it keeps the weights that it had", error)
@@ -70,7 +71,7 @@ class JournalRunner:
                 return
         self.epoch, self.position = self.epoch.after(entry, position), position
 
-    def capture(self, pipeline: Pipeline) -> asyncio.Task[Checkpoint]:
+    def capture(self, pipeline: Dataflow) -> asyncio.Task[Checkpoint]:
         """Call between entries. Gives the state as it is now, once the sinks have acknowledged its rows."""
         epoch, position, entry_decoder = self.epoch, self.position, self.entry_decoder.snapshot()
         names = list(self.engine.instruments.names)

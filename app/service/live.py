@@ -6,9 +6,8 @@ import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, closing, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
-from warptape.build import open_sinks
 from warptape.connectors.feed.recorder import Recorder
 from warptape.connectors.journal.entries import Idle
 from warptape.connectors.journal.writer import Journal
@@ -17,16 +16,14 @@ from warptape.monitor import FeedHealth, Monitor
 from warptape.service.changes import Changes
 from warptape.service.checkpointer import Checkpointer
 from warptape.service.checkpoints import Checkpoint
-from warptape.service.epochs import Epoch
 from warptape.service.files import OutputFiles
-from warptape.service.journal_runner import time_of
+from warptape.service.journal_runner import P, time_of
 from warptape.service.pinning import check_cores, pinned
 from warptape.service.recovery import Recovery
+from warptape.service.role import Role
 from warptape.service.turn.turns import Turns
-from warptape.settings import Settings
-from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
-from warptape.stream.pipeline import Pipeline, tune_interpreter
+from warptape.stream.pipeline import Pipeline, running, tune_interpreter
 from warptape.stream.rejects import Rejects
 
 log = logging.getLogger(__name__)
@@ -35,12 +32,13 @@ log = logging.getLogger(__name__)
 _BACKLOG_SHARE, _LAST_ENTRY_SHARE, _SINKS_SHARE = 0.6, 0.7, 0.95
 
 
-class LiveRun:
+class LiveRun(Generic[P]):
     """socket -> recorder -> journal -> runner -> pipeline -> sinks, all wired on one event loop."""
 
-    def __init__(self, settings: Settings, monitor: Monitor) -> None:
-        self._settings, self._monitor = settings, monitor
-        self._files = OutputFiles(settings)
+    def __init__(self, monitor: Monitor, role: Role[P]) -> None:
+        self._monitor, self._role = monitor, role
+        self._settings = monitor.settings
+        self._files = OutputFiles(monitor.settings)
         self._checkpointer: Checkpointer | None = None
         self._between_entries = asyncio.Lock()
         self._has_news = False
@@ -78,45 +76,37 @@ class LiveRun:
         if settings.state.folder:
             self._checkpointer = Checkpointer(settings.state, journal, self._files)
             await self._checkpointer.apply_limits()
-        recovery = await asyncio.to_thread(self._open_recovery, journal)
+        recovery = await asyncio.to_thread(Recovery, settings, journal, self._role)
         feed = settings.feed.connection(*settings.warm_up_bars())
         self._recorder = Recorder(feed, journal, instruments, rejects)
-        computes = settings.role == "all"
-        with feed.venue.compiling_decoder() if computes else nullcontext():
+        with feed.venue.compiling_decoder() if self._role.computes else nullcontext():
             # In a thread, so that health checks are answered meanwhile.
             self._runner, epoch = await asyncio.to_thread(
                 recovery.open, instruments, rejects, self._recorder.vendor
             )
-        engine = stack.enter_context(closing(self._runner.engine))
-        self._pipeline = self._open_pipeline(engine, epoch)
-        await self._pipeline.start()
-        stack.push_async_callback(self._pipeline.close, settings.state.drain_max / SECOND_NS)
+        stack.callback(self._runner.engine.close)
+        self._pipeline = self._role.open_dataflow(self._runner, epoch, self._files.open_sink)
+        await stack.enter_async_context(running(self._pipeline, settings.state.drain_max / SECOND_NS))
         self._files.prepare(epoch.files, recovery.files_written_last)
         self._live_from = journal.end
         recovery.record(epoch.model_copy(update={"files": tuple(map(str, self._files.paths))}))
         log.info("epoch %s", epoch.name)
         self._changes = Changes(settings, epoch, self._recorder)
         self._follower = stack.enter_context(closing(journal.follow(self._runner.position)))
-        self._turns = await asyncio.to_thread(self._open_turns) if computes else None
+        self._turns: Turns | None = None
+        if isinstance(self._pipeline, Pipeline):
+            self._turns = await asyncio.to_thread(self._open_turns, self._pipeline)
 
-    def _open_turns(self) -> Turns:
+    def _open_turns(self, pipeline: Pipeline) -> Turns:
         return Turns(
             self._recorder,
             self._journal,
             self._follower,
             self._runner,
-            self._pipeline,
+            pipeline,
             is_between_entries=lambda: not self._between_entries.locked(),
             on_played=partial(setattr, self, "_has_news", True),
         )
-
-    def _open_recovery(self, journal: Journal) -> Recovery:
-        """The ingest role overrides this and `_open_pipeline`."""
-        return Recovery(self._settings, journal)
-
-    def _open_pipeline(self, engine: Engine, epoch: Epoch) -> Pipeline:
-        sinks = open_sinks(self._settings, engine.schemas, epoch.name, self._files.open_sink)
-        return Pipeline(engine, self._monitor.tap(engine.schemas, sinks))
 
     async def _play(self) -> None:
         runner, follower = self._runner, self._follower
@@ -148,7 +138,8 @@ class LiveRun:
 
     async def _capture(self) -> Checkpoint:
         async with self._between_entries:
-            self._has_news, capture = False, self._runner.capture(self._pipeline)
+            self._has_news = False
+            capture = self._runner.capture(self._pipeline)
         return await capture
 
     async def _apply_changes(self, reread: asyncio.Event) -> None:

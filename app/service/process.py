@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from warptape.build import check_destinations
 from warptape.monitor import Monitor, serving
 from warptape.service.live import LiveRun
+from warptape.service.role import AllInOne
 
 _SECOND_INTERRUPT_AFTER_S = 1  # a terminal and a launcher may each pass on the same Ctrl-C
 
@@ -27,4 +28,4 @@ async def serve(monitor: Monitor, stop: asyncio.Event | None = None, run: Run | 
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     loop.add_signal_handler(signal.SIGHUP, reread.set)
     async with serving(monitor):
-        await (run or LiveRun(monitor.settings, monitor).run)(stopping, reread)
+        await (run or LiveRun(monitor, AllInOne(monitor)).run)(stopping, reread)

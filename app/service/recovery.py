@@ -7,8 +7,8 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Generic
 
-from warptape.build import check_room_for_feed, open_engine
 from warptape.connectors.journal.entries import Configuration
 from warptape.connectors.journal.reader import JournalReader
 from warptape.connectors.journal.writer import Journal
@@ -16,20 +16,20 @@ from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import SECOND_NS
 from warptape.service.checkpoints import Checkpoint, Checkpoints
 from warptape.service.epochs import Epoch, have_equal_weights, with_weights
-from warptape.service.journal_runner import JournalRunner, time_at
+from warptape.service.journal_runner import JournalRunner, P, time_at
+from warptape.service.role import Role
 from warptape.settings import Settings
-from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
 
 log = logging.getLogger(__name__)
 
 
-class Recovery:
+class Recovery(Generic[P]):
     """Reads what earlier runs left, and decides how this one goes on."""
 
-    def __init__(self, settings: Settings, journal: Journal) -> None:
-        self._settings, self._journal = settings, journal
+    def __init__(self, settings: Settings, journal: Journal, role: Role[P]) -> None:
+        self._settings, self._journal, self._role = settings, journal, role
         self._checkpoint: Checkpoint | None = None
         self._last: Epoch | None = None
         self.files_written_last: tuple[str, ...] = ()
@@ -58,7 +58,7 @@ class Recovery:
         self._journal.append(epoch.entry(time.time_ns()))
         self._journal.sync()
 
-    def open(self, instruments: Instruments, rejects: Rejects, vendor: str) -> tuple[JournalRunner, Epoch]:
+    def open(self, instruments: Instruments, rejects: Rejects, vendor: str) -> tuple[JournalRunner[P], Epoch]:
         """Compile everything. Give the runner at its starting point, and the epoch for new rows."""
         features, last = self._settings.feature_set(), self._last
         engine = None
@@ -68,22 +68,22 @@ class Recovery:
             and have_equal_weights(last.current_features, features)
         ):
             as_begun = with_weights(features, last.replaced)
-            engine = self._open_engine(as_begun, instruments, rejects)
+            engine = self._role.open_processor(as_begun, instruments, rejects)
             if engine.fingerprint == last.fingerprint and (runner := self._resume(engine, last, vendor)):
                 return runner, last
-            if engine.opens(last.fingerprint) and (upgraded := self._upgrade(engine, last, vendor)):
+            if engine.opens(last.fingerprint) and (upgraded := self._upgrade(engine, as_begun, last, vendor)):
                 return upgraded
             if last.swapped:
                 engine.close()
                 engine = None
-        engine = engine or self._open_engine(features, instruments, rejects)
+        engine = engine or self._role.open_processor(features, instruments, rejects)
         if last:
             cause = "the features have" if last.version == Epoch.VERSION else "warptape's rules have"
             log.warning("%s changed, so a new epoch begins", cause)
         epoch = self._new_epoch(engine, features, self._rebuild_start())
         return JournalRunner(engine, epoch, epoch.state_from, vendor), epoch
 
-    def _new_epoch(self, engine: Engine, features: FeatureSet, state_from: int) -> Epoch:
+    def _new_epoch(self, engine: P, features: FeatureSet, state_from: int) -> Epoch:
         if state_from < (rows_from := self._first_unacknowledged()):
             log.info("rebuilding state from the journal, which reaches back to %s", self._time_at(state_from))
         return Epoch(
@@ -95,8 +95,13 @@ class Recovery:
             rows_from=rows_from,
         )
 
-    def _upgrade(self, engine: Engine, last: Epoch, vendor: str) -> tuple[JournalRunner, Epoch] | None:
+    def _upgrade(
+        self, engine: P, features: FeatureSet, last: Epoch, vendor: str
+    ) -> tuple[JournalRunner[P], Epoch] | None:
         """Go on from an earlier release's state, as it was far enough back to rebuild what has changed."""
+        if not self._role.computes:  # workers upgrade their own state, and rename its rows
+            runner = self._resume(engine, last, vendor) if last.version < Epoch.VERSION else None
+            return (runner, last) if runner else None
         newest = self._checkpoint
         if not newest or newest.epoch.version == Epoch.VERSION or not engine.opens(newest.epoch.fingerprint):
             return None
@@ -105,7 +110,7 @@ class Recovery:
         log.warning("the state is from an earlier release, so a new epoch begins")
         checkpoint = self._upgrade_start(engine, newest)
         epoch = self._new_epoch(
-            engine, engine.features, checkpoint.position if checkpoint else newest.epoch.state_from
+            engine, features, checkpoint.position if checkpoint else newest.epoch.state_from
         )
         epoch = epoch.model_copy(update={"inherits_from": newest.epoch.begun_at, "swapped": last.swapped})
         runner = JournalRunner(engine, epoch, epoch.state_from, vendor)
@@ -113,7 +118,7 @@ class Recovery:
             runner.restore(replace(checkpoint, epoch=epoch))
         return runner, epoch
 
-    def _upgrade_start(self, engine: Engine, newest: Checkpoint) -> Checkpoint | None:
+    def _upgrade_start(self, engine: P, newest: Checkpoint) -> Checkpoint | None:
         """None stands for the empty state with which those features began."""
         if (needed_ns := engine.migration.reach_ns()) is None:
             return newest
@@ -134,14 +139,12 @@ class Recovery:
             log.warning("sums and extremes with no period start again if their meaning has changed")
         return checkpoints.first_readable(places)
 
-    def _open_engine(self, features: FeatureSet, instruments: Instruments, rejects: Rejects) -> Engine:
-        engine = open_engine(self._settings, features, instruments, rejects)
-        check_room_for_feed(engine, self._settings)
-        return engine
-
-    def _resume(self, engine: Engine, last: Epoch, vendor: str) -> JournalRunner | None:
+    def _resume(self, engine: P, last: Epoch, vendor: str) -> JournalRunner[P] | None:
         checkpoint = self._checkpoint
         has_checkpoint = checkpoint is not None and checkpoint.epoch.begun_at == last.begun_at
+        is_renamed = checkpoint and has_checkpoint and checkpoint.epoch.name != last.name
+        if is_renamed and not self._role.computes:
+            return None  # workers begin each name from nothing, so its state must be rebuilt
         if not has_checkpoint and (last.state_from < self._journal.start or last.inherits):
             return None
         runner = JournalRunner(engine, last.model_copy(update={"swapped": {}}), last.state_from, vendor)

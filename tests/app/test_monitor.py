@@ -14,7 +14,7 @@ from warptape.kernels.errors import WarptapeError
 from warptape.monitor import FeedHealth, Monitor, Snapshot, server, serving
 from warptape.settings import load_settings
 from warptape.stream.latency import Histogram
-from warptape.stream.pipeline import Status
+from warptape.stream.protocols import Status
 
 FLOWING = Status(1000, 10, {"features": 200}, 0, 0, 0.25, 0)
 WELL = Snapshot("running", "cpu", 1, 4, FLOWING, feed=FeedHealth(lag_s=0.1))

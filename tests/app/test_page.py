@@ -15,7 +15,7 @@ from warptape.monitor import FeedHealth, Monitor, Snapshot
 from warptape.monitor.timeline import BOUNDS_NS, Timeline
 from warptape.settings import load_settings
 from warptape.stream.latency import Histogram
-from warptape.stream.pipeline import Status
+from warptape.stream.protocols import Status
 
 pytestmark = pytest.mark.slow
 

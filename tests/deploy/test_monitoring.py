@@ -16,7 +16,7 @@ from warptape.monitor import FeedHealth, Snapshot
 from warptape.monitor.health import Health
 from warptape.monitor.metrics import exposition
 from warptape.stream.latency import Histogram
-from warptape.stream.pipeline import Status
+from warptape.stream.protocols import Status
 
 CONFIG, ALERTS = ROOT / "deploy/prometheus/prometheus.yml", ROOT / "deploy/prometheus/alerts.yml"
 PANELS = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]

@@ -19,6 +19,7 @@ from warptape.monitor.latest import LatestRows
 from warptape.monitor.monitor import Monitor
 from warptape.monitor.timeline import BOUNDS_NS, Timeline
 from warptape.settings.outputs import OutputSection
+from warptape.stream.pipeline import Pipeline
 
 _HERE = Path(__file__).parent
 _FILES = {
@@ -94,12 +95,10 @@ class Page:
         )
 
     async def _instrument(self, request: web.Request) -> web.Response:
-        latest, slot, pipeline = (
-            self._output(request),
-            int(request.match_info["slot"]),
-            self._monitor.pipeline,
-        )
-        if not (pipeline and latest.has_row(slot)):
+        latest = self._output(request)
+        slot = int(request.match_info["slot"])
+        pipeline = self._monitor.pipeline
+        if not (isinstance(pipeline, Pipeline) and latest.has_row(slot)):
             raise web.HTTPNotFound
         book = None
         # The book is read between batches. An overloaded engine has many, and a failed one reports itself.

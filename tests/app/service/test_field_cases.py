@@ -24,6 +24,7 @@ from warptape.kernels.records import AFTER_GAP, STALE_BOOK
 from warptape.monitor import Monitor
 from warptape.monitor.health import assess
 from warptape.service import live
+from warptape.service.role import AllInOne
 from warptape.settings import load_settings
 from warptape.stream.engine import Engine
 from warptape.tools.simulator.faults import read_faults
@@ -41,7 +42,7 @@ class Run:
         self.monitor = Monitor(load_settings(features=features, on=on, feed=feed, **flags))
 
     async def __aenter__(self):
-        service = live.LiveRun(self.monitor.settings, self.monitor)
+        service = live.LiveRun(self.monitor, AllInOne(self.monitor))
         self._task = asyncio.create_task(service.run(self._stop, asyncio.Event()))
         await self.until(lambda now: now.feed)
         return self

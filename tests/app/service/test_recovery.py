@@ -22,7 +22,7 @@ from warptape.connectors.journal.entries import Frames, Started
 from warptape.connectors.journal.writer import Journal
 from warptape.monitor import Monitor
 from warptape.replaying.journal import open_epoch_replays
-from warptape.service import live
+from warptape.service import live, role
 from warptape.service.checkpoints import NEWEST_KEPT, OLDER_KEPT, Checkpoints
 from warptape.settings import load_settings
 from warptape.stream.pipeline import Pipeline
@@ -50,7 +50,7 @@ class World:
         )  # the seed says when to seal
         monkeypatch.setattr(live, "tune_interpreter", lambda: None)
         monkeypatch.setattr(
-            live, "open_sinks", lambda _, s, epoch, *__: {"features": [FakeSink(self, epoch)]}
+            role, "open_sinks", lambda _, s, epoch, *__: {"features": [FakeSink(self, epoch)]}
         )
 
     def settings(self, features=None, state=None, **flags):
@@ -63,7 +63,8 @@ class World:
         settings = self.settings(features, **options)
         settings._load = lambda: settings
         stop, reread = asyncio.Event(), asyncio.Event()
-        running = asyncio.create_task(live.LiveRun(settings, Monitor(settings)).run(stop, reread))
+        monitor = Monitor(settings)
+        running = asyncio.create_task(live.LiveRun(monitor, role.AllInOne(monitor)).run(stop, reread))
         if during:
             await asyncio.sleep(seconds)
             during(reread)
