@@ -20,6 +20,7 @@ from warptape.kernels.records import Records
 from warptape.settings import Settings
 from warptape.stream.device import Device, gpu_name, gpu_obstacle
 from warptape.stream.engine import Engine
+from warptape.stream.models import kind_of
 from warptape.stream.rejects import Rejects
 
 MARKET_SYMBOLS = 8000
@@ -144,12 +145,10 @@ def _batch_s(engine: Engine, events: Records, size: int, budget_s: float) -> flo
 
 def _scoring_s(model: ModelSpec, symbols: int, device: Device) -> float:
     """Every symbol's bar closes at once, and the events behind it wait for all their scores."""
-    from warptape.kernels.models.recurrent.scorer import open_scorer
-
     scored = len(model.symbols) if model.symbols else symbols
     sample = np.arange(min(scored, SAMPLE_SYMBOLS), dtype=np.int32)
     inputs = np.random.default_rng(0).normal(size=(len(sample), len(model.inputs)))
-    with closing(open_scorer(model, device)) as scorer:
+    with closing(kind_of(model).open_scorer(model, device)) as scorer:
         for _ in range(model.window + 1):
             start_s = time.perf_counter()
             scorer.score(sample, inputs)

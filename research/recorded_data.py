@@ -20,7 +20,7 @@ from warptape.kernels.triggers import Trigger, bar_close
 from warptape.stream.device import Device
 from warptape.stream.engine import Engine
 from warptape.stream.instruments import INSTRUMENTS_MAX, Instruments
-from warptape.stream.models import Model
+from warptape.stream.models import count_scores
 from warptape.stream.rejects import Rejects
 
 BAR_CLOSE = bar_close(0)
@@ -44,10 +44,7 @@ class RecordedData:
 
     def scope(self, formulas: Mapping[str, str]) -> FeatureScope:
         """What names mean among these features, beside the output's models."""
-        specs = [replace(spec, precision="fp32", resident=False) for spec in self.output.models]
-        counts = {
-            (self.output.name, spec.name): Model(spec, Instruments(), "cpu").scorer.outputs for spec in specs
-        }
+        counts = {(self.output.name, spec.name): count_scores(spec) for spec in self.output.models}
         return output_scope(self.features, replace(self.output, features=formulas), counts)
 
     def output_of(self, expressions: Sequence[Expr], on: Trigger, name: str | None = None) -> ReadOutput:

@@ -1,8 +1,8 @@
-"""Connects a scorer to the instruments that it serves."""
+"""The table of kinds of model, and what connects a scorer to the instruments that it serves."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,37 @@ from warptape.kernels.native.stages import FINISHED, Stage, stage_over
 from warptape.kernels.records import Records
 from warptape.stream.device import Device, require_gpu
 from warptape.stream.instruments import Instruments
+from warptape.stream.protocols import Scorer
 
 PROMPT_STEPS_MAX = 512
 """The largest batch whose scores a compiled caller may ask for."""
+
+
+class ModelKind(Protocol):
+    """A module under `kernels/models`. It raises WarptapeError for a model that it cannot serve."""
+
+    def recognises(self, spec: ModelSpec) -> bool: ...
+
+    def count_scores(self, spec: ModelSpec) -> int:
+        """Check the file, and compile nothing."""
+        ...
+
+    def open_scorer(self, spec: ModelSpec, device: Device) -> Scorer: ...
+
+
+def model_kinds() -> list[ModelKind]:
+    """In the order in which they are asked."""
+    from warptape.kernels.models.recurrent import scorer as recurrent  # ONNX is slow to import
+
+    return [recurrent]
+
+
+def kind_of(spec: ModelSpec) -> ModelKind:
+    return next(kind for kind in model_kinds() if kind.recognises(spec))
+
+
+def count_scores(spec: ModelSpec) -> int:
+    return kind_of(spec).count_scores(spec)
 
 
 def read_model(path: Path) -> bytes:
@@ -41,11 +69,10 @@ def read_model(path: Path) -> bytes:
 
 class Model:
     def __init__(self, spec: ModelSpec, instruments: Instruments, device: Device) -> None:
-        from warptape.kernels.models.recurrent.scorer import open_scorer  # ONNX is slow to import
-
         if device == "gpu":
             require_gpu(f"model {spec.name!r}: ")
-        self.scorer, self.device = open_scorer(spec, device), device
+        self.scorer = kind_of(spec).open_scorer(spec, device)
+        self.device = device
         self._prompt_steps = PromptSteps(
             np.zeros(2, np.int64),
             np.zeros(PROMPT_STEPS_MAX, np.int32),

@@ -5,11 +5,16 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from warptape.kernels.records import Records
 from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows
 
 if TYPE_CHECKING:  # a program that only reads rows need not load the compiler
+    from warptape.kernels.models.recurrent.backend import DevicePorts, PromptSteps
+    from warptape.kernels.native.stages import Stage
     from warptape.stream.checkpoint import Arrays
     from warptape.stream.latency import Latency
     from warptape.stream.migration.arrays import Migration
@@ -133,6 +138,41 @@ class Dataflow(Protocol):
     def status(self) -> Status: ...
 
     async def close(self, timeout_s: float) -> int: ...
+
+
+class Scorer(Protocol):
+    """One model on one device. It scores each instrument's steps in order, for one thread at a time."""
+
+    outputs: int
+    version: int
+    """Names the weights. It is below 2**24, so that a float32 column holds it."""
+
+    def score(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> NDArray[np.float32]:
+        """Take [n] instruments' [n, inputs] steps, and return [n, outputs] scores, finite or NaN.
+
+        A step with an input that is not a finite float32 is left out, and scores NaN.
+        """
+        ...
+
+    def score_ports(self, ports: "DevicePorts", instruments: NDArray[np.int32]) -> None:
+        """As `score`, on a GPU that has the features too. An instrument may be NOT_SCORED."""
+
+    def stage(self, steps: "PromptSteps", instrument_count: int) -> "Stage | None":
+        """As `score`, for compiled callers, until the weights change. None where that needs Python."""
+
+    def keep_awake(self) -> None: ...
+
+    def forget(self, instrument: int) -> None: ...
+
+    def swap(self, onnx: bytes) -> None: ...
+
+    def snapshot(self) -> "Arrays":
+        """All that later scores depend on, for `restore` on either device."""
+        ...
+
+    def restore(self, arrays: "Arrays") -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Sink(Protocol):

@@ -22,9 +22,9 @@ from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.native.addresses import address_of
 from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, NO_TIME, SECOND_NS, Records
-from warptape.service.changes import count_scores
 from warptape.stream.instruments import Instruments
 from warptape.stream.migration.arrays import Migration
+from warptape.stream.models import count_scores
 from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer.layout import NEVER, SEQUENCER, sequencer_at
 from warptape.stream.sequencer.planning import advance_clock

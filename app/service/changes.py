@@ -9,9 +9,9 @@ from typing import Any
 from warptape.connectors.feed.recorder import Recorder
 from warptape.connectors.journal.entries import ModelSwap
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import ModelSpec
 from warptape.service.epochs import Epoch, Weights, models_of, with_weights
 from warptape.settings import Settings
+from warptape.stream.models import count_scores
 
 log = logging.getLogger(__name__)
 
@@ -54,18 +54,8 @@ class Changes:
                 continue
             if any(len({each.onnx for each in models if each.name == now.name}) > 1 for models in (old, new)):
                 raise WarptapeError(f"different models are called {now.name!r}, so none can be swapped")
+            # Counting reads the file, so a bad one never reaches the journal.
             if (count := count_scores(now)) != count_scores(was):
                 raise WarptapeError(f"the new model {now.name!r} gives {count} scores, unlike the old one")
             swaps[now.name] = now.onnx
         return settings, swaps
-
-
-def count_scores(model: ModelSpec) -> int:
-    """Import the model, so that a bad file never reaches the journal."""
-    from warptape.kernels.models.recurrent.importer.model import import_model
-
-    window = None if model.mode == "carried" else model.window
-    try:
-        return import_model(model.onnx, len(model.inputs), window).network.outputs
-    except WarptapeError as error:
-        raise WarptapeError(f"model {model.name!r}: {error}") from None

@@ -1,4 +1,4 @@
-"""A model as the engine sees it: steps in, scores out, on either device."""
+"""LSTMs as a kind of model: steps in, scores out, on either device."""
 
 import hashlib
 import logging
@@ -27,34 +27,34 @@ _EXAMPLE_TOLERANCE = 1e-3
 """Wide enough for rounding in any model, and far too narrow for a misread graph."""
 
 
-def open_scorer(spec: ModelSpec, device: Literal["cpu", "gpu"]) -> "Scorer":
-    """Import, check and compile a model. Raises WarptapeError if it cannot be served."""
-    return Scorer(spec, device)
+def recognises(spec: ModelSpec) -> bool:
+    """This kind is asked last, and takes any file, as its importer can say what is wrong with one."""
+    return True
 
 
-class Scorer:
-    """Scores each instrument's steps in order. Only one thread may use it at a time."""
+def count_scores(spec: ModelSpec) -> int:
+    with _named_errors(spec):
+        return _import(spec, spec.onnx).network.outputs
 
-    outputs: int
-    version: int
-    """Names the weights. It is below 2**24, so that a float32 column holds it."""
-    precision: str
+
+def open_scorer(spec: ModelSpec, device: Literal["cpu", "gpu"]) -> "RecurrentScorer":
+    return RecurrentScorer(spec, device)
+
+
+class RecurrentScorer:
+    """A `Scorer`, which is imported, checked and compiled at once."""
 
     def __init__(self, spec: ModelSpec, device: Literal["cpu", "gpu"]) -> None:
         self._spec, self._device = spec, device
         self._window = 1 if spec.mode == "carried" else spec.window
-        with self._named_errors():
-            _check_settings(spec)
-            imported = self._import(spec.onnx)
+        with _named_errors(spec):
+            _check_symbols(spec)
+            imported = _import(spec, spec.onnx)
             self.outputs = imported.network.outputs
             self._backend, self.precision = self._open(imported, spec.precision, spec.tolerance)
         self._onnx, self.version = spec.onnx, _version(spec.onnx)
 
     def score(self, instruments: NDArray[np.int32], inputs: NDArray[np.float64]) -> NDArray[np.float32]:
-        """Take [n] instruments' [n, inputs] steps, and return [n, outputs] scores, finite or NaN.
-
-        A step with an input that is not a finite float32 is left out, and scores NaN.
-        """
         if inputs.shape != (len(instruments), len(self._spec.inputs)):
             raise ValueError(f"{len(instruments)} steps cannot have inputs of shape {inputs.shape}")
         return self._backend.score(
@@ -62,11 +62,9 @@ class Scorer:
         )
 
     def score_ports(self, ports: DevicePorts, instruments: NDArray[np.int32]) -> None:
-        """As `score`, on a GPU that has the features too. An instrument may be NOT_SCORED."""
         self._backend.score_ports(ports, instruments, self.version)
 
     def stage(self, steps: PromptSteps, instrument_count: int) -> Stage | None:
-        """As `score`, for compiled callers, until the weights change. None where that needs Python."""
         return self._backend.stage(steps, instrument_count)
 
     def keep_awake(self) -> None:
@@ -83,7 +81,6 @@ class Scorer:
         self._replace(onnx, self.precision, self._spec.tolerance, memory)
 
     def snapshot(self) -> dict[str, NDArray]:
-        """All that later scores depend on, for `restore` on either device."""
         swapped = b"" if self._onnx == self._spec.onnx else self._onnx
         return {
             "header": np.array([_SNAPSHOT_FORMAT, self.version, _PRECISIONS.index(self.precision)]),
@@ -113,8 +110,8 @@ class Scorer:
 
     def _replace(self, onnx: bytes, precision: str, tolerance: float, memory: ModelMemory) -> None:
         self._backend.rest()  # a resident kernel's multiprocessors are needed for the new one
-        with self._named_errors():
-            imported = self._import(onnx)
+        with _named_errors(self._spec):
+            imported = _import(self._spec, onnx)
             if imported.network.outputs != self.outputs:
                 raise WarptapeError(
                     f"the new weights give {imported.network.outputs} scores, not {self.outputs}"
@@ -123,10 +120,6 @@ class Scorer:
         backend.load(memory)
         self._backend.close()
         self._backend, self.precision, self._onnx, self.version = backend, precision, onnx, _version(onnx)
-
-    def _import(self, onnx: bytes) -> Imported:
-        spec = self._spec
-        return import_model(onnx, len(spec.inputs), None if spec.mode == "carried" else spec.window)
 
     def _open(self, imported: Imported, precision: str, tolerance: float) -> tuple[ModelBackend, str]:
         spec = self._spec
@@ -146,19 +139,24 @@ class Scorer:
         _verify(backend, imported, error)
         return backend, precision
 
-    @contextmanager
-    def _named_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except WarptapeError as error:
-            raise WarptapeError(f"model {self._spec.name!r}: {error}") from None
+
+@contextmanager
+def _named_errors(spec: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except WarptapeError as error:
+        raise WarptapeError(f"model {spec.name!r}: {error}") from None
 
 
-def _check_settings(spec: ModelSpec) -> None:
+def _import(spec: ModelSpec, onnx: bytes) -> Imported:
     if not spec.inputs:
         raise WarptapeError("name the features that are its inputs")
     if spec.mode != "carried" and not 1 <= spec.window <= WINDOW_MAX:
         raise WarptapeError(f"its window must be from 1 to {WINDOW_MAX} steps, not {spec.window}")
+    return import_model(onnx, len(spec.inputs), None if spec.mode == "carried" else spec.window)
+
+
+def _check_symbols(spec: ModelSpec) -> None:
     if spec.symbols is not None and not spec.symbols:
         raise WarptapeError("its list of symbols is empty: leave it out to score them all")
     if spec.resident and not 0 < len(spec.symbols or ()) <= _RESIDENT_SYMBOLS_MAX:
