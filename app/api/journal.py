@@ -26,7 +26,7 @@ def replay_journal(folder: Path, settings: Settings, output: str | None) -> tupl
         return thread.submit(asyncio.run, _collect(folder, settings, output)).result()
 
 
-class _Collector(NullSink):
+class _ArrowSink(NullSink):
     def __init__(self) -> None:
         self.batches: list[pa.RecordBatch] = []
 
@@ -38,7 +38,7 @@ async def _collect(folder: Path, settings: Settings, output: str | None) -> tupl
     tables, events = [], 0
     with closing(open_epoch_replays(folder, settings)) as epoch_replays:
         for epoch_replay in epoch_replays:
-            schema, sink = pick_output(epoch_replay.engine.schemas, output), _Collector()
+            schema, sink = pick_output(epoch_replay.engine.schemas, output), _ArrowSink()
             pipeline = Pipeline(epoch_replay.engine, {schema.name: [sink]})
             async with running(pipeline, _CLOSE_TIMEOUT_S):
                 await epoch_replay.consume(pipeline)

@@ -44,13 +44,13 @@ def fetch(
     """Download Polygon's bars, trades or quotes to Parquet files that `replay` reads. Repeat it to resume."""
     from warptape.connectors.polygon.download import Download
     from warptape.connectors.polygon.rest import PolygonRest
-    from warptape.connectors.polygon.series import Series
+    from warptape.connectors.polygon.series import TickerSeries
 
     if adjusted and kind != "bars":
         raise WarptapeError(f"--adjusted is for bars: the vendor gives {kind} only at their own prices")
     is_adjusted = kind == "bars" and adjusted is not False
     tickers = [name for given in symbols for name in given.replace(",", " ").split()]
-    series = [Series(ticker, kind, _bar_seconds(bar), is_adjusted) for ticker in tickers]
+    series = [TickerSeries(ticker, kind, _bar_seconds(bar), is_adjusted) for ticker in tickers]
     days = _day("--from", first), _day("--to", last) if last else date.max
     if days[0] > min(days[1], date.today()):
         raise WarptapeError(f"--from {first} is after {f'--to {last}' if days[0] > days[1] else 'today'}")

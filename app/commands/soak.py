@@ -50,7 +50,7 @@ def soak(
     from warptape.kernels.features.spec import duration_ns
     from warptape.tools.simulator.faults import read_faults
     from warptape.tools.soak.page import summary_of
-    from warptape.tools.soak.plan import Plan, Recordings
+    from warptape.tools.soak.plan import Recordings, SoakPlan
     from warptape.tools.soak.run import run_soak
 
     source: SimulatedMarket | Recordings
@@ -66,7 +66,7 @@ def soak(
             busiest_share=busiest_share,
             trade_share=trade_share,
         )
-    plan = Plan(
+    plan = SoakPlan(
         source,
         market,
         seconds,

@@ -21,13 +21,13 @@ _COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily
 def exposition(snapshot: Snapshot, health: Health) -> bytes:
     """The body of /metrics."""
     registry = CollectorRegistry()
-    registry.register(_Collector(snapshot, health))
+    registry.register(_SnapshotCollector(snapshot, health))
     ProcessCollector(registry=registry)
     return generate_latest(registry)
 
 
 @dataclass(eq=False)
-class _Collector:
+class _SnapshotCollector:
     snapshot: Snapshot
     health: Health
 

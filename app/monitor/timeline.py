@@ -26,7 +26,7 @@ def latency_between(before: Snapshot, now: Snapshot) -> Spread:
     return figures, {stage: np.diff([0, *latency[stage].counts_up_to(BOUNDS_NS)]) for stage in figures}
 
 
-class Timeline:
+class RecentSeconds:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self.snapshot = Snapshot()

@@ -21,7 +21,7 @@ from warptape.connectors.coinbase.fields import (
     size_of,
     time_of,
 )
-from warptape.connectors.coinbase.memory import Memory
+from warptape.connectors.coinbase.memory import DecoderMemory
 from warptape.connectors.coinbase.scanner import QUEUE, keep, scan, scan_queue
 from warptape.connectors.symbols import trade_identity
 from warptape.kernels.native.addresses import Fields, address_of
@@ -71,7 +71,7 @@ class CoinbaseDecoder:
         self._instruments, self._rejects = instruments, rejects
         self._decoded: deque[Records] = deque()
         self._lines_before, self._received_ts = 0, NO_TIME
-        self._memory, self._queue = Memory(), Fields(QUEUE)
+        self._memory, self._queue = DecoderMemory(), Fields(QUEUE)
         self._queue.update(scan=entry_of(scan), keep=entry_of(keep), memory=self._memory.address)
         self.feed([], [])
         self.restore({})

@@ -69,7 +69,7 @@ MEMORY = np.dtype(
 memory_at, product_at, names_at = record_of(MEMORY), record_of(PRODUCT), array_of(NAME)
 
 
-class Memory:
+class DecoderMemory:
     """Python's side of it. The `address` never changes."""
 
     def __init__(self) -> None:

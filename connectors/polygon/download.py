@@ -12,7 +12,7 @@ import orjson
 from warptape.connectors.history import RestError
 from warptape.connectors.polygon.history import PolygonHistory
 from warptape.connectors.polygon.rest import UNREACHABLE, PolygonRest
-from warptape.connectors.polygon.series import Period, Series
+from warptape.connectors.polygon.series import Period, TickerSeries
 from warptape.connectors.replacing import replacing
 from warptape.kernels.errors import WarptapeError
 
@@ -22,10 +22,10 @@ _SETTLING = timedelta(hours=4)
 """A day counts as whole only this long after it, as late prints and delayed plans are behind."""
 
 
-class Ledger:
+class DownloadedDays:
     """The days that a series' folder holds, by file."""
 
-    def __init__(self, out: Path, series: Series) -> None:
+    def __init__(self, out: Path, series: TickerSeries) -> None:
         self.series, self.folder = series, out / series.relative_folder
         self.now = datetime.now(series.zone)
         self.scale_day = self.now.date()
@@ -81,10 +81,10 @@ class Outcome(NamedTuple):
 
 class Download:
     def __init__(
-        self, rest: PolygonRest, series: Sequence[Series], first: date, last: date, out: Path
+        self, rest: PolygonRest, series: Sequence[TickerSeries], first: date, last: date, out: Path
     ) -> None:
         self._rest, self._stop = rest, threading.Event()
-        ledgers = list({each.relative_folder: Ledger(out, each) for each in series}.values())
+        ledgers = list({each.relative_folder: DownloadedDays(out, each) for each in series}.values())
         self.jobs = [(ledger, period) for ledger in ledgers for period in ledger.missing(first, last)]
         self._check_scales({ledger for ledger, _ in self.jobs})
 
@@ -108,11 +108,11 @@ class Download:
             self._stop.set()
             pool.shutdown(cancel_futures=True)
 
-    def _fetch(self, ledger: Ledger, period: Period) -> int:
+    def _fetch(self, ledger: DownloadedDays, period: Period) -> int:
         ledger.folder.mkdir(parents=True, exist_ok=True)
         return ledger.series.download(self._rest, period, ledger.path(period), self._stop)
 
-    def _check_scales(self, ledgers: set[Ledger]) -> None:
+    def _check_scales(self, ledgers: set[DownloadedDays]) -> None:
         """Adjusted prices from before a split must not be joined to adjusted prices from after it."""
         aged = [each for each in ledgers if each.series.is_adjusted and each.scale_day < each.now.date()]
         if not aged:

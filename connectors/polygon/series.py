@@ -49,7 +49,7 @@ class Period(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Series:
+class TickerSeries:
     ticker: str
     kind: Kind
     bar_s: int = 60

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from warptape.connectors.shared_memory import files
 from warptape.connectors.shared_memory.address import Address
 from warptape.connectors.shared_memory.ordering import load
-from warptape.connectors.shared_memory.ring import Ring, open_ring
+from warptape.connectors.shared_memory.ring import MappedRing, open_ring
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import Records
 
@@ -20,7 +20,7 @@ _NAP_S_MIN, _NAP_S_MAX = 5e-5, 1e-3
 
 
 @dataclass(slots=True, eq=False)
-class Batch:
+class RingBatch:
     """Consecutive rows, as read-only views of the ring. Use or copy them, and then ask `is_intact`."""
 
     header: Records
@@ -33,7 +33,7 @@ class Batch:
     """How many rows just before these were overwritten unread."""
     restarted: bool
     """Whether these are the first since the service restarted, so columns and instruments may differ."""
-    _ring: Ring = field(repr=False)
+    _ring: MappedRing = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.header)
@@ -91,7 +91,7 @@ class RingReader:
         """Of the run whose ring is being read. There may be rows left to read after its end."""
         return self._ring.state if self._ring else "absent"
 
-    def poll(self) -> Batch | None:
+    def poll(self) -> RingBatch | None:
         """The next rows, or None at once. A batch ends where the ring wraps round."""
         ring, position = self._ring, self._position
         if ring is None or (written := load(ring.written_at)) == position:
@@ -108,11 +108,11 @@ class RingReader:
         stop = min(index + written - first, capacity)
         self._position = first + stop - index
         is_restarted, self._is_restarted = self._is_restarted, False
-        return Batch(
+        return RingBatch(
             ring.headers[index:stop], ring.values[index:stop], first, first - position, is_restarted, ring
         )
 
-    def read(self, timeout_s: float | None = None) -> Batch | None:
+    def read(self, timeout_s: float | None = None) -> RingBatch | None:
         """Wait for the next rows. None at the time-out or, without `follow`, at the end of the run."""
         start_s, timeout_s = time.monotonic(), math.inf if timeout_s is None else timeout_s
         while (batch := self.poll()) is None:
@@ -123,12 +123,12 @@ class RingReader:
                 time.sleep(min(max(waited_s / 8, _NAP_S_MIN), _NAP_S_MAX))
         return batch
 
-    def batches(self, timeout_s: float | None = None) -> Iterator[Batch]:
+    def batches(self, timeout_s: float | None = None) -> Iterator[RingBatch]:
         """Whatever `read` gives, until that is None."""
         while (batch := self.read(timeout_s)) is not None:
             yield batch
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[RingBatch]:
         return self.batches()
 
     def close(self) -> None:

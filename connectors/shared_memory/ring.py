@@ -16,7 +16,7 @@ from warptape.kernels.native.addresses import address_of
 from warptape.kernels.records import ROW
 
 
-class Ring:
+class MappedRing:
     """The mapping and the file last as long as anything refers to them, so a view never dangles."""
 
     def __init__(self, file: FileIO) -> None:
@@ -56,7 +56,7 @@ class Ring:
         return self._names
 
 
-def open_ring(path: Path) -> Ring | None:
+def open_ring(path: Path) -> MappedRing | None:
     """None until a writer has laid the file out."""
     try:
         if not (file := files.open_own(path)):
@@ -66,7 +66,7 @@ def open_ring(path: Path) -> Ring | None:
             for field in ("magic", "version")
         )
         if (magic, version) == (MAGIC, VERSION):
-            return Ring(file)
+            return MappedRing(file)
     except OSError as error:
         raise WarptapeError(f"cannot read {path}: {(error.strerror or str(error)).lower()}") from error
     except (TypeError, ValueError) as error:

@@ -21,7 +21,7 @@ TRADE_FACILITY = 202
 
 
 @dataclass(frozen=True)
-class Shape:
+class MessageShape:
     kind: int
     weight: float
     """How common it is among the shapes of its kind."""
@@ -41,7 +41,7 @@ class Dialect:
     bar_channels: dict[str, int]
     """Each channel of bars, with their length in milliseconds."""
     symbol_key: str
-    shapes: tuple[Shape, ...]
+    shapes: tuple[MessageShape, ...]
     exchanges: tuple[int, ...]
     per_venue: bool
     """Whether each exchange's quotes are an instrument of their own."""
@@ -51,7 +51,7 @@ class Dialect:
     suffix: str
 
 
-def _stock_trade(weight: float, traits: int, *conditions: int) -> Shape:
+def _stock_trade(weight: float, traits: int, *conditions: int) -> MessageShape:
     size = '"s":0,"ds":"<size>"' if traits & FRACTION else '"s":<size>'
     listed = f',"c":[{",".join(map(str, conditions))}]' if conditions else ""
     facility = f',"trfi":{TRADE_FACILITY},"trft":<time>' if traits & OFF_EXCHANGE else ""
@@ -59,22 +59,22 @@ def _stock_trade(weight: float, traits: int, *conditions: int) -> Shape:
         '{"ev":"T","sym":"<symbol>","i":"<number>","x":<exchange>,"p":<price>,'
         f'{size}{listed},"t":<time>,"pt":<time>,"q":<sequence>,"z":3{facility}}}'
     )
-    return Shape(TRADE, weight, template, traits, trade_flags(conditions), conditions=conditions)
+    return MessageShape(TRADE, weight, template, traits, trade_flags(conditions), conditions=conditions)
 
 
-def _stock_quote(weight: float, traits: int = 0, *conditions: int, extra: str = "") -> Shape:
+def _stock_quote(weight: float, traits: int = 0, *conditions: int, extra: str = "") -> MessageShape:
     extra += "".join(f'"c":{condition},' for condition in conditions)
     template = (
         f'{{"ev":"Q","sym":"<symbol>",{extra}"bx":<exchange>,"ax":<ask_exchange>,"bp":<bid>,"ap":<ask>,'
         '"bs":<bid_size>,"as":<ask_size>,"t":<time>,"q":<sequence>,"z":3}'
     )
-    return Shape(QUOTE, weight, template, traits, conditions=conditions)
+    return MessageShape(QUOTE, weight, template, traits, conditions=conditions)
 
 
-def _crypto(kind: int, channel: str, fields: str, traits: int = 0, side: int = 0) -> Shape:
+def _crypto(kind: int, channel: str, fields: str, traits: int = 0, side: int = 0) -> MessageShape:
     template = f'{{"ev":"{channel}","pair":"<symbol>",{fields},"x":<exchange>,"t":<time>,"r":<time>}}'
     flags = ROUND_THE_CLOCK | (REGULAR_TRADE if kind == TRADE else 0)
-    return Shape(kind, 1, template, traits | FRACTION, flags, side, {1: (2,), -1: (1,), 0: ()}[side])
+    return MessageShape(kind, 1, template, traits | FRACTION, flags, side, {1: (2,), -1: (1,), 0: ()}[side])
 
 
 def _levels(side: str) -> str:

@@ -12,7 +12,7 @@ from support.broker import free_ports
 from support.browser import chromium
 from support.command import get_json, running, wait_until
 from warptape.monitor import FeedHealth, Monitor, Snapshot
-from warptape.monitor.timeline import BOUNDS_NS, Timeline
+from warptape.monitor.timeline import BOUNDS_NS, RecentSeconds
 from warptape.settings import load_settings
 from warptape.stream.latency import Histogram
 from warptape.stream.protocols import Status
@@ -107,7 +107,7 @@ def test_the_page_names_the_slow_stage_of_an_overloaded_service(browser, stage, 
 
 
 def history_of(*snapshots):
-    history = Timeline(Monitor(load_settings()))
+    history = RecentSeconds(Monitor(load_settings()))
     for snapshot in snapshots:
         history.add(snapshot)
     return history

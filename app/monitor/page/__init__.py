@@ -17,7 +17,7 @@ from warptape.kernels.errors import WarptapeError
 from warptape.monitor.health import assess
 from warptape.monitor.latest import LatestRows
 from warptape.monitor.monitor import Monitor
-from warptape.monitor.timeline import BOUNDS_NS, Timeline
+from warptape.monitor.timeline import BOUNDS_NS, RecentSeconds
 from warptape.settings.outputs import OutputSection
 from warptape.stream.pipeline import Pipeline
 
@@ -40,7 +40,7 @@ class Page:
     """Each answer has a bounded size, because it is made on the loop that reads the socket."""
 
     def __init__(self, monitor: Monitor) -> None:
-        self._monitor, self._timeline = monitor, Timeline(monitor)
+        self._monitor, self._timeline = monitor, RecentSeconds(monitor)
 
     def add_to(self, application: web.Application) -> None:
         application.cleanup_ctx.append(self._sampling)

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from warptape.tools.simulator.connection import POLICY_VIOLATION, Connection
+from warptape.tools.simulator.connection import POLICY_VIOLATION, ClientConnection
 from warptape.tools.simulator.damage import DAMAGES
 from warptape.tools.simulator.faults import Faults, Strikes
 from warptape.tools.simulator.feed import Block, Feed
@@ -34,13 +34,13 @@ class Broadcast:
         self._strikes = Strikes(faults)
         self._chance = random.Random(faults.seed)
         self._damages_due: dict[str, None] = {}
-        self._connections: list[Connection] = []
+        self._connections: list[ClientConnection] = []
         self._admitted = 0
         self._topics: frozenset[Topic] = frozenset()
         self._changed = asyncio.Event()
         self._has_audience = False
 
-    def admit(self, connection: Connection) -> None:
+    def admit(self, connection: ClientConnection) -> None:
         self._admitted += 1
         if self._faults.drop_at_auth and self._admitted % self._faults.drop_at_auth == 0:
             return connection.end()

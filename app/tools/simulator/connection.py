@@ -35,14 +35,14 @@ _SHORT, _MEDIUM, _LONG = (struct.Struct(layout).pack for layout in ("!BB", "!BBH
 
 
 class Host(Protocol):
-    def admit(self, connection: "Connection") -> None:
+    def admit(self, connection: "ClientConnection") -> None:
         """A client has given a good key. The host may end its connection, or another."""
 
     def notice(self) -> None:
         """A client has subscribed, unsubscribed or gone."""
 
 
-class Connection:
+class ClientConnection:
     """aiohttp reads, but frames are written here: many to a system call, and at times to break the rules."""
 
     def __init__(self, request: web.Request, host: Host, key: str | None, faults: Faults) -> None:

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from warptape.kernels.errors import WarptapeError
 from warptape.tools.simulator.broadcast import Broadcast, Watcher
-from warptape.tools.simulator.connection import Connection
+from warptape.tools.simulator.connection import ClientConnection
 from warptape.tools.simulator.faults import Faults
 from warptape.tools.simulator.feed import Feed
 from warptape.tools.simulator.rest import Rest
@@ -41,7 +41,7 @@ class Simulator:
         self._feed, self._crypto = feed, crypto or feed
         self._key, self._faults = key, faults or Faults()
         self._broadcasts = {each: Broadcast(each, self._faults, watcher) for each in (feed, self._crypto)}
-        self._connections: set[Connection] = set()
+        self._connections: set[ClientConnection] = set()
 
     def url(self, market: str = "stocks") -> str:
         return f"ws://{self._address}/{market}"
@@ -97,7 +97,7 @@ class Simulator:
             return web.json_response({"status": "NOT_FOUND", "message": "Not simulated."}, status=404)
         await socket.prepare(request)
         broadcast = self._broadcasts[self._feed_for(request.match_info["market"])]
-        connection = Connection(request, broadcast, self._key, self._faults)
+        connection = ClientConnection(request, broadcast, self._key, self._faults)
         self._connections.add(connection)
         try:
             await connection.converse(socket)

@@ -16,9 +16,9 @@ from warptape.kernels.errors import WarptapeError
 from warptape.stream.sequencer.layout import COUNTED
 from warptape.tools.simulator.server import Simulator
 from warptape.tools.soak.generator import Generator
-from warptape.tools.soak.ledger import Ledger
-from warptape.tools.soak.plan import EXTRA_REJECTS, EXTRA_TRADES, Plan
-from warptape.tools.soak.reader import Reader
+from warptape.tools.soak.ledger import SoakCounts
+from warptape.tools.soak.plan import EXTRA_REJECTS, EXTRA_TRADES, SoakPlan
+from warptape.tools.soak.reader import TopicReader
 from warptape.tools.soak.service import Service
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Observations:
     """From the first frame to the last."""
     sent_samples: Path
     read_samples: Path
-    ledger: Ledger
+    ledger: SoakCounts
     struck: dict[str, int]
     memory_mb: list[tuple[float, float]]
     """Seconds from the start, and the service's resident memory."""
@@ -58,11 +58,11 @@ class Observations:
     service_report: dict[str, Any]
 
 
-async def observe(plan: Plan, target: Target, scratch: Path, service_log: Path) -> Observations:
+async def observe(plan: SoakPlan, target: Target, scratch: Path, service_log: Path) -> Observations:
     sent_samples, read_samples = scratch / "sent", scratch / "read"
     with closing(Generator(plan, sent_samples)) as generator:
         async with (
-            Reader(target.kafka, target.topic, target.row_format, read_samples) as reader,
+            TopicReader(target.kafka, target.topic, target.row_format, read_samples) as reader,
             Simulator(generator, faults=plan.faults, watcher=generator.count) as simulator,
         ):
             topics = ",".join(f"{channel}.*" for channel in generator.channels)
@@ -76,7 +76,12 @@ async def observe(plan: Plan, target: Target, scratch: Path, service_log: Path) 
 
 class _Run:
     def __init__(
-        self, plan: Plan, generator: Generator, simulator: Simulator, service: Service, reader: Reader
+        self,
+        plan: SoakPlan,
+        generator: Generator,
+        simulator: Simulator,
+        service: Service,
+        reader: TopicReader,
     ) -> None:
         self._plan, self._generator, self._simulator = plan, generator, simulator
         self._service, self._reader = service, reader
@@ -106,9 +111,9 @@ class _Run:
         await asyncio.sleep(_LAST_FRAME_S)  # quotes may follow the last row
         return await self._service.stop()
 
-    def ledger(self, report: dict[str, Any]) -> Ledger:
+    def ledger(self, report: dict[str, Any]) -> SoakCounts:
         extra_rejects = sum(self._simulator.struck[name] for name in EXTRA_REJECTS)
-        return Ledger(
+        return SoakCounts(
             events_sent=self._generator.events + self._extra_trades + extra_rejects,
             events_damaged=extra_rejects,
             events_skipped=self._generator.events_skipped,

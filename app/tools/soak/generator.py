@@ -14,7 +14,7 @@ from warptape.tools.simulator.feed import Block
 from warptape.tools.simulator.market_feed import MarketFeed
 from warptape.tools.simulator.recording_feed import RecordingFeed
 from warptape.tools.simulator.subscriptions import Topic
-from warptape.tools.soak.plan import Plan, Recordings
+from warptape.tools.soak.plan import Recordings, SoakPlan
 from warptape.tools.soak.samples import SampleWriter
 
 _LIVE_CHANNELS = {"stocks": ("T", "Q"), "crypto": ("XT", "XQ", "XL2")}
@@ -24,7 +24,7 @@ _RESTAMP_FRAMES = 32
 class Generator:
     """A feed in which each event's `t` is its intended send time, so that a row's `ts` tells its latency."""
 
-    def __init__(self, plan: Plan, samples: Path) -> None:
+    def __init__(self, plan: SoakPlan, samples: Path) -> None:
         self.channels = _LIVE_CHANNELS[plan.market]
         self.started = asyncio.Event()
         self.start_s = math.nan

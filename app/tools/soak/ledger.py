@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Ledger:
+class SoakCounts:
     events_sent: int
     events_damaged: int
     """Of those sent, on purpose. A damaged frame counts as one."""

@@ -24,7 +24,7 @@ class Recordings:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SoakPlan:
     source: SimulatedMarket | Recordings
     market: str
     seconds: float

@@ -34,7 +34,7 @@ class Counts(ctypes.Structure):
     _fields_ = (("rows", ctypes.c_int64), ("repeats", ctypes.c_int64))
 
 
-class Reader:
+class TopicReader:
     """Creates the topic, and is reading it by the time it has been entered."""
 
     def __init__(self, kafka: KafkaSettings, topic: str, row_format: str, samples: Path) -> None:

@@ -12,13 +12,13 @@ import psutil
 from warptape.tools.soak.analysis import clearing_times_s, growth_per_hour, study, write_hdr_log
 from warptape.tools.soak.driver import Observations, Target
 from warptape.tools.soak.page import page_of
-from warptape.tools.soak.plan import Plan, Recordings
+from warptape.tools.soak.plan import Recordings, SoakPlan
 
 RESULTS_VERSION = 1
 _PERCENTILES = [100 - 100 / 2 ** (step / 4) for step in range(81)]
 
 
-def write_results(plan: Plan, target: Target, seen: Observations, folder: Path) -> dict[str, Any]:
+def write_results(plan: SoakPlan, target: Target, seen: Observations, folder: Path) -> dict[str, Any]:
     results = _measure(plan, target, seen)
     failures = _failures(plan, seen, results)
     results = {"version": RESULTS_VERSION, "passed": not failures, "failures": failures, **results}
@@ -28,7 +28,7 @@ def write_results(plan: Plan, target: Target, seen: Observations, folder: Path) 
     return results
 
 
-def _measure(plan: Plan, target: Target, seen: Observations) -> dict[str, Any]:
+def _measure(plan: SoakPlan, target: Target, seen: Observations) -> dict[str, Any]:
     rows, frames = (
         study(path, seen.start_s, plan.interval_s) for path in (seen.read_samples, seen.sent_samples)
     )
@@ -70,7 +70,7 @@ def _measure(plan: Plan, target: Target, seen: Observations) -> dict[str, Any]:
     }
 
 
-def _failures(plan: Plan, seen: Observations, results: dict[str, Any]) -> list[str]:
+def _failures(plan: SoakPlan, seen: Observations, results: dict[str, Any]) -> list[str]:
     is_recording = isinstance(plan.source, Recordings)
     failures = list(seen.ledger.failures(is_recording=is_recording, has_outages=plan.has_outages))
     p99_ms = results["latency_us"]["p99"] / 1000
@@ -84,7 +84,7 @@ def _failures(plan: Plan, seen: Observations, results: dict[str, Any]) -> list[s
     return failures
 
 
-def _load(plan: Plan) -> dict[str, Any]:
+def _load(plan: SoakPlan) -> dict[str, Any]:
     common = {"market": plan.market, "stall_s": plan.stall_s, "seed": plan.faults.seed}
     if isinstance(plan.source, Recordings):
         return {"recordings": [path.name for path in plan.source.paths], "speed": plan.source.speed, **common}

@@ -16,13 +16,13 @@ from warptape.connectors.kafka.cluster import explained
 from warptape.kernels.errors import WarptapeError
 from warptape.settings import load_settings
 from warptape.tools.soak.driver import Target, observe
-from warptape.tools.soak.plan import Plan
+from warptape.tools.soak.plan import SoakPlan
 from warptape.tools.soak.results import write_results
 
 log = logging.getLogger(__name__)
 
 
-async def run_soak(plan: Plan, flags: dict[str, str | None], folder: Path) -> dict[str, Any]:
+async def run_soak(plan: SoakPlan, flags: dict[str, str | None], folder: Path) -> dict[str, Any]:
     """`flags` are options of `run`, by name. Returns what it writes to the folder's soak.json."""
     flags = flags | {"topic": f"warptape.tools.soak.{uuid.uuid4().hex[:12]}"}
     settings = load_settings(**flags, fallback=plan.market, on="trade")  # type: ignore[arg-type]

@@ -16,17 +16,17 @@ from warptape.tools.simulator.server import Simulator
 from warptape.tools.soak import samples
 from warptape.tools.soak.analysis import clearing_times_s, growth_per_hour, study, write_hdr_log
 from warptape.tools.soak.generator import Generator
-from warptape.tools.soak.ledger import Ledger
-from warptape.tools.soak.plan import Plan, Recordings
+from warptape.tools.soak.ledger import SoakCounts
+from warptape.tools.soak.plan import Recordings, SoakPlan
 from warptape.tools.soak.reader import Counts, Tally, json_heads
 from warptape.tools.soak.samples import SampleWriter, read_slices
 
 START_S = 1_773_151_200.0
-WHOLE = Ledger(1000, 2, 0, 998, 2, 200, 200, 5)
+WHOLE = SoakCounts(1000, 2, 0, 998, 2, 200, 200, 5)
 
 
 def plan_of(source, seconds=1.0, faults=None):
-    return Plan(source, "stocks", seconds, faults or Faults(), stall_s=0, p99_ms_max=None, clear_s_max=10)
+    return SoakPlan(source, "stocks", seconds, faults or Faults(), stall_s=0, p99_ms_max=None, clear_s_max=10)
 
 
 def queue_samples(path, due_s, service_s):
