@@ -90,7 +90,7 @@ class Expr:
         """Names the expression's structure, the same in every process."""
         value = None if self.value is None else self.value.tobytes()
         parts = (
-            self.op.name,
+            "EXCHANGE" if self.op is Form.HOST_OP else self.op.name,  # as stored fingerprints have it
             [expr.digest for expr in self.inputs],
             self.detail,
             self.axes,
