@@ -6,7 +6,7 @@ from typing import NamedTuple
 from warptape.kernels.primitives.portable import Primitive
 
 
-class Call(NamedTuple):
+class BoundCall(NamedTuple):
     """Expressions that are valid both in Python and in C++."""
 
     value: str
@@ -24,7 +24,7 @@ def bind(
     table: Callable[[], tuple[str, str]] | None = None,
     size: Callable[[], str],
     pool: str,
-) -> Call:
+) -> BoundCall:
     """The generator says where it keeps each thing. It is asked only if need be, and may reserve it then.
 
     A buffer or a table comes with its length, which is then the size. The step must be named `step`.
@@ -40,7 +40,7 @@ def bind(
         arguments["table"], arguments["size"] = table()
     elif "size" in parameters:
         arguments["size"] = size()
-    return Call(
+    return BoundCall(
         f"{function}({', '.join(arguments[name] for name in parameters)})",
         f"has_overflowed({arguments['state']})" if "pool" in parameters else None,
     )

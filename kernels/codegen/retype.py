@@ -1,4 +1,4 @@
-"""Gives Numba a portable function whose floats are of a chosen type, as `translate` does for CUDA."""
+"""Gives Numba a portable function whose floats are of a chosen type, as `gpu.translate` does for CUDA."""
 
 import ast
 from functools import cache
@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from warptape.kernels.codegen.translate import Real, syntax_of
 from warptape.kernels.native.jit import inlined
-from warptape.kernels.primitives.portable import callees
+from warptape.kernels.primitives.portable import Real, callees, syntax_of
 
 
 @cache

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels import triggers
-from warptape.kernels.codegen.translate import literal, translate
 from warptape.kernels.features.compiler import OUTPUTS_MAX
 from warptape.kernels.features.program import HISTORY_SLACK, LANES_PER_HISTORY, Phase, Program, nodes_of
 from warptape.kernels.gpu.tasks import TaskCode, TaskSource
+from warptape.kernels.gpu.translate import literal, translate
 from warptape.kernels.primitives import book, timed, windows
 from warptape.kernels.primitives.portable import Primitive
 from warptape.kernels.records import OF_LEVEL

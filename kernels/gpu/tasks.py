@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.codegen.binder import bind
-from warptape.kernels.codegen.translate import literal
 from warptape.kernels.features.program import Node, Op, Program, Task
+from warptape.kernels.gpu.translate import literal
 from warptape.kernels.primitives.portable import Primitive
 
 

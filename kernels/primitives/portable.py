@@ -5,16 +5,19 @@ calls to `math`, to `native.pointers` and to other portable functions. A variabl
 first assignment, which must enclose its uses. `//` and `%` take only integers that are not negative.
 """
 
+import ast
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from types import FunctionType
-from typing import Any, NamedTuple, Protocol, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, get_args
 
 from warptape.kernels.native.jit import subroutine
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Real = Literal["float64", "float32"]
+"""The type that a portable function's `float` stands for."""
 Step = Any
 """One STEP record."""
 _FILLED = ("state", "buffer", "pool", "table", "step", "size")
@@ -48,6 +51,12 @@ class Queue(NamedTuple):
 def portable(function: Function) -> Function:
     compiled: Function = subroutine(function)
     return compiled
+
+
+def syntax_of(function: Any) -> ast.FunctionDef:
+    definition = ast.parse(inspect.getsource(function.py_func)).body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    return definition
 
 
 def callees(function: Any) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from warptape.kernels.codegen.retype import retyped
-from warptape.kernels.codegen.translate import CUDA_REALS, Real, translate
 from warptape.kernels.gpu.source import fixed_source
+from warptape.kernels.gpu.translate import CUDA_REALS, translate
 from warptape.kernels.native.addresses import floats_at, longs_at, record_of, singles_at
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.native.pointers import at, local_array
 from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, windows  # noqa: F401 (cache key)
-from warptape.kernels.primitives.portable import History
+from warptape.kernels.primitives.portable import History, Real
 from warptape.research.sweep.account import account
 from warptape.research.sweep.stages import ALWAYS_FLOAT64, SweepProgram, SweepStage
 

@@ -17,12 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.codegen.binder import bind
-from warptape.kernels.codegen.translate import Real, literal
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.builtins import extent_of
 from warptape.kernels.features.expression import LANES_MAX, Axis, Expr, Form, lane_count
+from warptape.kernels.gpu.translate import literal
 from warptape.kernels.primitives import arithmetic
-from warptape.kernels.primitives.portable import Primitive
+from warptape.kernels.primitives.portable import Primitive, Real
 from warptape.kernels.primitives.timed import ITEM_WORDS
 from warptape.research.recorded_data import BAR_CLOSE
 from warptape.research.sweep.account import account

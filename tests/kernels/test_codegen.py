@@ -6,7 +6,7 @@ import pytest
 
 from warptape.kernels.codegen.binder import bind
 from warptape.kernels.codegen.retype import retyped
-from warptape.kernels.codegen.translate import translate
+from warptape.kernels.gpu.translate import translate
 from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, windows
 
 

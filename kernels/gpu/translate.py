@@ -1,15 +1,12 @@
 """Translates portable Python functions to CUDA C++, statement by statement."""
 
 import ast
-import inspect
 import math
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
-from warptape.kernels.primitives.portable import callees
+from warptape.kernels.primitives.portable import Real, callees, syntax_of
 
-Real = Literal["float64", "float32"]
-"""The type that a portable function's `float` stands for."""
 CUDA_REALS = {"float64": "double", "float32": "float"}
 
 _TYPES = {
@@ -43,12 +40,6 @@ def translate(functions: Iterable[Any], real: Real = "float64") -> str:
     for function in functions:
         visit(function)
     return "\n\n".join(sources.values())
-
-
-def syntax_of(function: Any) -> ast.FunctionDef:
-    definition = ast.parse(inspect.getsource(function.py_func)).body[0]
-    assert isinstance(definition, ast.FunctionDef)
-    return definition
 
 
 def literal(value: float, real: Real = "float64") -> str:
