@@ -39,7 +39,7 @@ def is_futures_spread(symbol: str) -> bool:
 
 
 def trade_identity(exchange: int, facility: int, trade_id: str | int) -> int:
-    """A trade's `EVENT.detail`: a positive hash, or 0 if it has no id. An absent facility is 0."""
+    """A trade's TRADE_IDENTITY: a positive hash, or 0 if it has no id. An absent facility is 0."""
     if not (text := str(trade_id).encode()):
         return 0
     identity = IDENTITY_SEED

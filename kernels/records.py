@@ -3,7 +3,7 @@
 Times are int64 nanoseconds since 1970 UTC. A missing price or size is NaN.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,25 +25,57 @@ EVENT = np.dtype(
         ("kind", "u1"),
         ("side", "i1"),  # +1 a buyer's trade or a bid level, -1 a seller's or an ask level, 0 unknown
         ("flags", "u2"),
-        ("detail", "i8"),  # a bar's start; a hash of a trade's exchange, facility and id, or 0
+        ("detail", "i8"),  # by kind: use its names, below
         ("values", "f8", (5,)),  # by kind, below; the rest are ignored
     ]
 )
 
-# Kinds of event, with their `values`.
-TRADE = 1  # price, size
-QUOTE = 2  # bid, bid size, ask, ask size; both values of an empty side are NaN
-BAR = 3  # open, high, low, close, volume
-LEVEL = 4  # price, size; size 0 deletes the level, and side 0 changes nothing (an empty snapshot)
+# Kinds of event. Checkpoints and the events topic hold these numbers, whose order means nothing.
+TRADE = 1
+QUOTE = 2  # both values of an empty side are NaN
+BAR = 3
+LEVEL = 4  # size 0 deletes the level, and side 0 changes nothing (an empty snapshot)
 CLOCK = 5  # `ts` is the time that a silent feed has reached; the grace is still taken from it
-# A CLOCK with a `detail` of 1 stands for another symbol's BAR that ends at `ts`.
 END = 6  # the input is over: close the open bars
 GAP = 7  # events before `ts` were lost: flag the next rows, and call books stale until a snapshot
 RESET = 8  # forget an instrument's features and model state, as after a split, and flag its next rows
 
-TIE_RANKS = np.array([{BAR: 0, TRADE: 1}.get(kind, 2) for kind in range(RESET + 1)])
-"""By kind, the order of different sources' events at one time: the bars that end then, trades, and the
-quotes and levels that those trades caused."""
+
+class Kind(NamedTuple):
+    is_known: bool = True
+    is_market: bool = False  # it is news of one instrument, and is counted and timed
+    is_in_parts: bool = False  # the records up to an ENDS_MESSAGE make one event
+    tells_time: bool = False  # it moves the clock, if its time is believed
+    ends_batch: bool = False  # the engine must act on it before the next record
+    tie_rank: int = 2  # 0 to 3: among sources' events of one time, what ends then or causes others is first
+
+
+_KINDS = {
+    TRADE: Kind(is_market=True, tells_time=True, tie_rank=1),
+    QUOTE: Kind(is_market=True, tells_time=True),
+    BAR: Kind(is_market=True, tells_time=True, tie_rank=0),
+    LEVEL: Kind(is_market=True, tells_time=True, is_in_parts=True),
+    CLOCK: Kind(tells_time=True),
+    END: Kind(tells_time=True, ends_batch=True),
+    GAP: Kind(ends_batch=True),
+    RESET: Kind(ends_batch=True),
+}
+KINDS = np.array(
+    [_KINDS.get(kind, Kind(is_known=False)) for kind in range(256)],
+    [(name, "?" if held is bool else "u1") for name, held in Kind.__annotations__.items()],
+)
+"""The same table for kernels and NumPy, with a row for every byte: `KINDS[event.kind].is_market`."""
+
+# Places in `values`.
+PRICE, SIZE = range(2)  # of a trade or a level
+BID, BID_SIZE, ASK, ASK_SIZE = range(4)
+OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)
+
+# The names of `detail`, as in `event[BAR_START_TS]`.
+BAR_START_TS = "detail"
+TRADE_IDENTITY = "detail"  # a hash of its exchange, facility and id, or 0
+IS_TIME_BORROWED = "detail"  # of a level that came without a time, and whose WILD_TIME is no fault
+IS_BAR_END = "detail"  # of a CLOCK that stands for another symbol's bar
 
 ALL_INSTRUMENTS = -1
 """The `instrument` of CLOCK and END, and of a GAP in the whole feed."""
@@ -74,11 +106,13 @@ STEP = np.dtype(
         ("session", "u2"),  # the session's date, in days since 1970
         ("marks", "u1"),
         ("place", "u1"),  # where a bar's end keeps the values of tick features, for its close
-        ("values", "f8", (5,)),  # as in the event; a bar's end has only the index of its length
+        ("values", "f8", (5,)),  # as in the event, and those below
     ]
 )
 # Further values of a step.
+LENGTH_INDEX = 0  # of a bar's end, which has no others
 SIDE = 2  # of a trade or a level
+SNAPSHOT_STARTS = 3  # of a level: 1 where a snapshot starts
 LATENESS_NS = 4  # of a tick: how far it is behind its instrument's greatest time
 
 # Marks of a step.
@@ -93,10 +127,7 @@ ROW = np.dtype(
         ("received_ts", "i8"),
         ("bar_start", "i8"),  # NO_TIME unless a bar caused the row
         ("known_ts", "i8"),  # the greatest event time of any instrument when the row was made
-        (
-            "seen_ts",
-            "i8",
-        ),  # the time of the latest event that its values may reflect; `ts`, unless it is late
+        ("seen_ts", "i8"),  # of the latest event that its values may reflect; `ts`, unless it is late
         ("seq", "i8"),
         ("instrument", "i4"),
         ("flags", "u4"),

@@ -1,6 +1,7 @@
 """The classes of step. A step has the bit of one class, and a set of triggers is a mask of them.
 
 A level that does not end its message has none, so no feature sees it.
+Masks are hashed into every published `feature_set` and checkpoint, so no class may change its bit.
 """
 
 from typing import Literal

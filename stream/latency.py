@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from warptape.kernels.native.addresses import Fields, address_of, integers, longs_at, record_of
 from warptape.kernels.native.jit import brief_kernel, kernel, subroutine
-from warptape.kernels.records import BAR, ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, Records
+from warptape.kernels.records import EVENT, NO_TIME, Records
+from warptape.stream.whole_events import is_whole_event
 
 Times = NDArray[np.int64]
 
@@ -156,7 +157,7 @@ def _record_computed(
     compute = _bucket(ready_ns - start_ns)
     for index in range(len(events)):
         event = events[index]
-        if event["kind"] > BAR and not (event["kind"] == LEVEL and event["flags"] & ENDS_MESSAGE):
+        if not is_whole_event(event):
             continue
         arrived_ns = read_ns[index] if read_ns[index] != NO_TIME else event["received_ts"]
         if arrived_ns == NO_TIME:

@@ -24,7 +24,7 @@ from support.events import (
 from support.formulas import random_formula
 from support.models import lstm_model
 from warptape.kernels.features.spec import FeatureSet, ModelSpec, OutputSpec, duration_ns
-from warptape.kernels.records import EVENT, SECOND_NS, TIE_RANKS, TRADE
+from warptape.kernels.records import EVENT, KINDS, SECOND_NS, TRADE
 
 FIXED = {
     "drift": "last / close - 1",
@@ -36,7 +36,7 @@ FIXED = {
 
 
 def in_time_order(events):
-    return events[np.lexsort((TIE_RANKS[events["kind"]], events["ts"]))]
+    return events[np.lexsort((KINDS["tie_rank"][events["kind"]], events["ts"]))]
 
 
 def market(seed, length_ms):

@@ -28,6 +28,7 @@ from warptape.stream.models import count_scores
 from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer.layout import NEVER, SEQUENCER, sequencer_at
 from warptape.stream.sequencer.planning import advance_clock
+from warptape.stream.whole_events import is_whole_event
 
 _CALENDAR_STEP_NS = 60 * SECOND_NS
 """Sessions start and open on whole minutes."""
@@ -133,12 +134,9 @@ def _route(
     for event in events:
         kind = event.kind
         target = EVERY if event.instrument == ALL_INSTRUMENTS else homes[event.instrument]
-        is_marker = kind == records.GAP or kind == records.RESET
-        is_believed = not is_marker and advance_clock(sequencer, event)
+        is_believed = records.KINDS[kind].tells_time and advance_clock(sequencer, event)
         tells_time = is_believed and event.ts == sequencer.greatest_ts and kind != records.BAR
-        now = (
-            sequencer.greatest_ts + sequencer.clock_ts
-        )  # neither goes back, so this changes when either does
+        now = sequencer.greatest_ts + sequencer.clock_ts  # neither goes back, so it moves when either does
         if sequencer.clock_ts >= sequencer.next_due_ts:
             # Bars close everywhere, and their rows bear this event's arrival time.
             sequencer.next_due_ts = NEVER
@@ -156,8 +154,7 @@ def _route(
             targets[count], count = target, count + 1
         routed[count] = event
         targets[count], known[target], count = target, now, count + 1
-        is_whole = kind < records.LEVEL or (kind == records.LEVEL and event.flags & records.ENDS_MESSAGE != 0)
-        market_events += is_whole and not event.flags & records.WARM_UP
+        market_events += is_whole_event(event) and not event.flags & records.WARM_UP
     for target in targets[:count]:
         counts[target] += 1
     return count, market_events
@@ -167,4 +164,4 @@ def _route(
 def _write_clock(record: Any, sequencer: Any, received_ts: int) -> None:
     record.kind, record.instrument, record.received_ts = CLOCK, ALL_INSTRUMENTS, received_ts
     record.ts = sequencer.greatest_ts
-    record.detail = sequencer.greatest_ts - sequencer.clock_ts > sequencer.grace_ns  # the time is a bar's end
+    record[records.IS_BAR_END] = sequencer.greatest_ts - sequencer.clock_ts > sequencer.grace_ns

@@ -32,6 +32,7 @@ from warptape.kernels.records import (
     ENDS_MESSAGE,
     EVENT,
     GAP,
+    IS_TIME_BORROWED,
     LEVEL,
     NO_TIME,
     QUOTE,
@@ -44,7 +45,6 @@ from warptape.kernels.records import (
 )
 from warptape.stream.instruments import NO_SLOT, Instruments
 from warptape.stream.rejects import Rejects
-from warptape.stream.sequencer.planning import BORROWED_TIME
 
 VENUE = "coinbase"
 
@@ -264,14 +264,17 @@ class CoinbaseDecoder:
     def _book(self, event: Any, ts: int, parts: list[Records], first_flags: int, flags: int = 0) -> None:
         product = product_of(event)
         slot, parts = self._slot(product, has_book=True), [part for part in parts if len(part)]
-        self._memory.last_ts, detail = (self._memory.last_ts, BORROWED_TIME) if flags & WILD_TIME else (ts, 0)
+        is_time_borrowed = bool(flags & WILD_TIME)
+        if not is_time_borrowed:
+            self._memory.last_ts = ts
         if not parts:
             if first_flags:
-                self._emit(LEVEL, slot, ts, (), flags | first_flags | ENDS_MESSAGE, detail=detail)
+                self._emit(LEVEL, slot, ts, (), flags | first_flags | ENDS_MESSAGE, detail=is_time_borrowed)
             return
         for part in parts:
             part["ts"], part["received_ts"], part["instrument"] = ts, self._received_ts, slot
-            part["kind"], part["flags"], part["detail"] = LEVEL, flags | ROUND_THE_CLOCK, detail
+            part["kind"], part["flags"] = LEVEL, flags | ROUND_THE_CLOCK
+            part[IS_TIME_BORROWED] = is_time_borrowed
         parts[0]["flags"][0] |= first_flags
         parts[-1]["flags"][-1] |= ENDS_MESSAGE
         self._decoded.extend(parts)

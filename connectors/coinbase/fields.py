@@ -11,7 +11,7 @@ import orjson
 from warptape.connectors.coinbase.levels import OBJECTS, PAIRS, TRIPLES, scan_levels
 from warptape.connectors.json_scan.syntax import FRAME_BYTES_MAX, NOT_PLAIN
 from warptape.kernels.native.scanning import PADDING
-from warptape.kernels.records import EVENT, SECOND_NS, TIME_MAX_NS, Records
+from warptape.kernels.records import EVENT, PRICE, SECOND_NS, SIZE, TIME_MAX_NS, Records
 from warptape.stream.instruments import NAME_BYTES_MAX
 
 SIDES = {"buy": 1, "bid": 1, "sell": -1, "offer": -1}
@@ -48,7 +48,7 @@ class Frame:
         good = [level for item in items if (level := _level(item, _LEVEL_FORMS[key]))]
         levels = np.zeros(len(good), EVENT)
         if good:
-            levels["side"], levels["values"][:, 0], levels["values"][:, 1] = np.transpose(good)
+            levels["side"], levels["values"][:, PRICE], levels["values"][:, SIZE] = np.transpose(good)
         return levels, len(items) - len(good)
 
     def _without_levels(self, text: bytes) -> bytes:

@@ -19,7 +19,7 @@ from warptape.connectors.json_scan.syntax import (
 from warptape.connectors.json_scan.values import quoted_number_at
 from warptape.kernels.native.jit import lean_kernel, rare_subroutine, subroutine
 from warptape.kernels.native.scanning import address_of, byte_at, word_at, word_of
-from warptape.kernels.records import Records
+from warptape.kernels.records import PRICE, SIZE, Records
 
 # `[price, size]`, `[side, price, size]`, and an object with those three.
 PAIRS, TRIPLES, OBJECTS = range(3)
@@ -80,7 +80,7 @@ def _read_level(at: int, form: int, level: Any) -> int:
         at = skip_spaces(at)
         if byte_at(at) != COMMA:
             break
-    level.side, level.values[0], level.values[1] = side, price, size
+    level.side, level.values[PRICE], level.values[SIZE] = side, price, size
     is_closed = (
         byte_at(at) == CLOSE_OBJECT if form == OBJECTS else byte_at(at) == CLOSE_ARRAY and field == _SIZE + 1
     )

@@ -41,21 +41,12 @@ from warptape.connectors.json_scan.syntax import (
 )
 from warptape.connectors.json_scan.values import BAD_TIME
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
+from warptape.kernels import records
 from warptape.kernels.native.addresses import call, events_at, integers, longs_at, record_of
 from warptape.kernels.native.jit import lean_kernel, rare_subroutine, subroutine
 from warptape.kernels.native.scanning import byte_at, digit_run
 from warptape.kernels.native.system import find_byte
-from warptape.kernels.records import (
-    ENDS_MESSAGE,
-    EVENT,
-    LEVEL,
-    NO_TIME,
-    QUOTE,
-    REGULAR_TRADE,
-    ROUND_THE_CLOCK,
-    TRADE,
-    Records,
-)
+from warptape.kernels.records import Records
 from warptape.stream.instruments import NO_SLOT
 
 DECLINED = -1
@@ -65,7 +56,7 @@ QUEUE = integers(
     *("text", "text_bytes", "offset", "line"),
     *("arrivals", "arrival_count"),  # by line; later lines have no arrival time
 )
-_queue_at, _EVENT_BYTES = record_of(QUEUE), EVENT.itemsize
+_queue_at, _EVENT_BYTES = record_of(QUEUE), records.EVENT.itemsize
 
 
 def _entries(words: str) -> list[int]:
@@ -125,7 +116,9 @@ def scan_queue(address: int, events: int, written: int, room: int) -> int:
     while queue.offset < queue.text_bytes and written < room:
         start = queue.text + queue.offset
         size = find_byte(start, LINE_END, queue.text_bytes - queue.offset) + 1 - start
-        arrival = longs_at(queue.arrivals)[queue.line] if queue.line < queue.arrival_count else NO_TIME
+        arrival = (
+            longs_at(queue.arrivals)[queue.line] if queue.line < queue.arrival_count else records.NO_TIME
+        )
         free = events + written * _EVENT_BYTES
         count = call(queue.scan, (queue.memory, start, size, arrival, free, room - written))
         if count == DECLINED:
@@ -238,9 +231,9 @@ def _book(memory: Any, events: Records, at: int, form: Any, ts: int) -> int:
         return NOT_PLAIN
     for _ in range(count):
         level = _next_event(memory, events, product.slot, ts)
-        level.kind = LEVEL
-        level.values[2] = level.values[3] = level.values[4] = 0.0
-    events[first + count - 1].flags |= ENDS_MESSAGE
+        level.kind = records.LEVEL
+        level.values[2] = level.values[3] = level.values[4] = 0.0  # unused
+    events[first + count - 1].flags |= records.ENDS_MESSAGE
     memory.scanned_last_ts = ts
     return int(end)
 
@@ -261,10 +254,11 @@ def _trade(memory: Any, events: Records, size_start: int, sign: Any) -> bool:
     scanned.product, scanned.id = entry, trade_id
     memory.scanned_trade_count, memory.scanned_last_ts = memory.scanned_trade_count + 1, ts
     trade = _next_event(memory, events, product_at(memory.products, entry).slot, ts)
-    trade.kind, trade.side, trade.detail = TRADE, side * sign, _identity(starts[_TRADE_ID])
-    trade.flags |= REGULAR_TRADE
-    trade.values[0], trade.values[1] = price, size
-    trade.values[2] = trade.values[3] = trade.values[4] = np.nan
+    trade.kind, trade.side = records.TRADE, side * sign
+    trade[records.TRADE_IDENTITY] = _identity(starts[_TRADE_ID])
+    trade.flags |= records.REGULAR_TRADE
+    trade.values[records.PRICE], trade.values[records.SIZE] = price, size
+    trade.values[2] = trade.values[3] = trade.values[4] = np.nan  # unused
     return True
 
 
@@ -280,9 +274,10 @@ def _quote(memory: Any, events: Records, bid_size_start: int, ask_size_start: in
     if not (entry and bid > 0 and ask > 0 and has_sizes) or memory.written == len(events):
         return False
     quote = _next_event(memory, events, product.slot, ts)
-    quote.kind, quote.side = QUOTE, 0
-    values = quote.values
-    values[0], values[1], values[2], values[3], values[4] = bid, bid_size, ask, ask_size, np.nan
+    quote.kind, quote.side = records.QUOTE, 0
+    quote.values[records.BID], quote.values[records.BID_SIZE] = bid, bid_size
+    quote.values[records.ASK], quote.values[records.ASK_SIZE] = ask, ask_size
+    quote.values[4] = np.nan  # unused
     return True
 
 
@@ -297,7 +292,7 @@ def _product(memory: Any) -> int:
 def _next_event(memory: Any, events: Records, slot: int, ts: int) -> Any:
     event = events[memory.written]
     event.ts, event.received_ts, event.instrument = ts, memory.received_ts, slot
-    event.flags, event.detail = ROUND_THE_CLOCK, 0
+    event.flags, event.detail = records.ROUND_THE_CLOCK, 0
     memory.written += 1
     return event
 

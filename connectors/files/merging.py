@@ -6,9 +6,10 @@ import numpy as np
 
 from warptape.connectors.files.reading import BlockSource, ClosingSource, blocks_of
 from warptape.connectors.files.sorting import spilled
-from warptape.connectors.files.wild_times import FAR_AHEAD_NS
 from warptape.kernels.native.jit import kernel, subroutine
-from warptape.kernels.records import ENDS_MESSAGE, EVENT, LEVEL, NO_TIME, TIE_RANKS, WILD_TIME, Records
+from warptape.kernels.records import EVENT, KINDS, WILD_TIME, Records
+from warptape.stream.clock import merging_ts
+from warptape.stream.whole_events import is_mid_message
 
 OPEN_SOURCES_MAX = 32
 _BUFFER_EVENTS = 1 << 14
@@ -17,7 +18,7 @@ _NONE = -1
 
 
 def merge(sources: Sequence[ClosingSource]) -> ClosingSource:
-    """Each source keeps its own order. Equal times go by TIE_RANKS, and then by source."""
+    """Each source keeps its own order. Equal times go by their kinds' `tie_rank`, and then by source."""
     if len(sources) == 1:
         return sources[0]
     if len(sources) <= OPEN_SOURCES_MAX:
@@ -70,7 +71,7 @@ def _take_earliest(
                     source = other
         event = buffers[source, heads[source]]
         block[count] = event
-        mid_message = source if event["kind"] == LEVEL and not event["flags"] & ENDS_MESSAGE else _NONE
+        mid_message = source if is_mid_message(event) else _NONE
         heads[source] += 1
         if heads[source] == counts[source]:
             return count + 1, mid_message
@@ -80,10 +81,6 @@ def _take_earliest(
 
 @subroutine
 def _key(event: Records) -> np.uint64:
-    """A time that is not believed must not hold back the events behind it."""
-    ts = event["ts"]
-    if event["flags"] & WILD_TIME:
-        return np.uint64(0)
-    if event["received_ts"] != NO_TIME and ts > event["received_ts"] + FAR_AHEAD_NS:
-        ts = event["received_ts"]
-    return np.uint64(ts) << np.uint64(2) | np.uint64(TIE_RANKS[event["kind"]])
+    ts = merging_ts(event)
+    tie_rank = 0 if event["flags"] & WILD_TIME else KINDS[event["kind"]].tie_rank
+    return np.uint64(ts) << np.uint64(2) | np.uint64(tie_rank)

@@ -14,12 +14,12 @@ import pyarrow as pa
 from warptape.connectors.files.formats import open_reader
 from warptape.connectors.files.merging import merge
 from warptape.connectors.files.reading import Closed, Reader, Reading, UnusableFile
-from warptape.connectors.files.wild_times import count_strays
 from warptape.connectors.files.zones import Zones
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import ALL_INSTRUMENTS, END, NO_TIME, Records
+from warptape.stream.clock import count_strays
 from warptape.stream.instruments import NO_SLOT, Instruments
 from warptape.stream.rejects import Rejects
 

@@ -1,35 +1,11 @@
-"""Times that a file's other events show to be wrong."""
+"""Reads ahead in a file of frames, so that each time can be judged by the one after it."""
 
 import numpy as np
 
 from warptape.connectors.files.reading import Reader, join
-from warptape.kernels.native.jit import kernel
-from warptape.kernels.records import (
-    ENDS_MESSAGE,
-    EVENT,
-    LEVEL,
-    NO_TIME,
-    SECOND_NS,
-    TIME_MAX_NS,
-    WILD_TIME,
-    Records,
-)
-
-FAR_AHEAD_NS = 60 * SECOND_NS
-FAR_BEHIND_NS = 3650 * 86_400 * SECOND_NS
-_STRAYS_MAX = 10
-
-
-def count_strays(first_events: Records) -> int:
-    """How many of a file's first events are over ten years before all that follow, and fewer than those.
-
-    The clock has not started yet, so it could not call them late.
-    """
-    ts = first_events["ts"][: 2 * _STRAYS_MAX + 1]
-    for count in range((len(ts) - 1) // 2, 0, -1):
-        if ts[count:].min() - ts[:count].max() > FAR_BEHIND_NS:
-            return count if (first_events["kind"][:count] < LEVEL).all() else 0
-    return 0
+from warptape.kernels.records import EVENT, NO_TIME, TIME_MAX_NS, Records
+from warptape.stream.clock import mark_lone_leaps
+from warptape.stream.whole_events import message_end
 
 
 class WildTimes:
@@ -50,9 +26,8 @@ class WildTimes:
         if count < len(events):
             count += self._reader.read_into(events[count:])
         if count:
-            self._previous_ts = _mark(
-                events[:count], self._previous_ts, self._ts_after(events[count - 1 : count])
-            )
+            next_ts = self._ts_after(events[count - 1 : count])
+            self._previous_ts = mark_lone_leaps(events[:count], self._previous_ts, next_ts)
         return count
 
     def close(self) -> None:
@@ -60,33 +35,10 @@ class WildTimes:
 
     def _ts_after(self, last: Records) -> int:
         """Read ahead to the first event that is not of the same message."""
-        is_whole = _message_end(last, 0) == 1
-        while (place := 0 if is_whole else _message_end(self._ahead, 0)) >= len(self._ahead):
+        is_whole = message_end(last, 0) == 1
+        while (place := 0 if is_whole else message_end(self._ahead, 0)) >= len(self._ahead):
             more = np.empty(len(self._ahead) + 1, EVENT)
             if not (count := self._reader.read_into(more)):
                 return TIME_MAX_NS
             self._ahead = join([self._ahead, more[:count]])
         return int(self._ahead["ts"][place])
-
-
-@kernel
-def _message_end(events: Records, start: int) -> int:
-    """The place after the message that goes on at `start`: beyond the events, if it is unfinished."""
-    for at in range(start, len(events)):
-        if events[at]["kind"] != LEVEL or events[at]["flags"] & ENDS_MESSAGE:
-            return at + 1
-    return len(events) + 1
-
-
-@kernel
-def _mark(events: Records, previous_ts: int, next_ts: int) -> int:
-    end = 0
-    for at in range(len(events)):
-        event = events[at]
-        if event["ts"] - previous_ts > FAR_AHEAD_NS and event["received_ts"] == NO_TIME:
-            end = end if end > at else _message_end(events, at)
-            if event["ts"] - (events[end]["ts"] if end < len(events) else next_ts) > FAR_AHEAD_NS:
-                event["flags"] |= WILD_TIME
-                continue
-        previous_ts = event["ts"]
-    return previous_ts

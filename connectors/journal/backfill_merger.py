@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from warptape.kernels.native.addresses import address_of, longs_at
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.native.system import copy
-from warptape.kernels.records import BAR, EVENT, QUOTE, SECOND_NS, TIE_RANKS, TRADE, Records
+from warptape.kernels.records import BAR, EVENT, KINDS, QUOTE, SECOND_NS, TRADE, Records
 
 RECENT_EVENTS = 65_536
 """How many events are remembered from before a gap. A back-fill's older ones count as seen."""
@@ -49,7 +49,7 @@ class BackfillMerger:
         known = known[(known["ts"] >= backfill["ts"].min() - SECOND_NS)]
         known = known[(known["ts"] <= backfill["ts"].max() + SECOND_NS)]
         fresh = backfill[_unseen(backfill, Counter(_keys(known)))]
-        fresh = fresh[np.lexsort((TIE_RANKS[fresh["kind"]], fresh["ts"]))]
+        fresh = fresh[np.lexsort((KINDS["tie_rank"][fresh["kind"]], fresh["ts"]))]
         self._expect(fresh, now + LINGER_NS)
         # The least time from each place onwards, which no wild time can raise.
         floor = np.minimum.accumulate(held["ts"][::-1])[::-1]

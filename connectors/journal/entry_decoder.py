@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from warptape.connectors.journal import entries
 from warptape.connectors.journal.backfill_merger import BackfillMerger
-from warptape.connectors.journal.timestamp_filter import DELAY_NS, WITNESS_WAIT_NS, TimestampFilter
 from warptape.connectors.symbols import split_topic
 from warptape.connectors.venues import DEFAULT_VENUE, venue_of_vendor
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, GAP, RESET, WARM_UP, Records
+from warptape.stream.clock import DELAY_NS, WITNESS_WAIT_NS, TimestampFilter
 from warptape.stream.instruments import Instruments
 from warptape.stream.protocols import FrameDecoder, Scanner
 from warptape.stream.rejects import Rejects

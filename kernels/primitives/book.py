@@ -11,7 +11,18 @@ from math import nan
 from warptape.kernels.native.pointers import at, move
 from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE, finite
 from warptape.kernels.primitives.portable import Pointer, Step, portable
-from warptape.kernels.records import BOOK_OVERFLOW, CROSSED, SIDE
+from warptape.kernels.records import (
+    ASK,
+    ASK_SIZE,
+    BID,
+    BID_SIZE,
+    BOOK_OVERFLOW,
+    CROSSED,
+    PRICE,
+    SIDE,
+    SIZE,
+    SNAPSHOT_STARTS,
+)
 from warptape.kernels.triggers import BOOK_MESSAGE, QUOTE_EVENT
 
 # Words of a book's header.
@@ -20,9 +31,6 @@ STARTED, OVERFLOWED, LEVELS_MAX, ROOM = 0, 1, 2, 3
 FIRST, COUNT = 0, 1
 BOOK_HEADER_WORDS, SIDE_HEADER_WORDS = 4, 2
 QUOTE_BOOK_WORDS = BOOK_HEADER_WORDS + 2 * (SIDE_HEADER_WORDS + 2)
-
-SNAPSHOT_STARTS = 3
-"""The value of a level's step that is 1 where a snapshot starts."""
 
 # A query is a row of floats: its question, side (+1 bids, -1 asks), parameter and port.
 QUERY_WORDS = 4
@@ -96,12 +104,12 @@ def apply_level(book: Pointer, step: Step) -> int:
         side_of(book, 1.0)[COUNT], side_of(book, -1.0)[COUNT], book[OVERFLOWED] = 0.0, 0.0, 0.0
     sign = step.values[SIDE]
     if sign != 0.0:
-        set_level(book, side_of(book, sign), -sign * step.values[0], step.values[1])
+        set_level(book, side_of(book, sign), -sign * step.values[PRICE], step.values[SIZE])
     if not step.moves & BOOK_MESSAGE:
         return 0
     bid, ask = best_price(book, 1.0), best_price(book, -1.0)
-    step.values[0], step.values[1] = bid, best_size(book, 1.0)
-    step.values[2], step.values[3] = ask, best_size(book, -1.0)
+    step.values[BID], step.values[BID_SIZE] = bid, best_size(book, 1.0)
+    step.values[ASK], step.values[ASK_SIZE] = ask, best_size(book, -1.0)
     return (CROSSED if bid > ask else 0) | (BOOK_OVERFLOW if book[OVERFLOWED] != 0.0 else 0)
 
 

@@ -4,7 +4,7 @@ from math import nan
 
 from warptape.kernels.native.pointers import instant_of, time_of
 from warptape.kernels.primitives.portable import Pointer, Step, primitive
-from warptape.kernels.records import LATENESS_NS, NO_PLACE, OF_BAR, OVERTAKEN
+from warptape.kernels.records import LATENESS_NS, LENGTH_INDEX, NO_PLACE, OF_BAR, OVERTAKEN
 from warptape.kernels.triggers import BAR_END
 
 
@@ -60,7 +60,7 @@ def hop_end(instant: float, hop_ns: float) -> float:
 @primitive()
 def as_of_end(buffer: Pointer, step: Step, x: float, length_index: float) -> float:
     """x; but when a bar closes after later events, x as it stood at the bar's end."""
-    if step.moves & BAR_END and step.values[0] == length_index:
+    if step.moves & BAR_END and step.values[LENGTH_INDEX] == length_index:
         buffer[step.place] = x
     if step.marks & OVERTAKEN:
         return nan if step.place == NO_PLACE else buffer[step.place]

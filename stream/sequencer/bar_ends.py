@@ -4,7 +4,7 @@ from typing import Any
 
 from warptape.kernels.native.addresses import ints_at
 from warptape.kernels.native.jit import rare_subroutine, subroutine
-from warptape.kernels.records import NO_PLACE
+from warptape.kernels.records import LENGTH_INDEX, NO_PLACE
 from warptape.kernels.triggers import BAR_END
 from warptape.stream.sequencer.intervals import interval_of
 from warptape.stream.sequencer.layout import (
@@ -90,18 +90,16 @@ def _expect_next(sequencer: Any, slot: int, length: int, after_ts: int, flags: i
         series.next_end_ts = series.next_start_ts + span_ns
     else:
         interval = interval_of(sequencer, length, after_ts, flags)
-        series.next_start_ts, series.next_end_ts, series.next_flags = (
-            interval.start_ts,
-            interval.end_ts,
-            flags,
-        )
+        series.next_start_ts, series.next_end_ts = interval.start_ts, interval.end_ts
+        series.next_flags = flags
 
 
 @subroutine
 def _add_end(sequencer: Any, slot: int, length: int) -> None:
     series = series_of(sequencer, slot, length)
     step = add_bar_step(sequencer, slot, BAR_END, series.next_start_ts, series.next_end_ts, series.next_flags)
-    step.values[0], step.place = length, series.end_count & sequencer.open_bars_max - 1
+    step.values[LENGTH_INDEX] = length
+    step.place = series.end_count & sequencer.open_bars_max - 1
     kept = kept_end_of(sequencer, slot, length, step.place)
     kept.ts = series.kept_end_ts = series.next_end_ts
     kept.flags = instrument_at(sequencer.instruments, slot).flags

@@ -9,13 +9,21 @@ from warptape.kernels.native.addresses import ints_at, row_at
 from warptape.kernels.native.jit import rare_subroutine, subroutine
 from warptape.kernels.records import (
     ADDS_VOLUME,
+    BAR_START_TS,
+    CLOSE,
     DATED,
+    HIGH,
     LATE,
+    LOW,
     NO_PLACE,
     NO_TIME,
+    OPEN,
     OVERTAKEN,
+    PRICE,
     SETS_HIGH_LOW,
     SETS_LAST,
+    SIZE,
+    VOLUME,
     WARM_UP,
 )
 from warptape.kernels.triggers import BAR_CLASSES, BUILT_BAR, PASSED_BAR, TAKEN_BAR
@@ -42,8 +50,6 @@ from warptape.stream.sequencer.layout import (
 from warptape.stream.sequencer.steps import add_bar_step, add_rows, row_of
 from warptape.stream.sequencer.wall_clock import SHORTEST_DAY_NS
 
-OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)
-
 
 @subroutine
 def add_trade(sequencer: Any, length: int, event: Any, flags: int) -> bool:
@@ -52,9 +58,10 @@ def add_trade(sequencer: Any, length: int, event: Any, flags: int) -> bool:
     interval = interval_of(sequencer, length, event.ts, flags)
     if interval.end_ts <= max(sequencer.clock_ts, series.closed_ts):
         return False
-    bar, price = _open_bar(sequencer, interval, event), event.values[0]
+    bar = _open_bar(sequencer, interval, event)
+    price = event.values[PRICE]
     if flags & ADDS_VOLUME:
-        bar.values[VOLUME] += event.values[1]
+        bar.values[VOLUME] += event.values[SIZE]
     if flags & (SETS_HIGH_LOW | SETS_LAST):
         _widen(bar, price, price)
     if flags & SETS_LAST:
@@ -67,8 +74,10 @@ def add_source_bar(sequencer: Any, length: int, event: Any, is_timely: bool) -> 
     """Makes at most one step, so that the event has one row. Returns why it was not used, or NO_FAULT."""
     setting, slot = length_at(sequencer.lengths, length), event.instrument
     flags, fault = 0 if is_timely else LATE, NO_FAULT
+    start_ts = event[BAR_START_TS]
+    ts = event.ts if is_timely else sequencer.greatest_ts
     if setting.is_used and is_timely:
-        grade = _grade(event.ts - event.detail, setting)
+        grade = _grade(ts - start_ts, setting)
         series = _series_graded(sequencer, length, event, grade)
         interval = _interval_for(sequencer, length, event, grade)
         is_late = interval.due_ts <= sequencer.clock_ts
@@ -85,25 +94,13 @@ def add_source_bar(sequencer: Any, length: int, event: Any, is_timely: bool) -> 
                 return NO_FAULT
         else:
             sequencer.boundary += 1
-            flags, end_ts = LATE if setting.is_shared else 0, event.ts
-            _close(
-                sequencer,
-                slot,
-                length,
-                TAKEN_BAR,
-                event,
-                event.detail,
-                end_ts,
-                end_ts,
-                event.received_ts,
-                flags,
-            )
+            flags = LATE if setting.is_shared else 0
+            _close(sequencer, slot, length, TAKEN_BAR, event, start_ts, ts, ts, event.received_ts, flags)
             return NO_FAULT
-    ts = event.ts if is_timely else sequencer.greatest_ts
-    step = _add_values(sequencer, slot, PASSED_BAR << BAR_CLASSES * length, event, event.detail, ts)
+    step = _add_values(sequencer, slot, PASSED_BAR << BAR_CLASSES * length, event, start_ts, ts)
     instrument = instrument_at(sequencer.instruments, slot)
     seen_ts, flags = max(ts, instrument.reached_ts), flags | instrument.flags
-    add_rows(sequencer, step, ts, seen_ts, event.received_ts, event.detail, event.flags, flags)
+    add_rows(sequencer, step, ts, seen_ts, event.received_ts, start_ts, event.flags, flags)
     return fault
 
 
@@ -166,14 +163,14 @@ def _grade(span_ns: int, setting: Any) -> int:
 def _interval_for(sequencer: Any, length: int, event: Any, grade: int) -> Any:
     """Where a vendor's bar goes. History joins the bar that the live feed goes on with."""
     is_of_days = length_at(sequencer.lengths, length).counting in (IN_DAYS, IN_MONTHS)
-    is_daily = event.ts - event.detail >= SHORTEST_DAY_NS and not event.flags & WARM_UP
+    is_daily = event.ts - event[BAR_START_TS] >= SHORTEST_DAY_NS and not event.flags & WARM_UP
     if grade == FROM_SHORTER_BARS and is_of_days and is_daily:
         return interval_of_days(sequencer, length, event)
     if grade != FROM_SHORTER_BARS and event.flags & DATED:
         return interval_of_dated(sequencer, length, event)
     interval = interval_of(sequencer, length, event.ts - 1, event.flags)
     if grade != FROM_SHORTER_BARS and interval.end_ts != event.ts:
-        interval = own_interval(sequencer, length, interval.number, event.detail, event.ts)
+        interval = own_interval(sequencer, length, interval.number, event[BAR_START_TS], event.ts)
     return interval
 
 
@@ -185,7 +182,7 @@ def _hold(sequencer: Any, length: int, interval: Any, event: Any, is_whole: bool
     _widen(bar, event.values[HIGH], event.values[LOW])
     _set_ends(bar, event.ts, event.values[OPEN], event.values[CLOSE])
     bar.end_ts, bar.is_whole = max(bar.end_ts, event.ts), is_whole
-    bar.start_ts = event.detail if is_whole else bar.start_ts
+    bar.start_ts = event[BAR_START_TS] if is_whole else bar.start_ts
     expect_end(sequencer, event.instrument, length, bar, interval.grid == OWN_GRID)
 
 

@@ -18,9 +18,8 @@ def flag_book_faults(sequencer_address: int, step_count: int) -> int:
         if step.moves & BOOK_MESSAGE:
             instrument.book_faults = bytes_at(sequencer.book_faults)[index]
         if step.moves & BAR_END:
-            kept_end_of(
-                sequencer, step.instrument, int(step.values[0]), step.place
-            ).book_faults = instrument.book_faults
+            kept = kept_end_of(sequencer, step.instrument, int(step.values[records.LENGTH_INDEX]), step.place)
+            kept.book_faults = instrument.book_faults
         own_faults = instrument.book_faults
         for length in range(sequencer.length_count if step.marks & records.OVERTAKEN else 0):
             if (

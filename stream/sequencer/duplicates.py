@@ -8,6 +8,7 @@ from typing import Any
 
 from warptape.kernels.native.jit import rare_subroutine, subroutine
 from warptape.kernels.native.pointers import time_of
+from warptape.kernels.records import PRICE, SIZE, TRADE_IDENTITY
 from warptape.stream.sequencer.layout import TRADES_KEPT, kept_trade_at, trader_at
 
 COMPARED_MAX = 4096
@@ -69,8 +70,8 @@ def _is_in_order(sequencer: Any, number: int, ts: int, identity: int) -> bool:
 
 @subroutine
 def _identity(trade: Any) -> int:
-    mixed = trade.detail + trade.ts * _MIXER
-    for value in (trade.values[0], trade.values[1]):
+    mixed = trade[TRADE_IDENTITY] + trade.ts * _MIXER
+    for value in (trade.values[PRICE], trade.values[SIZE]):
         mixed = (mixed ^ mixed >> 29) * _MIXER + time_of(value)
     return int((mixed ^ mixed >> 29) * _MIXER)
 

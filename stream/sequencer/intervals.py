@@ -7,7 +7,7 @@ from warptape.kernels.features.intervals import FROM_1970, FROM_OPEN, IN_DAYS, I
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS
 from warptape.kernels.native.addresses import longs_at
 from warptape.kernels.native.jit import rare_subroutine, subroutine
-from warptape.kernels.records import EASTMOST_NS, IN_UTC_DAYS
+from warptape.kernels.records import BAR_START_TS, EASTMOST_NS, IN_UTC_DAYS
 from warptape.stream.sequencer.layout import EXCHANGE_GRID, GRIDS, OWN_GRID, UTC_GRID, interval_at, length_at
 from warptape.stream.sequencer.wall_clock import (
     date_of_bar,
@@ -43,7 +43,7 @@ def interval_of_dated(sequencer: Any, length: int, bar: Any) -> Any:
     """Bars of one date wait for each other and for the session's, whichever midnights their files have."""
     next_date = (bar.ts + EASTMOST_NS) // DAY_NS
     session_end_ts = session_start(sequencer, next_date)
-    interval = own_interval(sequencer, length, next_date, bar.detail, bar.ts)
+    interval = own_interval(sequencer, length, next_date, bar[BAR_START_TS], bar.ts)
     interval.due_ts = max(bar.ts, session_end_ts, next_date * DAY_NS)
     if length_at(sequencer.lengths, length).counting in (IN_DAYS, IN_MONTHS):
         of_sessions = interval_of(sequencer, length, session_end_ts - 1, 0)
@@ -54,11 +54,12 @@ def interval_of_dated(sequencer: Any, length: int, bar: Any) -> Any:
 @subroutine
 def interval_of_days(sequencer: Any, length: int, bar: Any) -> Any:
     """The week or month of a vendor's daily bar, from and to the time of day at which that starts."""
-    date, days = date_of_bar(sequencer, bar.detail, bar.flags), (bar.ts - bar.detail + DAY_NS // 2) // DAY_NS
+    date = date_of_bar(sequencer, bar[BAR_START_TS], bar.flags)
+    days = (bar.ts - bar[BAR_START_TS] + DAY_NS // 2) // DAY_NS
     number, first, stop = _period_of(sequencer, length, date + days - 1)
-    offset_ns = bar.detail - date * DAY_NS
+    offset_ns = bar[BAR_START_TS] - date * DAY_NS
     start_ts, end_ts = first * DAY_NS + offset_ns, stop * DAY_NS + offset_ns
-    if offset_ns and is_local_midnight(sequencer, bar.detail):
+    if offset_ns and is_local_midnight(sequencer, bar[BAR_START_TS]):
         start_ts, end_ts = time_at(sequencer, first * DAY_S), time_at(sequencer, stop * DAY_S)
     interval = own_interval(sequencer, length, number, start_ts, end_ts)
     interval.due_ts += HOUR_NS  # the vendor's clocks may go back meanwhile

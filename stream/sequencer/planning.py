@@ -6,12 +6,9 @@ from warptape.kernels import records
 from warptape.kernels.features.calendar import DAY_S
 from warptape.kernels.native.addresses import event_at, ints_at, prefetch
 from warptape.kernels.native.jit import kernel, subroutine
-from warptape.kernels.primitives.book import SNAPSHOT_STARTS
-from warptape.kernels.records import ADDS_VOLUME, CROSSED, LATE, NO_TIME, SECOND_NS, SETS_HIGH_LOW, SETS_LAST
-from warptape.kernels.triggers import (
-    BOOK_MESSAGE,
-    QUOTE_EVENT,
-)
+from warptape.kernels.records import ADDS_VOLUME, CROSSED, LATE, NO_TIME, SETS_HIGH_LOW, SETS_LAST
+from warptape.kernels.triggers import BOOK_MESSAGE, QUOTE_EVENT
+from warptape.stream.clock import is_believed
 from warptape.stream.sequencer.bar_ends import pass_bar_ends
 from warptape.stream.sequencer.bars import add_source_bar, add_trade, close_due_bars
 from warptape.stream.sequencer.duplicates import is_duplicate
@@ -36,14 +33,11 @@ from warptape.stream.sequencer.layout import (
 )
 from warptape.stream.sequencer.steps import add_rows, add_step
 from warptape.stream.sequencer.wall_clock import local_seconds
+from warptape.stream.whole_events import is_whole_event
 
-AHEAD_MAX_NS = 60 * SECOND_NS
-"""An event time further ahead of its own arrival than this is not believed."""
-BORROWED_TIME = 1
-"""The `detail` of a LEVEL that came without a time. Its WILD_TIME is no fault."""
 BOOKS_MAX = 8192
 REGULAR_HOURS_S = (9 * 3600 + 1800, 16 * 3600)
-NO_SUCH_INSTRUMENT = -1
+NO_SUCH_INSTRUMENT, NO_SUCH_KIND = -1, -2
 PREFETCH_EVENTS = 12
 EVENT_BYTES, STEP_BYTES, TRADER_BYTES = records.EVENT.itemsize, records.STEP.itemsize, TRADER.itemsize
 ROW_BYTES, KEPT_TRADE_BYTES = records.ROW.itemsize, KEPT_TRADE.itemsize
@@ -74,28 +68,32 @@ def _plan(sequencer: Any, events: int, count: int) -> tuple[int, int, int]:
             _add_tick(sequencer, event, kind, event.flags & records.IN_UTC_DAYS, True)
             market_events += 1
             continue
-        if kind == records.GAP or kind == records.RESET:
-            return index + 1, market_events, kind
-        is_timely = advance_clock(sequencer, event)
-        if sequencer.next_due_ts <= sequencer.clock_ts and not close_due_bars(sequencer, event.received_ts):
+        traits = records.KINDS[kind]
+        if not traits.is_known:
+            return index, market_events, NO_SUCH_KIND
+        is_timely = traits.tells_time and advance_clock(sequencer, event)
+        has_due_bars = traits.tells_time and sequencer.next_due_ts <= sequencer.clock_ts
+        if has_due_bars and not close_due_bars(sequencer, event.received_ts):
             return index, market_events, 0
-        if kind == records.END:
+        if traits.ends_batch:
             return index + 1, market_events, kind
-        if kind == records.CLOCK:
+        if not traits.is_market:
             continue
         if sequencer.step_count >= sequencer.batch_max:
             return index, market_events, 0
         if not 0 <= event.instrument < sequencer.instrument_count:
             return index, market_events, NO_SUCH_INSTRUMENT
-        is_whole_event = kind != records.LEVEL or event.flags & records.ENDS_MESSAGE != 0
-        market_events += is_whole_event and not event.flags & records.WARM_UP
-        sequencer.counted[TIME_AHEAD] += is_whole_event and not is_timely and not _is_timeless(event)
+        is_whole = is_whole_event(event)
+        market_events += is_whole and not event.flags & records.WARM_UP
+        sequencer.counted[TIME_AHEAD] += is_whole and not is_timely and not _is_timeless(event)
         if kind == records.BAR:
             _add_bar(sequencer, event, is_timely)
         elif kind == records.TRADE or kind == records.QUOTE:
             _add_tick(sequencer, event, kind, event.flags, is_timely)
+        elif kind == records.LEVEL:
+            _add_level(sequencer, event, is_timely, is_whole)
         else:
-            _add_level(sequencer, event, is_timely, is_whole_event)
+            return index, market_events, NO_SUCH_KIND
     return count, market_events, 0
 
 
@@ -105,7 +103,7 @@ def _is_ordinary(sequencer: Any, event: Any) -> bool:
     return bool(
         (event.kind == records.TRADE or event.kind == records.QUOTE)
         and not event.flags & records.WARM_UP
-        and _is_believed(event)
+        and is_believed(event)
         and max(sequencer.clock_ts, event.ts - sequencer.grace_ns) < sequencer.next_due_ts
         and sequencer.step_count < sequencer.batch_max
         and 0 <= event.instrument < sequencer.instrument_count
@@ -140,36 +138,30 @@ def advance_clock(sequencer: Any, event: Any) -> bool:
             if due_at(sequencer.due, index).due_ts != NEVER:
                 sequencer.clock_ts = max(sequencer.clock_ts, due_at(sequencer.due, index).due_ts)
         return True
-    if not _is_believed(event):
+    if not is_believed(event):
         return False
     # Even without a grace, a bar must not close the interval that it ends: other symbols' bars are to come.
-    is_bar_end = event.kind == records.BAR or (event.kind == records.CLOCK and event.detail != 0)
+    is_bar_end = event.kind == records.BAR or (event.kind == records.CLOCK and event[records.IS_BAR_END] != 0)
     _move_clock(sequencer, event.ts, max(sequencer.grace_ns, int(is_bar_end)))
     return True
 
 
 @subroutine
-def _is_believed(event: Any) -> bool:
-    is_far_ahead = event.received_ts != NO_TIME and event.ts > event.received_ts + AHEAD_MAX_NS
-    return not (is_far_ahead or event.flags & records.WILD_TIME)
-
-
-@subroutine
 def _move_clock(sequencer: Any, ts: int, grace_ns: int) -> None:
-    sequencer.greatest_ts, sequencer.clock_ts = (
-        max(sequencer.greatest_ts, ts),
-        max(sequencer.clock_ts, ts - grace_ns),
-    )
+    sequencer.greatest_ts = max(sequencer.greatest_ts, ts)
+    sequencer.clock_ts = max(sequencer.clock_ts, ts - grace_ns)
 
 
 @subroutine
 def _is_timeless(event: Any) -> bool:
-    return bool(event.kind == records.LEVEL and event.detail == BORROWED_TIME)
+    return bool(event.kind == records.LEVEL and event[records.IS_TIME_BORROWED])
 
 
 @subroutine
 def _add_bar(sequencer: Any, event: Any, is_timely: bool) -> None:
-    fault, slot, ts = NO_FAULT, event.instrument, _believed_ts(sequencer, event, is_timely)
+    fault = NO_FAULT
+    slot = event.instrument
+    ts = _believed_ts(sequencer, event, is_timely)
     pass_bar_ends(sequencer, slot, ts - 1, event.flags)
     for length in range(sequencer.length_count):
         fault = max(fault, add_source_bar(sequencer, length, event, is_timely))
@@ -183,17 +175,20 @@ def _add_bar(sequencer: Any, event: Any, is_timely: bool) -> None:
 @subroutine
 def _add_tick(sequencer: Any, event: Any, kind: int, event_flags: int, is_timely: bool) -> None:
     """A trade or a quote."""
-    third = event.values[2]
+    ask_or_side = event.values[records.ASK]
     if kind == records.QUOTE:
         pass_bar_ends(sequencer, event.instrument, _believed_ts(sequencer, event, is_timely), event_flags)
-        moves, instrument = QUOTE_EVENT, instrument_at(sequencer.instruments, event.instrument)
-        instrument.flags = instrument.flags & ~CROSSED | (event.values[0] > third) * CROSSED
-    elif event.detail and is_timely and is_duplicate(sequencer, event):
+        moves = QUOTE_EVENT
+        instrument = instrument_at(sequencer.instruments, event.instrument)
+        is_crossed = event.values[records.BID] > event.values[records.ASK]
+        instrument.flags = instrument.flags & ~CROSSED | is_crossed * CROSSED
+    elif event[records.TRADE_IDENTITY] and is_timely and is_duplicate(sequencer, event):
         sequencer.counted[DUPLICATE_TRADE] += 1
         return
     else:
         flags = _trade_flags(sequencer, event)
-        moves, third = 1 << (flags & (ADDS_VOLUME | SETS_LAST)), float(event.side)
+        moves = 1 << (flags & (ADDS_VOLUME | SETS_LAST))  # one of the four classes of trade
+        ask_or_side = float(event.side)
         missed_a_bar = False
         for length in range(sequencer.length_count):
             if is_timely and length_at(sequencer.lengths, length).is_used:
@@ -201,7 +196,8 @@ def _add_tick(sequencer: Any, event: Any, kind: int, event_flags: int, is_timely
         sequencer.counted[LATE_TRADE] += missed_a_bar
         pass_bar_ends(sequencer, event.instrument, _believed_ts(sequencer, event, is_timely), event_flags)
     is_late = not is_timely or event.ts < sequencer.clock_ts
-    _add_event_step(sequencer, event, moves, third, event.values[3], event_flags, is_timely, is_late)
+    rest = ask_or_side, event.values[records.ASK_SIZE]
+    _add_event_step(sequencer, event, moves, rest, event_flags, is_timely, is_late)
 
 
 @subroutine
@@ -213,11 +209,12 @@ def _add_level(sequencer: Any, event: Any, is_timely: bool, ends_message: bool) 
     pass_bar_ends(sequencer, event.instrument, _believed_ts(sequencer, event, is_timely), event.flags)
     starts_snapshot = event.flags & records.STARTS_SNAPSHOT != 0
     instrument.flags &= ~(CROSSED | starts_snapshot * records.STALE_BOOK)
-    moves, side, starts = ends_message * BOOK_MESSAGE, float(event.side), 1.0 * starts_snapshot
     is_late = (not is_timely or event.ts < sequencer.clock_ts) and not _is_timeless(event)
-    _add_event_step(
-        sequencer, event, moves, side, starts, event.flags, is_timely, is_late
-    ).marks = records.OF_LEVEL
+    rest = float(event.side), 1.0 * starts_snapshot
+    step = _add_event_step(
+        sequencer, event, ends_message * BOOK_MESSAGE, rest, event.flags, is_timely, is_late
+    )
+    step.marks = records.OF_LEVEL
 
 
 @subroutine
@@ -225,31 +222,22 @@ def _add_event_step(
     sequencer: Any,
     event: Any,
     moves: int,
-    third: float,
-    fourth: float,
+    rest: tuple[float, float],
     flags: int,
     is_timely: bool,
     is_late: bool,
 ) -> Any:
-    ts, instrument = (
-        _believed_ts(sequencer, event, is_timely),
-        instrument_at(sequencer.instruments, event.instrument),
-    )
+    """`rest` follows price and size: a quote's ask and its size, or a SIDE and a level's SNAPSHOT_STARTS."""
+    ts = _believed_ts(sequencer, event, is_timely)
+    instrument = instrument_at(sequencer.instruments, event.instrument)
     reached_ts = instrument.reached_ts = max(instrument.reached_ts, ts)
     step = add_step(sequencer, event.instrument, moves, ts, ts, flags)
-    step.values[0], step.values[1] = event.values[0], event.values[1]
-    step.values[records.SIDE], step.values[SNAPSHOT_STARTS] = third, fourth
+    price, size = event.values[records.PRICE], event.values[records.SIZE]  # of a quote, the bid's
+    step.values[records.PRICE], step.values[records.SIZE] = price, size
+    step.values[records.ASK], step.values[records.ASK_SIZE] = rest
     step.values[records.LATENESS_NS] = reached_ts - ts
-    add_rows(
-        sequencer,
-        step,
-        event.ts,
-        reached_ts,
-        event.received_ts,
-        NO_TIME,
-        flags,
-        is_late * LATE | instrument.flags,
-    )
+    row_flags = is_late * LATE | instrument.flags
+    add_rows(sequencer, step, event.ts, reached_ts, event.received_ts, NO_TIME, flags, row_flags)
     return step
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.backend import Backend, plain_memory
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import calendar
 from warptape.kernels.features.intervals import FROM_OPEN
 from warptape.kernels.features.program import Program
@@ -18,7 +19,7 @@ from warptape.kernels.records import ALL_INSTRUMENTS, ROW, SECOND_NS, STALE_BOOK
 from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer import layout
 from warptape.stream.sequencer.book_faults import flag_book_faults
-from warptape.stream.sequencer.planning import BOOKS_MAX, NO_SUCH_INSTRUMENT, plan_batch
+from warptape.stream.sequencer.planning import BOOKS_MAX, NO_SUCH_INSTRUMENT, NO_SUCH_KIND, plan_batch
 from warptape.stream.sequencer.unfilled import flag_unfilled
 
 GAP_FLAG_NS = 60 * SECOND_NS
@@ -36,7 +37,7 @@ class Plan(NamedTuple):
     clock_ts: int
     """Every bar that ends before it has closed."""
     last_kind: int
-    """END, GAP or RESET if such a record ended the batch, else 0."""
+    """The kind of the batch's last record, if that kind `ends_batch`; else 0."""
 
 
 def steps_needed(program: Program, batch_max: int, instruments_max: int) -> int:
@@ -148,6 +149,8 @@ class Sequencer:
         step_count, records, market_events, last_kind = words[_WORD["step_count"] : _WORD["row_counts"]]
         if last_kind == NO_SUCH_INSTRUMENT:
             raise ValueError(f"the event at {records} names an unknown instrument")
+        if last_kind == NO_SUCH_KIND:
+            raise WarptapeError(f"the event at {records} is of a kind that this release does not know")
         self.count_rejects()
         if words[_WORD["unfilled_count"]]:
             flag_unfilled(self.address, step_count)

@@ -11,6 +11,7 @@ from support.events import (
     collect,
     control,
     ended,
+    event,
     feature_set,
     new_engine,
     quote,
@@ -32,6 +33,22 @@ def bars_and_rejects(events, **settings):
     rows = collect(engine, ended(events))
     starts = (rows["bar_start"] - T0) / SECOND_NS
     return np.column_stack([starts, *(rows[name] for name in BAR)]).tolist(), engine.rejects.counts()
+
+
+@pytest.mark.parametrize("kind", [0, 200, 255])
+def test_an_unknown_kind_is_refused_and_never_taken_for_a_level(kind):
+    engine = new_engine(feature_set({"bid": "bid"}, on="book"))
+    stranger = event(kind, 2, 10, 1, side=1, flags=records.STARTS_SNAPSHOT | records.ENDS_MESSAGE)
+    with pytest.raises(WarptapeError, match="event at 1 is of a kind that this release does not know"):
+        collect(engine, ended([trade(1, 10), stranger]))
+
+
+@pytest.mark.parametrize("kind", np.flatnonzero(records.KINDS["is_known"]).tolist())
+def test_the_sequencer_takes_every_kind_in_the_table_and_counts_those_of_the_market(kind):
+    engine = new_engine(feature_set({"bid": "bid"}, on="event"))
+    one = event(kind, 60, 10, 10, 10, 10, 1, flags=records.ENDS_MESSAGE, detail=T0)
+    batches = engine.process(np.array([one], records.EVENT))
+    assert sum(batch.events for batch in batches) == records.KINDS["is_market"][kind]
 
 
 def test_a_bar_takes_disorder_within_the_grace_and_never_reopens():

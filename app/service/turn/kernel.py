@@ -8,7 +8,6 @@ import numpy as np
 from warptape.connectors.feed.wire import FRAMES, LINE_END, REASON_COUNT, wire_at
 from warptape.connectors.journal.backfill_merger import remember_events
 from warptape.connectors.journal.segments import BLOCK_HEADER_BYTES
-from warptape.connectors.journal.timestamp_filter import STATE_WORDS, vet_events
 from warptape.connectors.journal.writer import NO_FILE
 from warptape.kernels.native.addresses import (
     array_of,
@@ -22,6 +21,7 @@ from warptape.kernels.native.addresses import (
 )
 from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.native.system import clock_ns, copy, crc32, find_byte, find_bytes, write
+from warptape.stream.clock import STATE_WORDS, vet_events
 from warptape.stream.direct import compute, direct_at, has_overflowed
 from warptape.stream.latency import timing_at
 from warptape.stream.outlets import publish

@@ -13,7 +13,7 @@ from warptape.connectors.files.tables.cells import labels
 from warptape.connectors.files.tables.table import Table
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS, WEEK_NS, length_text
-from warptape.kernels.records import EASTMOST_NS, SECOND_NS, Records
+from warptape.kernels.records import BAR_START_TS, EASTMOST_NS, SECOND_NS, Records
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def refusing_disorder(blocks: Blocks, table: Table, reading: Reading) -> Blocks:
     latest = np.zeros(reading.instruments.limit, np.int64)
     for block in blocks:
         order = np.argsort(block["instrument"], kind="stable")
-        slots, starts = block["instrument"][order], block["detail"][order]
+        slots, starts = block["instrument"][order], block[BAR_START_TS][order]
         before = np.where(np.diff(slots, prepend=-1), latest[slots], np.roll(starts, 1))
         for at in np.flatnonzero(starts <= before)[:1]:
             this, earlier = (np.datetime64(int(ts[at]), "ns").astype("M8[s]") for ts in (starts, before))

@@ -14,8 +14,8 @@ from warptape.connectors.files.tables.books import MESSAGE_LEVELS_MAX, arrival, 
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.connectors.files.tables.table import Table
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import DAY_NS
 from warptape.kernels.records import NO_TIME, TIME_MAX_NS, WILD_TIME, Records
+from warptape.stream.clock import TABLE_AHEAD_MAX_NS, lone_leaps
 
 # Recorded depth is huge and comes in order of arrival, so only its start is checked.
 _DEPTH_SURVEY_CHUNKS = 4
@@ -105,18 +105,16 @@ class _Trend:
         ts = np.concatenate([self._tail, ts])
         self.falls = self.falls and not (ts[1:] > ts[:-1]).any()
         if (ts[1:] < ts[:-1]).any():
-            is_wild = np.zeros(len(ts), bool)
             if self._allows_wild:
-                is_wild[:-1] = ts[:-1] - ts[1:] > DAY_NS
-                is_wild[1:] &= ts[1:] - ts[:-1] > DAY_NS
-                is_wild[0] &= is_start
-            self.wild_from_ts = int(ts[is_wild].min(initial=self.wild_from_ts))
-            ts = ts[~is_wild]
+                is_wild = lone_leaps(ts, is_start)
+                self.wild_from_ts = int(ts[is_wild].min(initial=self.wild_from_ts))
+                ts = ts[~is_wild]
             self.rises = self.rises and not (ts[1:] < ts[:-1]).any()
         self._tail = ts[-2:]
 
     def finish(self) -> Order:
         has_wild = self.wild_from_ts < TIME_MAX_NS
-        if self.rises and not (has_wild and (self.falls or self.wild_from_ts - self._tail[-1] <= DAY_NS)):
+        is_mistaken = has_wild and (self.falls or self.wild_from_ts - self._tail[-1] <= TABLE_AHEAD_MAX_NS)
+        if self.rises and not is_mistaken:
             return "rising"
         return "falling" if self.falls else "mixed"

@@ -13,19 +13,9 @@ from warptape.connectors.files.tables.naming import CRYPTO, SPREAD, STOCK
 from warptape.connectors.files.tables.rows import Columns, TableRows
 from warptape.connectors.polygon.conditions import trade_flags
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
+from warptape.kernels import records
 from warptape.kernels.native.jit import kernel
-from warptape.kernels.records import (
-    BAR,
-    DATED,
-    LEVEL,
-    QUOTE,
-    REGULAR_TRADE,
-    SETS_HIGH_LOW,
-    SETS_LAST,
-    STARTS_SNAPSHOT,
-    TRADE,
-    Records,
-)
+from warptape.kernels.records import Records
 
 BOOK_SIDES = {"bid": 1, "bids": 1, "ask": -1, "asks": -1, "offer": -1}
 
@@ -43,10 +33,10 @@ _CRYPTO_SIDES = {1: -1, 2: 1}  # by condition
 
 def fill_bars(rows: TableRows, markets: Records, length: TableBars) -> None:
     starts, ends = length.bounds(rows.fields["ts"])
-    rows.fields |= {"kind": BAR, "detail": starts, "ts": ends}
-    rows.fields["flags"] |= length.is_dated * np.uint16(DATED)
+    rows.fields |= {"kind": records.BAR, records.BAR_START_TS: starts, "ts": ends}
+    rows.fields["flags"] |= length.is_dated * np.uint16(records.DATED)
     rows.values = [_prices(rows, name, markets) for name in BAR_PRICES]
-    rows.reject("bad_price", rows.values[1] < rows.values[2], "high")
+    rows.reject("bad_price", rows.values[records.HIGH] < rows.values[records.LOW], "high")
     rows.values.append(volumes := rows.numbers("volume"))  # an index has none
     rows.reject("bad_size", np.isinf(volumes) | (volumes < 0), "volume")
 
@@ -57,12 +47,12 @@ def fill_levels(rows: TableRows, markets: Records) -> None:
     sides, is_snapshot = _words(rows, "side", _SIDES), _words(rows, "is_snapshot", _TRUTHS)
     rows.reject("bad_side", (sides == 0) | (sides == _UNKNOWN_WORD), "side")
     rows.reject("bad_snapshot_mark", is_snapshot == _UNKNOWN_WORD, "is_snapshot")
-    rows.fields |= {"kind": LEVEL, "side": sides}
-    rows.fields["flags"] |= (is_snapshot == 1) * np.uint16(STARTS_SNAPSHOT)
+    rows.fields |= {"kind": records.LEVEL, "side": sides}
+    rows.fields["flags"] |= (is_snapshot == 1) * np.uint16(records.STARTS_SNAPSHOT)
 
 
 def fill_quotes(rows: TableRows, markets: Records) -> None:
-    rows.fields["kind"] = QUOTE
+    rows.fields["kind"] = records.QUOTE
     is_spread = markets == SPREAD
     for name in ("bid", "ask"):
         price, size = rows.numbers(name), rows.numbers(f"{name}_size")
@@ -84,7 +74,8 @@ def fill_trades(rows: TableRows, markets: Records) -> None:
         _prices(rows, "price", markets),
         _sizes(rows, "size") if has_sizes else np.zeros(len(rows)),
     ]
-    flags = np.full(len(rows), REGULAR_TRADE if has_sizes else SETS_LAST | SETS_HIGH_LOW, np.uint16)
+    usual_flags = records.REGULAR_TRADE if has_sizes else records.SETS_LAST | records.SETS_HIGH_LOW
+    flags = np.full(len(rows), usual_flags, np.uint16)
     sides = _words(rows, "side", _SIDES)
     rows.reject("bad_side", sides == _UNKNOWN_WORD, "side")
     if "side" not in columns and "is_buyer_maker" in columns:
@@ -95,9 +86,9 @@ def fill_trades(rows: TableRows, markets: Records) -> None:
         flags = np.where(markets == STOCK, stock_flags, flags)
         if (is_sideless_crypto := (markets == CRYPTO) & (sides == 0)).any():
             sides = np.where(is_sideless_crypto, translate(conditions, _crypto_side, np.int8), sides)
-    rows.fields |= {"kind": TRADE, "side": sides, "flags": rows.fields["flags"] | flags}
+    rows.fields |= {"kind": records.TRADE, "side": sides, "flags": rows.fields["flags"] | flags}
     if "id" in columns:
-        rows.fields["detail"] = _identities(columns)
+        rows.fields[records.TRADE_IDENTITY] = _identities(columns)
 
 
 def _prices(rows: TableRows, name: str, markets: Records) -> Records:

@@ -26,17 +26,10 @@ from warptape.connectors.json_scan.values import BAD_TIME, number_at, quoted_num
 from warptape.connectors.polygon.scanning import layouts as keys
 from warptape.connectors.polygon.scanning.layouts import BY_EXCHANGE, LAYOUTS, NO_VENUE, STATUS
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
+from warptape.kernels import records
 from warptape.kernels.native.jit import rare_subroutine, subroutine
 from warptape.kernels.native.scanning import byte_at, word_at
-from warptape.kernels.records import (
-    BAR,
-    ENDS_MESSAGE,
-    NO_TIME,
-    QUOTE,
-    STARTS_SNAPSHOT,
-    TRADE,
-    Records,
-)
+from warptape.kernels.records import Records
 from warptape.stream.instruments import NAME_BYTES_MAX, NO_SLOT
 
 REASONS = (
@@ -90,20 +83,20 @@ def write_event(
     if entry == NO_NAME or name.slot == NO_SLOT:
         return _INSTRUMENTS
 
-    if received_ts == NO_TIME and not _is_null(starts[keys.RECEIVED]):
-        received_ts = max(_rare_time_at(starts[keys.RECEIVED]), NO_TIME)
+    if received_ts == records.NO_TIME and not _is_null(starts[keys.RECEIVED]):
+        received_ts = max(_rare_time_at(starts[keys.RECEIVED]), records.NO_TIME)
     event.received_ts, event.instrument, event.kind = received_ts, name.slot, layout.kind
     event.side, event.flags, event.detail = 0, layout.flags | name.flags, 0
     for value in range(5):
         event.values[value] = np.nan
-    if layout.kind == BAR:
+    if layout.kind == records.BAR:
         return _write_bar(work, layout, name, event)
     event.ts = time_at(starts[keys.TIME])
     if event.ts == BAD_TIME:
         return _TIME
-    if layout.kind == QUOTE:
+    if layout.kind == records.QUOTE:
         return _write_quote(work, layout, name, event)
-    if layout.kind == TRADE:
+    if layout.kind == records.TRADE:
         return _write_trade(work, layout, name, event, vetted)
     return _write_book(work, layout, events, first)
 
@@ -125,18 +118,21 @@ def _write_quote(work: Any, layout: Any, name: Any, event: Any) -> int:
 @subroutine
 def _write_trade(work: Any, layout: Any, name: Any, event: Any, vetted: bool) -> int:
     starts = work.starts
-    price = number_at(starts[layout.values[0]])
+    price = number_at(starts[layout.values[records.PRICE]])
     if not _is_price(price, name):
         return _PRICE
-    event.values[0], event.values[1] = price, 0.0
-    if layout.values[1] == keys.NO_KEY:  # an index's value, or an estimate
+    event.values[records.PRICE], event.values[records.SIZE] = price, 0.0
+    if layout.values[records.SIZE] == keys.NO_KEY:  # an index's value, or an estimate
         return 1
-    size_start = starts[layout.values[1]] if _is_null(starts[keys.EXACT_SIZE]) else starts[keys.EXACT_SIZE]
+    size_start = (
+        starts[layout.values[records.SIZE]] if _is_null(starts[keys.EXACT_SIZE]) else starts[keys.EXACT_SIZE]
+    )
     is_text = size_start == starts[keys.EXACT_SIZE] and byte_at(size_start) == QUOTE_MARK
-    event.values[1] = quoted_number_at(size_start) if is_text else number_at(size_start)
-    if not event.values[1] >= 0:
+    event.values[records.SIZE] = quoted_number_at(size_start) if is_text else number_at(size_start)
+    if not event.values[records.SIZE] >= 0:
         return _SIZE
-    event.detail = _identity(starts[keys.TRADE_ID], starts[keys.EXCHANGE], starts[keys.FACILITY], vetted)
+    identity = _identity(starts[keys.TRADE_ID], starts[keys.EXCHANGE], starts[keys.FACILITY], vetted)
+    event[records.TRADE_IDENTITY] = identity
 
     at, effects = starts[keys.CONDITIONS], 0
     if _is_null(at):
@@ -165,18 +161,19 @@ def _write_bar(work: Any, layout: Any, name: Any, event: Any) -> int:
     end = start if _is_null(starts[keys.END]) else _rare_time_at(starts[keys.END])
     if start == BAD_TIME or end < start:
         return _TIME
-    event.detail, event.ts = start, end if end > start else start + layout.bar_ns
+    event[records.BAR_START_TS] = start
+    event.ts = end if end > start else start + layout.bar_ns
     for value in range(5):
         event.values[value] = number_at(starts[layout.values[value]])
-        if value < 4 and not _is_price(event.values[value], name):
+        if value != records.VOLUME and not _is_price(event.values[value], name):
             return _PRICE
-    if event.values[1] < event.values[2]:
+    if event.values[records.HIGH] < event.values[records.LOW]:
         return _PRICE
     if byte_at(starts[keys.EXACT_VOLUME]) == QUOTE_MARK:  # as a number, it is a future's traded value
-        event.values[4] = quoted_number_at(starts[keys.EXACT_VOLUME])
-    elif _is_null(starts[layout.values[4]]):  # an index has no volume
+        event.values[records.VOLUME] = quoted_number_at(starts[keys.EXACT_VOLUME])
+    elif _is_null(starts[layout.values[records.VOLUME]]):  # an index has no volume
         return 1
-    return 1 if event.values[4] >= 0 else _SIZE
+    return 1 if event.values[records.VOLUME] >= 0 else _SIZE
 
 
 @rare_subroutine
@@ -201,8 +198,8 @@ def _write_book(work: Any, layout: Any, events: Records, first: int) -> int:
                 return _LEVEL
             count += 1
     count = max(count, 1)
-    events[first].flags |= STARTS_SNAPSHOT
-    events[first + count - 1].flags |= ENDS_MESSAGE
+    events[first].flags |= records.STARTS_SNAPSHOT
+    events[first + count - 1].flags |= records.ENDS_MESSAGE
     return count
 
 
@@ -217,7 +214,7 @@ def _read_level(at: int, level: Any) -> int:
         if not level.values[value] >= 0:
             return 0
         at = next_item(number_end(at))
-    return next_item(at + 1) if byte_at(at) == CLOSE_ARRAY and level.values[0] > 0 else 0
+    return next_item(at + 1) if byte_at(at) == CLOSE_ARRAY and level.values[records.PRICE] > 0 else 0
 
 
 @rare_subroutine

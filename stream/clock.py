@@ -1,0 +1,169 @@
+"""Every rule about believing a time. One wild time would close all bars, and make all that follows late.
+
+is_believed      everywhere: not a minute ahead of its own arrival, nor marked WILD_TIME by a rule below
+TimestampFilter  a live feed: no leap that the next event contradicts
+mark_lone_leaps  a file of frames without arrival times: not a minute ahead of both neighbours
+lone_leaps       a table, whose rows may be sparse: not a day ahead of both neighbours
+count_strays     a file's first events: not ten years before the rest
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptape.kernels.features.spec import DAY_NS
+from warptape.kernels.native.jit import kernel, subroutine
+from warptape.kernels.records import KINDS, NO_TIME, SECOND_NS, WILD_TIME, Records
+from warptape.stream.whole_events import message_end
+
+AHEAD_MAX_NS = 60 * SECOND_NS
+TABLE_AHEAD_MAX_NS = DAY_NS
+BEHIND_MAX_NS = 3650 * DAY_NS
+_STRAYS_MAX = 10
+
+LEAP_NS = 600 * SECOND_NS
+"""A time is a leap if it is this much further on than the wall clock explains."""
+AHEAD_NS = 5 * SECOND_NS
+"""This much is a leap, for a time that is also so far ahead of where the feed should be."""
+WITNESS_WAIT_NS = SECOND_NS
+SILENCE_MIN_NS = SECOND_NS // 10
+
+# The fields of a TimestampFilter's state.
+LATEST_TS = 0  # the greatest trusted event time, or 0
+LATEST_RECEIVED_TS = 1  # when that arrived
+SILENT_SINCE = 2  # the wall-clock time from which silence is counted
+DOUBTED_TS = 3  # a leap that found no witness, if no event has come since
+SLOTS_SEEN = 4
+DELAY_NS = 5  # how late the feed is meant to be
+STATE_WORDS = 6
+
+
+@subroutine
+def is_believed(event: Any) -> bool:
+    return not (_is_ahead_of_arrival(event) or event.flags & WILD_TIME)
+
+
+@subroutine
+def merging_ts(event: Any) -> int:
+    """Its place among other sources' events. A time that is not believed must not hold back those behind."""
+    if event.flags & WILD_TIME:
+        return NO_TIME
+    return int(event.received_ts if _is_ahead_of_arrival(event) else event.ts)
+
+
+@subroutine
+def _is_ahead_of_arrival(event: Any) -> bool:
+    return bool(event.received_ts != NO_TIME and event.ts > event.received_ts + AHEAD_MAX_NS)
+
+
+class TimestampFilter:
+    """A live feed's own time: how far it has got in silence, and which timestamps are too wild to trust.
+
+    Arrival times miss small leaps, and say nothing on a delayed feed or a served recording. So a leap is
+    checked against the next event, for which it must wait. A clock that is steadily wrong makes no leaps.
+    """
+
+    def __init__(self) -> None:
+        self.state = np.zeros(STATE_WORDS, np.int64)
+
+    def vet(self, events: Records, *, is_final: bool = False) -> int:
+        """Mark wild times, and return how many events are settled. The rest need more to follow them."""
+        return vet_events(events, self.state, is_final)
+
+    def silent_time(self, now: int) -> int | None:
+        """The event time that the feed has reached by keeping silent, if it has."""
+        silence_ns = now - int(self.state[SILENT_SINCE])
+        if not self.state[LATEST_TS] or silence_ns < SILENCE_MIN_NS:
+            return None
+        return int(self.state[LATEST_TS]) + silence_ns
+
+    def restart_silence(self, now: int) -> None:
+        """Time during which nobody listened was not silence."""
+        self.state[SILENT_SINCE] = now
+
+    @property
+    def latest_ts(self) -> int:
+        return int(self.state[LATEST_TS])
+
+    @property
+    def slots_seen(self) -> int:
+        """How many instruments the events so far have named."""
+        return int(self.state[SLOTS_SEEN])
+
+
+@kernel
+def vet_events(events: Records, state: NDArray[np.int64], is_final: bool) -> int:
+    wild_until = 0
+    for index in range(len(events)):
+        event = events[index]
+        state[SLOTS_SEEN] = max(state[SLOTS_SEEN], event.instrument + 1)
+        if not (KINDS[event.kind].is_market and is_believed(event)):
+            continue
+        leap_ns = event.ts - state[LATEST_TS] - max(0, event.received_ts - state[LATEST_RECEIVED_TS])
+        step_max_ns = AHEAD_NS if event.ts > event.received_ts - state[DELAY_NS] + AHEAD_NS else LEAP_NS
+        is_second_leap = state[DOUBTED_TS] > 0 and event.ts > state[DOUBTED_TS] - step_max_ns
+        if index >= wild_until and state[LATEST_TS] and leap_ns > step_max_ns and not is_second_leap:
+            witness = _witness(events, index)
+            if witness == len(events):
+                if not is_final:
+                    return index
+                wild_until, state[DOUBTED_TS] = witness, event.ts
+            elif events[witness].ts < event.ts - leap_ns // 2:
+                wild_until = witness
+        if index < wild_until:
+            event.flags |= WILD_TIME
+            continue
+        state[DOUBTED_TS] = 0
+        if event.ts >= state[LATEST_TS]:
+            state[LATEST_TS] = event.ts
+            state[LATEST_RECEIVED_TS] = state[SILENT_SINCE] = event.received_ts
+    return len(events)
+
+
+@subroutine
+def _witness(events: Records, index: int) -> int:
+    """The next event that is not of the same message, as the levels of a book are."""
+    suspect = events[index]
+    for later in range(index + 1, len(events)):
+        event = events[later]
+        if KINDS[event.kind].is_market and (event.ts != suspect.ts or event.instrument != suspect.instrument):
+            return later
+    return len(events)
+
+
+@kernel
+def mark_lone_leaps(events: Records, previous_ts: int, next_ts: int) -> int:
+    """Takes the times on both sides of these events, and returns the last that is believed."""
+    end = 0
+    for at in range(len(events)):
+        event = events[at]
+        if event.ts - previous_ts > AHEAD_MAX_NS and event.received_ts == NO_TIME:
+            end = end if end > at else message_end(events, at)
+            if event.ts - (events[end].ts if end < len(events) else next_ts) > AHEAD_MAX_NS:
+                event.flags |= WILD_TIME
+                continue
+        previous_ts = event.ts
+    return previous_ts
+
+
+def lone_leaps(ts: NDArray[np.int64], is_start: bool) -> NDArray[np.bool_]:
+    """A mask of a table's times. The last cannot be judged yet, nor the first unless it starts the table."""
+    is_wild = np.zeros(len(ts), bool)
+    is_wild[:-1] = ts[:-1] - ts[1:] > TABLE_AHEAD_MAX_NS
+    is_wild[1:] &= ts[1:] - ts[:-1] > TABLE_AHEAD_MAX_NS
+    is_wild[0] &= is_start
+    return is_wild
+
+
+def count_strays(first_events: Records) -> int:
+    """How many of a file's first events are over ten years before all that follow, and fewer than those.
+
+    The clock has not started yet, so it could not call them late.
+    """
+    ts = first_events["ts"][: 2 * _STRAYS_MAX + 1]
+    for count in range((len(ts) - 1) // 2, 0, -1):
+        if ts[count:].min() - ts[:count].max() > BEHIND_MAX_NS:
+            kinds = KINDS[first_events["kind"][:count]]
+            return count if (kinds["is_market"] & ~kinds["is_in_parts"]).all() else 0
+    return 0
