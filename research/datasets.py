@@ -18,7 +18,7 @@ from warptape.kernels.features.expression import Expr, walk
 from warptape.kernels.features.needs import warn_of_unmoved
 from warptape.kernels.features.ports import CrossSection, OtherSymbol
 from warptape.kernels.features.spec import OutputSpec
-from warptape.kernels.records import CLOCK, KINDS, SECOND_NS, Records
+from warptape.kernels.records import BAR, CLOCK, IS_BAR_END, KINDS, SECOND_NS, Records
 from warptape.research.labels.formulas import read_label
 from warptape.research.labels.labeller import Labeller
 from warptape.research.labels.series import Ints
@@ -153,5 +153,7 @@ class Dataset:
             is_needed: NDArray[np.bool_] = np.array(
                 [slot % self.shards == self.shard or name in references for slot, (name, _) in names] + [True]
             )
-            events["kind"][KINDS["is_market"][events["kind"]] & ~is_needed[events["instrument"]]] = CLOCK
+            is_others = KINDS["is_market"][events["kind"]] & ~is_needed[events["instrument"]]
+            events[IS_BAR_END][is_others] = events["kind"][is_others] == BAR
+            events["kind"][is_others] = CLOCK
         return events

@@ -4,5 +4,5 @@ entries        what it holds
 segments       its files, which `sealing` compresses once they are finished
 writer         appends entries, and gives them to a follower in the same process
 reader         reads them from the files
-entry_decoder  turns them into events, through stream/clock.py's filter and backfill_merger
+entry_decoder  turns them into events, with backfill_merger's help after a gap
 """

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -6,9 +8,12 @@ import pytest
 import warptape
 from support.backtests import FIRST_MINUTE_S, random_bars
 from support.command import warptape as command
+from support.scripted import frame, trade
 from warptape import WarptapeError
 from warptape.research import datasets, recorded_data
 from warptape.research.labels.labeller import Labeller
+from warptape.researching import open_dataset
+from warptape.settings import load_settings
 
 SECOND = 10**9
 
@@ -95,3 +100,15 @@ def test_the_command_writes_labels_and_a_live_run_refuses_them(tmp_path):
 def test_mistakes_are_named(features, wanted, message):
     with pytest.raises(WarptapeError, match=message):
         warptape.dataset(trades(10), features, wanted)
+
+
+def test_another_shards_trade_closes_a_bar_as_it_does_in_one_process(tmp_path):
+    frames = [
+        frame(trade(second, symbol)) for second, symbol in ((1, "AAA"), (60, "BBB"), (59, "AAA"), (61, "AAA"))
+    ]
+    (tmp_path / "frames.jsonl").write_bytes(b"\n".join(frames))
+    settings = load_settings(features={"traded": "volume"}, on="bar", grace="0s", device="cpu")
+    whole = open_dataset([tmp_path / "frames.jsonl"], settings)
+    for dataset in (whole, replace(whole, shards=2)):
+        rows = [row for batch in dataset.batches() for row in batch.to_pylist() if row["symbol"] == "AAA"]
+        assert [row["traded"] for row in rows] == [100, 100]
