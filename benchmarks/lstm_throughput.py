@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.common.lstm_models import SHAPES, network_of, torch_twin
 from benchmarks.harness import Figure, best_seconds, publish
-from warptape.kernels.models.recurrent.backend import Memory
+from warptape.kernels.models.recurrent.backend import ModelMemory
 from warptape.kernels.models.recurrent.gpu.batch import GpuModelBackend
 from warptape.kernels.models.recurrent.gpu.program import current_card
 from warptape.kernels.models.recurrent.gpu.source import ELEMENTS, NetworkLayout
@@ -66,7 +66,7 @@ def warptape(shape, precision, checked, exact):
     windows = torch.randn(batch, window, inputs, device="cuda")
     windows[:CHECKED_WINDOWS] = checked.transpose(0, 1)
     instruments, last_steps = np.arange(batch, dtype=np.int32), windows[:, -1].double().cpu().numpy()
-    backend.load(Memory(np.full(batch, window - 1), cupy.asarray(windows), np.zeros(0)))
+    backend.load(ModelMemory(np.full(batch, window - 1), cupy.asarray(windows), np.zeros(0)))
     scores = backend.score(instruments, last_steps)[:CHECKED_WINDOWS]
     seconds = best_seconds(lambda: backend.score(instruments, last_steps), 3, time.perf_counter)
     work = backend.plan(instruments, last_steps)

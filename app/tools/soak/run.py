@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 async def run_soak(plan: SoakPlan, flags: dict[str, str | None], folder: Path) -> dict[str, Any]:
     """`flags` are options of `run`, by name. Returns what it writes to the folder's soak.json."""
-    flags = flags | {"topic": f"warptape.tools.soak.{uuid.uuid4().hex[:12]}"}
+    flags = flags | {"topic": f"warptape.soak.{uuid.uuid4().hex[:12]}"}
     settings = load_settings(**flags, fallback=plan.market, on="trade")  # type: ignore[arg-type]
     outputs = list(settings.all_outputs().values())
     if not settings.kafka.address:
