@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.triggers import Trigger
 from warptape.logs import LogFormat, LogLevel, start_logging
 
 Command = Callable[..., None]
@@ -34,7 +33,8 @@ FEATURE_OPTIONS = (
         "-f",
         "--feature",
     ),
-    option("on", Trigger, None, "When a row is emitted."),
+    # Not `Trigger` itself, whose module would make --help load NumPy.
+    option("on", Literal["event", "trade", "quote", "book", "bar"], None, "When a row is emitted."),
     option("bar", str, "LENGTH", "The length of a bar, such as 1s, 5m, 1d, 1w or 1mo. [default: 1m]"),
     option("bar_origin", Literal["epoch", "open"], None, "Where hours are counted from. [default: epoch]"),
     option("conflate", str, "LENGTH", "Keep only each symbol's last row in each such interval."),
