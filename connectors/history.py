@@ -9,11 +9,11 @@ from zoneinfo import ZoneInfo
 from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import DAY_NS
 from warptape.kernels.records import SECOND_NS
 
 CONNECTIONS = 8
 NEW_YORK = ZoneInfo("America/New_York")
-_DAY_NS = 86_400 * SECOND_NS
 
 Event = dict[str, Any]
 """As the vendor's stream would have sent it."""
@@ -70,4 +70,4 @@ def trading_day(ts: int) -> date:
 
 def reach_ns(bar_s: int, count: int) -> int:
     """How far back so many bars may lie: markets are shut for most of a week, and for long weekends."""
-    return 6 * count * bar_s * SECOND_NS + 5 * _DAY_NS
+    return 6 * count * bar_s * SECOND_NS + 5 * DAY_NS

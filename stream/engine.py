@@ -109,7 +109,7 @@ class Engine:
             for index, output in enumerate(program.outputs)
             if output.conflate_ns
         }
-        self._row_bytes = [len(schema.columns) * np.dtype(schema.dtype).itemsize for schema in self.schemas]
+        self._row_bytes = [schema.values_bytes for schema in self.schemas]
         self.result_bytes_max = self._lay_out([steps_max] * len(self.schemas))[1]
         self._own_results: NDArray[np.uint8] | None = None
         self._planned: Plan | None = None

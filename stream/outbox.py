@@ -24,7 +24,7 @@ class Pending(Generic[Content]):
 
 
 class Outbox(Generic[Content]):
-    """A queue bounded in bytes. When it is full, senders wait; a item leaves only when acknowledged.
+    """A queue bounded in bytes. When it is full, senders wait; an item leaves only when acknowledged.
 
     All calls come from one event loop.
     """

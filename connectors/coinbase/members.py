@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.coinbase.memory import AS_WORD, KEYS, LIST_KEYS, NO_NUMBER, names_at
-from warptape.connectors.json_scan.names import NO_NAME, find_name
+from warptape.connectors.coinbase.memory import AS_WORD, KEYS, LIST_KEYS, NO_NUMBER
+from warptape.connectors.json_scan.names import NO_NAME, find_name, names_at
 from warptape.connectors.json_scan.syntax import (
     CLOSE_OBJECT,
     COLON,

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.json_scan.names import INDEX, NAME, find_name
-from warptape.kernels.native.addresses import Fields, address_of, array_of, record_of
+from warptape.connectors.json_scan.names import INDEX, NAME, find_name, names_at
+from warptape.kernels.native.addresses import Fields, address_of, record_of
 from warptape.kernels.native.jit import lean_kernel
 from warptape.kernels.native.scanning import PADDING
 from warptape.kernels.native.scanning import address_of as start_of
@@ -66,7 +66,7 @@ MEMORY = np.dtype(
     ],
     align=True,
 )
-memory_at, product_at, names_at = record_of(MEMORY), record_of(PRODUCT), array_of(NAME)
+memory_at, product_at = record_of(MEMORY), record_of(PRODUCT)
 
 
 class DecoderMemory:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from warptape.connectors.json_scan.syntax import first_bytes
+from warptape.kernels.native.addresses import array_of
 from warptape.kernels.native.jit import subroutine
 from warptape.kernels.native.scanning import word_at
 from warptape.kernels.records import Records
@@ -23,6 +24,7 @@ NAME = np.dtype(
     ],
     align=True,
 )
+names_at = array_of(NAME)
 _BUCKET_BITS = 16
 INDEX = np.dtype([("last", "i8"), ("buckets", "u4", (1 << _BUCKET_BITS,))])
 NO_NAME = 0

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.connectors.kafka.checksum import checksum_address
-from warptape.connectors.kafka.record_batches import BATCH_HEAD_BYTES, BATCHES, Batches
+from warptape.connectors.kafka.record_batches import BATCH_HEAD_BYTES, Batches, batches_at
 from warptape.kernels.native.addresses import (
     Fields,
     address_of,
-    array_of,
+    byte_array_at,
     call,
     integers,
     longs_at,
@@ -28,7 +28,7 @@ _LENGTH_ENDS_AT, _CHECKSUM_ENDS_AT = 12, 21
 _WORK = integers(
     "request", "opening_bytes", "led", "led_count", "producer_id", "epoch", "sent", "checksum", "batch_count"
 )
-_work_at, _batches_at, _bytes_from = record_of(_WORK), record_of(BATCHES), array_of(np.dtype(np.uint8))
+_work_at = record_of(_WORK)
 
 
 class Identity:
@@ -76,8 +76,8 @@ def compile_kernel() -> None:
 
 @lean_kernel
 def _write_request(work_address: int, batches_address: int, request_id: int, time_ms: int) -> int:
-    work, batches = _work_at(work_address, 0), _batches_at(batches_address, 0)
-    request, memory = _bytes_from(work.request, 0), _bytes_from(batches.memory, 0)  # lengths are not read
+    work, batches = _work_at(work_address, 0), batches_at(batches_address, 0)
+    request, memory = byte_array_at(work.request, 0), byte_array_at(batches.memory, 0)  # lengths are not read
     at, work.batch_count = work.opening_bytes + 4, 0
     for place in range(work.led_count):
         partition = longs_at(work.led)[place]

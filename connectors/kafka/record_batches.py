@@ -10,7 +10,7 @@ from aiokafka.record.util import encode_varint
 from numpy.typing import NDArray
 
 from warptape.connectors.kafka.messages import Messages
-from warptape.kernels.native.addresses import Fields, address_of, array_of, integers, longs_at, record_of
+from warptape.kernels.native.addresses import Fields, address_of, byte_array_at, integers, longs_at, record_of
 from warptape.kernels.native.arrays import copy_bytes
 from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.records import Records
@@ -20,7 +20,7 @@ BATCH_HEAD_BYTES = 61
 _RECORD_FRAMING_BYTES_MAX = 22  # four varints, the attributes and the time
 
 BATCHES = integers("memory", "partitions", "capacity", "sizes", "counts")
-_batches_at, _bytes_from = record_of(BATCHES), array_of(np.dtype(np.uint8))
+batches_at = record_of(BATCHES)
 
 
 class Batches(Fields):
@@ -96,7 +96,7 @@ def _pack(
     headers: NDArray,
     batches_address: int,
 ) -> int:
-    batches = _batches_at(batches_address, 0)
+    batches = batches_at(batches_address, 0)
     capacity, sizes, counts = batches.capacity, longs_at(batches.sizes), longs_at(batches.counts)
     total = len(partitions) if rows is None else len(rows)
     for message in range(first, total):
@@ -108,7 +108,7 @@ def _pack(
         if sizes[partition] + content_bytes + _RECORD_FRAMING_BYTES_MAX > capacity:
             return message
 
-        batch = _bytes_from(batches.memory + partition * capacity, capacity)
+        batch = byte_array_at(batches.memory + partition * capacity, capacity)
         offset, key_length = counts[partition], key_bytes if key_bytes else -1
         framing_bytes = 2 + _varint_bytes(offset) + _varint_bytes(key_length) + _varint_bytes(value_bytes)
         at = _write_varint(batch, sizes[partition], framing_bytes + content_bytes)

@@ -70,6 +70,11 @@ def is_at(file: FileIO, path: Path) -> bool:
         return False
 
 
+def read_word(file: FileIO, field: str) -> int:
+    """A field of the header, without mapping the file. It is 0 if the file ends before it."""
+    return int.from_bytes(os.pread(file.fileno(), 8, offset_of(field)), "little")
+
+
 def has_writer(file: FileIO) -> bool:
     answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0))
     return bool(_LOCK.unpack(answer)[0] != fcntl.F_UNLCK)
@@ -93,7 +98,5 @@ def _check_own(path: Path, status: os.stat_result) -> None:
 
 
 def _run_of(file: FileIO) -> int:
-    magic, run = (
-        int.from_bytes(os.pread(file.fileno(), 8, offset_of(field)), "little") for field in ("magic", "run")
-    )
+    magic, run = read_word(file, "magic"), read_word(file, "run")
     return run if magic == MAGIC and run < 1 << 62 else 0

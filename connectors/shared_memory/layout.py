@@ -41,10 +41,6 @@ def offset_of(field: str) -> int:
     return _FIELDS[field][1]
 
 
-def row_bytes(schema: RowSchema) -> int:
-    return ROW.itemsize + len(schema.columns) * np.dtype(schema.dtype).itemsize
-
-
 def describe(schema: RowSchema, epoch: str, capacity: int) -> tuple[Records, bytes]:
     """A new ring's header, as yet without `magic` and `run`, and the columns that follow it."""
     columns = b"".join(name.encode() + b"\0" for name in schema.columns)
@@ -62,7 +58,7 @@ def describe(schema: RowSchema, epoch: str, capacity: int) -> tuple[Records, byt
         "columns_bytes": len(columns),
         "headers_offset": headers_offset,
         "values_offset": values_offset,
-        "names_offset": values_offset + _whole_pages(capacity * len(schema.columns) * value_bytes),
+        "names_offset": values_offset + _whole_pages(capacity * schema.values_bytes),
         "epoch": epoch.encode(),
         "output": schema.name.encode(),
         "feature_set": schema.feature_set.encode(),

@@ -61,10 +61,7 @@ def open_ring(path: Path) -> MappedRing | None:
     try:
         if not (file := files.open_own(path)):
             return None
-        magic, version = (
-            int.from_bytes(os.pread(file.fileno(), 8, offset_of(field)), "little")
-            for field in ("magic", "version")
-        )
+        magic, version = files.read_word(file, "magic"), files.read_word(file, "version")
         if (magic, version) == (MAGIC, VERSION):
             return MappedRing(file)
     except OSError as error:

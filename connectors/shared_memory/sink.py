@@ -13,7 +13,7 @@ import numpy as np
 
 from warptape.connectors.shared_memory import files
 from warptape.connectors.shared_memory.address import Address
-from warptape.connectors.shared_memory.layout import MAGIC, NAME, describe, offset_of, row_bytes
+from warptape.connectors.shared_memory.layout import MAGIC, NAME, describe, offset_of
 from warptape.connectors.shared_memory.ordering import WRITER, append_rows, store
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.schema import RowSchema
@@ -35,7 +35,7 @@ class SharedMemorySink:
     is_ready = True
 
     def __init__(self, address: Address, schema: RowSchema, epoch: str) -> None:
-        self._address, self._row_bytes = address, row_bytes(schema)
+        self._address, self._row_bytes = address, schema.row_bytes
         self._capacity = address.size_bytes // self._row_bytes
         if self._capacity < _PIECES_MIN:
             raise WarptapeError(

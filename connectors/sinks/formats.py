@@ -5,12 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.sinks.destination import Destination
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.records import ROW
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
 from warptape.stream.encoding.blank import blank_rows
 from warptape.stream.encoding.json import JsonEncoder
@@ -76,8 +74,7 @@ class ParquetWriter:
 
     def __init__(self, destination: Destination, schema: RowSchema) -> None:
         self._destination = destination
-        row_bytes = ROW.itemsize + len(schema.columns) * np.dtype(schema.dtype).itemsize
-        self._group = blank_rows(schema, max(1, ROW_GROUP_BYTES // row_bytes))
+        self._group = blank_rows(schema, max(1, ROW_GROUP_BYTES // schema.row_bytes))
         self._count = 0
         self._file: pa.parquet.ParquetWriter | None = None
         to_arrow(blank_rows(schema))

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from warptape.kernels.records import ROW
+
 
 @dataclass(frozen=True)
 class RowSchema:
@@ -15,3 +19,12 @@ class RowSchema:
     dtype: str
     feature_set: str
     """A short hash of all that decides the columns' values."""
+
+    @property
+    def values_bytes(self) -> int:
+        """Of one row, without its header."""
+        return len(self.columns) * np.dtype(self.dtype).itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        return ROW.itemsize + self.values_bytes

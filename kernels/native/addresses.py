@@ -133,5 +133,5 @@ def prefetch(_context: Any, address: Any) -> Any:
 
 floats_at, singles_at = pointer_to(numba.float64), pointer_to(numba.float32)
 ints_at, longs_at = pointer_to(numba.int32), pointer_to(numba.int64)
-bytes_at, events_at = pointer_to(numba.uint8), array_of(EVENT)
+bytes_at, byte_array_at, events_at = pointer_to(numba.uint8), array_of(np.dtype(np.uint8)), array_of(EVENT)
 event_at, step_at, row_at = record_of(EVENT), record_of(STEP), record_of(ROW)

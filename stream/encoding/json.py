@@ -11,7 +11,7 @@ import orjson
 from numpy.typing import NDArray
 
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.native.addresses import Fields, address_of, array_of, integers, longs_at, record_of
+from warptape.kernels.native.addresses import Fields, address_of, byte_array_at, integers, longs_at, record_of
 from warptape.kernels.native.arrays import BLOCK_BYTES, copy_bytes, find_either
 from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.records import NO_TIME, Records
@@ -29,7 +29,7 @@ _RECEIVED_TS, _SEQ, _FLAGS, _BAR_START, _NULL, _ENDING, _FIRST_COLUMN = range(7)
 _WORK = integers(
     "on_bars", "pieces", "piece_starts", "piece_count", "openings", "opening_starts", "data", "starts"
 )
-_work_at, _bytes_from = record_of(_WORK), array_of(np.dtype(np.uint8))
+_work_at = record_of(_WORK)
 
 
 class JsonEncoder:
@@ -101,8 +101,8 @@ def _opening(symbol: str, venue: str | None) -> bytes:
 def _write_rows(work_address: int, header: Records, numbers: bytes) -> int:
     work = _work_at(work_address, 0)
     # Nothing reads the lengths of these three.
-    openings, pieces = _bytes_from(work.openings, 0), _bytes_from(work.pieces, 0)
-    data = _bytes_from(work.data, 0)
+    openings, pieces = byte_array_at(work.openings, 0), byte_array_at(work.pieces, 0)
+    data = byte_array_at(work.data, 0)
     opening_starts, piece_starts = longs_at(work.opening_starts), longs_at(work.piece_starts)
     starts, on_bars, piece_count = longs_at(work.starts), work.on_bars, work.piece_count
     at = starts[0] = 0

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from warptape.connectors.json_scan.names import INDEX, NAME
+from warptape.connectors.json_scan.names import INDEX, names_at
 from warptape.connectors.json_scan.syntax import (
     CLOSE_ARRAY,
     COMMA,
@@ -19,7 +19,7 @@ from warptape.connectors.json_scan.syntax import (
 from warptape.connectors.polygon.scanning.events import REASONS, UNKNOWN_EVENT, write_event
 from warptape.connectors.polygon.scanning.layouts import KEYS
 from warptape.connectors.polygon.scanning.objects import find_values
-from warptape.kernels.native.addresses import array_of, call, events_at, longs_at, record_of
+from warptape.kernels.native.addresses import call, events_at, longs_at, record_of
 from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.native.scanning import byte_at
 from warptape.kernels.records import Records
@@ -47,7 +47,7 @@ WORK = np.dtype(
 # Why the kernel stopped. Only DONE and REJECTED have passed the frame in hand.
 DONE, REJECTED, NO_ROOM, NEW_NAMES, ASK_ORJSON = range(5)
 
-work_at, names_at = record_of(WORK), array_of(NAME)
+work_at = record_of(WORK)
 
 
 @lean_kernel
