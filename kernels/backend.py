@@ -79,7 +79,7 @@ class Backend(ABC):
         self._instruments_expected = 0
         self._book_header = np.zeros(book.BOOK_HEADER_WORDS)
         self._book_header[[book.LEVELS_MAX, book.ROOM]] = book_levels_max, book_levels_max * 5 // 4 + 4
-        self._side_words = book.SIDE_HEADER_WORDS + 2 * int(self._book_header[book.ROOM])
+        self._side_words = book.SIDE_HEADER_WORDS + book.LEVEL_WORDS * int(self._book_header[book.ROOM])
         self.book_addresses = self._reserve(instruments_max, np.int64)
         self._store(self.book_addresses, np.zeros(instruments_max, np.int64))
         self._initial_state = self._reserve(len(program.initial_state))
@@ -228,6 +228,10 @@ class Backend(ABC):
             arrays[f"book/{instrument}"] = self._fetch(memory[: book.BOOK_HEADER_WORDS])
             bids, asks = self.depth(instrument, self._side_words)
             arrays |= {f"bids/{instrument}": bids, f"asks/{instrument}": asks}
+            if arrays[f"book/{instrument}"][book.MADE_OF] == book.ORDERS:
+                for side, name in zip(self._sides(instrument), ("bid_orders", "ask_orders"), strict=True):
+                    first, count = self._fetch(side[: book.SIDE_HEADER_WORDS]).astype(int)
+                    arrays[f"{name}/{instrument}"] = self._fetch(self._order_counts(side)[first:][:count])
         return arrays
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -237,7 +241,8 @@ class Backend(ABC):
         self._point_at_state()
         for instrument in (int(name.removeprefix("book/")) for name in arrays if name.startswith("book/")):
             self.open_book(instrument)
-            header = arrays[f"book/{instrument}"].copy()
+            header = arrays[f"book/{instrument}"]
+            header = np.pad(header, (0, book.BOOK_HEADER_WORDS - len(header)))  # earlier releases' are short
             header[[book.LEVELS_MAX, book.ROOM]] = self._book_header[[book.LEVELS_MAX, book.ROOM]]
             levels_max = int(header[book.LEVELS_MAX])  # it may have been saved under another limit
             for side, name, key_sign in zip(self._sides(instrument), ("bids", "asks"), (-1, 1), strict=True):
@@ -247,6 +252,8 @@ class Backend(ABC):
                 )
                 words = np.concatenate([[0, len(pairs)], pairs.ravel()])
                 self._store(side[: len(words)], words)
+                if len(counts := arrays.get(f"{name[:-1]}_orders/{instrument}", words[:0])[: len(pairs)]):
+                    self._store(self._order_counts(side)[: len(counts)], counts)
             self._store(self.books[instrument][: book.BOOK_HEADER_WORDS], header)
 
     def _make_room(self, step_count: int) -> None:
@@ -259,6 +266,9 @@ class Backend(ABC):
 
     def _sides(self, instrument: int) -> Any:
         return self.books[instrument][book.BOOK_HEADER_WORDS :].reshape(2, self._side_words)
+
+    def _order_counts(self, side: Any) -> Any:
+        return side[-int(self._book_header[book.ROOM]) :]
 
     def _reserve_state(self, instrument_count: int) -> None:
         self._check_state_room(instrument_count)

@@ -43,6 +43,7 @@ REPAIR = 9  # the sum of all the trades that an instrument has lost in this sess
 BANDS = 10  # the prices between which a stock may trade, which are NaN if it has none
 IMBALANCE = 11  # of the orders that wait for an auction
 STATUS_GAP = 12  # bands, imbalances and word of halts were lost up to `ts`, but nothing else
+ORDER = 13  # news of one order. The ENDS_MESSAGE of a book's orders is the end of an event at its venue
 
 
 class Kind(NamedTuple):
@@ -67,6 +68,7 @@ _KINDS = {
     BANDS: Kind(is_market=True, tells_time=True),
     IMBALANCE: Kind(is_market=True, tells_time=True),
     STATUS_GAP: Kind(ends_batch=True),
+    ORDER: Kind(is_market=True, tells_time=True),
 }
 KINDS = np.array(
     [_KINDS.get(kind, Kind(is_known=False)) for kind in range(256)],
@@ -75,7 +77,8 @@ KINDS = np.array(
 """The same table for kernels and NumPy, with a row for every byte: `KINDS[event.kind].is_market`."""
 
 # Places in `values`.
-PRICE, SIZE = range(2)  # of a trade or a level
+PRICE, SIZE = range(2)  # of a trade, a level or an order
+ACTION = 2  # of an order: one of those below
 CODES = 3  # of a trade: its exchange and conditions, as `trade_codes` packs them, or NaN
 BID, BID_SIZE, ASK, ASK_SIZE = range(4)
 OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)
@@ -84,9 +87,20 @@ UNPAIRED, PAIRED, CLEARING_PRICE, AUCTION_S = range(4)  # the last is in seconds
 IDLE_FROM, IDLE_UNTIL = range(2)  # of a relayed CLOCK, in ns before its `ts`
 MEAN_PRICE = 0  # of a repair, by volume. It also has HIGH, LOW and VOLUME
 
+# Actions. A modification gives the order's new price and size, and the others the size that they concern.
+NO_CHANGE = 0  # the record is there for its flags
+ADD = 1
+RESTORE = 2  # a snapshot's order, which is no flow
+MODIFY = 3
+CANCEL = 4
+DELETE = 5  # cancel all that is left
+EXECUTE = 6
+FILL = 7  # the order has traded, and a later cancellation or modification takes that size off the book
+
 # The names of `detail`, as in `event[BAR_START_TS]`.
 BAR_START_TS = "detail"
 TRADE_IDENTITY = "detail"  # a hash of its exchange, facility and id, or 0
+ORDER_ID = "detail"
 IS_TIME_BORROWED = "detail"  # of a level that came without a time, and whose WILD_TIME is no fault
 IS_BAR_END = "detail"  # of a CLOCK that stands for another symbol's bar
 LOST_UNTIL_TS = "detail"  # of a gap: the loss is known to have lasted until then, or 0
@@ -103,7 +117,7 @@ SETS_LAST = 1 << 1  # also a bar's open and close
 SETS_HIGH_LOW = 1 << 2
 REGULAR_TRADE = ADDS_VOLUME | SETS_LAST | SETS_HIGH_LOW
 EXTENDED_HOURS = 1 << 3  # SETS_LAST and SETS_HIGH_LOW hold only outside regular hours
-STARTS_SNAPSHOT = 1 << 4  # empty the book before this level
+STARTS_SNAPSHOT = 1 << 4  # empty the book before this level or order
 ENDS_MESSAGE = 1 << 5  # the last level of a book message, which counts as one event
 ROUND_THE_CLOCK = 1 << 6  # crypto and forex: sessions are UTC days
 WARM_UP = 1 << 7  # history: it moves features but emits no row
@@ -123,6 +137,7 @@ ENDS_GAP = 1 << 14  # of a relayed CLOCK: it stands for the first live event aft
 UNFIT = ADDS_VOLUME  # nobody can trade at this quote
 HALTS = SETS_LAST
 RESUMES = SETS_HIGH_LOW
+AFTER_LOSS = ADDS_VOLUME  # of an order: its book has missed some before it
 
 EASTMOST_NS = 13 * 3600 * SECOND_NS
 """Midnight in any market's zone, plus this, falls on its own date in UTC."""
@@ -135,15 +150,20 @@ STEP = np.dtype(
         ("local_s", "u4"),  # `ts`, or a bar's start, as seconds on the exchange's wall clock
         ("session", "u2"),  # the session's date, in days since 1970
         ("marks", "u1"),
-        ("place", "u1"),  # where a bar's end keeps the values of tick features, for its close
+        ("place", "u1"),  # where a bar's end keeps the values of tick features; or how a level changes
         ("values", "f8", (5,)),  # as in the event, and those below
     ]
 )
 # Further values of a step.
 LENGTH_INDEX = 0  # of a bar's end, which has no others
 SIDE = 2  # of a trade or a level
-SNAPSHOT_STARTS = 3  # of a level: 1 where a snapshot starts
+SNAPSHOT_STARTS = 3  # of a level that is SET: 1 where a snapshot starts
+EXECUTED_SIZE = 3  # of any other level, whose SIZE is what it gains
 LATENESS_NS = 4  # of a tick: how far it is behind its instrument's greatest time
+
+# How a level changes. All but the first are of a book of orders.
+SET, EMPTIED, JOINED, RESTORED, RESIZED, LEFT = range(6)
+UNMOVED = 6  # the book lacks the order, so the step tells only of flow
 
 # Marks of a step.
 OF_LEVEL = 1  # it changes a book. Features see only a message's last level

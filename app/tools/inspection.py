@@ -20,10 +20,13 @@ _KINDS = {
     records.QUOTE: ("quote", "bid", "bid_size", "ask", "ask_size"),
     records.BAR: ("bar", "open", "high", "low", "close", "volume"),
     records.LEVEL: ("level", "price", "size"),
+    records.ORDER: ("order", "price", "size"),
     records.BANDS: ("band", "limit_up", "limit_down"),
     records.IMBALANCE: ("imbalance", "imbalance", "paired", "price", "time"),
 }
 _SIDES = {records.TRADE: {1: "buy", -1: "sell"}, records.LEVEL: {1: "bid", -1: "ask", 0: "(an empty book)"}}
+_SIDES[records.ORDER] = {1: "bid", -1: "ask"}
+_ACTIONS = ("", "add", "restore", "modify", "cancel", "delete", "execute", "fill")
 _STANDINGS = {records.UNFIT: "unfit", records.HALTS: "halts", records.RESUMES: "resumes"}
 _SYMBOLS_SHOWN = 10
 _FACT_LETTERS_MAX = 500
@@ -61,6 +64,10 @@ def _lines(found: Inspection) -> Iterator[str]:
         values = zip(value_names, event["values"].tolist(), strict=False)
         words = [kind, _SIDES.get(event["kind"], {}).get(event["side"], "")]
         words += [f"from {_time(event[records.BAR_START_TS])}"] if kind == "bar" else []
+        if kind == "order":
+            words += ["(the book is cleared)"] * bool(event["flags"] & records.STARTS_SNAPSHOT)
+            if action := _ACTIONS[int(event["values"][records.ACTION])]:
+                words += [action, f"id={event[records.ORDER_ID]}"]
         if kind in ("quote", "band"):
             words += [word for flag, word in _STANDINGS.items() if event["flags"] & flag]
         words += [f"{name}={value:.15g}" for name, value in values if not math.isnan(value)]

@@ -40,7 +40,9 @@ def open_reader(file: TextFile, head: bytes, reading: Reading) -> Reader:
     elif head.startswith(ZIP_MARK):
         rows = converted.sheet_table(file, reading)
     elif is_dbn:
-        rows = converted.dbn_table(file, reading)
+        from warptape.connectors.files.tables.dbn import dbn_table
+
+        rows = dbn_table(file, reading)
     elif re.match(rb"\s*\[\s*\[\s*\d", head):
         rows = converted.lists_table(file, reading)
     elif re.match(rb'\s*(\{|\[\s*[\[{\]"\d])', head):

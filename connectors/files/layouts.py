@@ -17,9 +17,11 @@ QuoteColumn = Literal["bid", "bid_size", "ask", "ask_size"]
 Column = Literal[
     "time", "date", "received_time", "symbol", "share_class", "instrument_id", "venue", "exchange",
     "publisher", "price", "size", "side", "is_buyer_maker", "conditions", "correction", "id", "facility",
-    "is_snapshot", "action", QuoteColumn, "open", "high", "low", "close", "volume", "bar",
+    "is_snapshot", "action", "order_id", "order_flags", QuoteColumn, "open", "high", "low", "close", "volume",
+    "bar",
 ]  # fmt: skip
 """Our names for columns."""
+OrderAction = Literal["add", "modify", "cancel", "delete", "execute", "fill", "clear", "none"]
 
 GENERAL = "general"  # the layout of a table that no other fits
 
@@ -44,6 +46,8 @@ class Layout(BaseModel):
     kind: Literal["trades", "levels"] | None = None
     trade_actions: tuple[str, ...] = ()
     sideless_actions: tuple[str, ...] = ()
+    order_actions: dict[str, OrderAction] = Field(default_factory=dict)
+    sides_are_makers: bool = False
 
     # Cells.
     words: dict[Column, dict[str, str]] = Field(default_factory=dict)

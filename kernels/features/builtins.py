@@ -110,6 +110,10 @@ def builtins(setting: Setting) -> dict[str, Callable[..., Expr]]:
         "depth_within": partial(ask_book, book.DEPTH_WITHIN, positive),
         "fill_price": partial(ask_book, book.FILL_PRICE, positive),
         "book_levels": lambda side: ask_book(book.LEVEL_COUNT, positive, side, constant(1)),
+        "book_orders": partial(ask_book, book.ORDERS_AT, count),
+        "size_added": partial(ask_flow, book.ADDED),
+        "size_cancelled": partial(ask_flow, book.CANCELLED),
+        "size_executed": partial(ask_flow, book.EXECUTED),
         "rank": lambda x: across_symbols(setting, CrossSection("exact_rank" if x.timelike else "rank"), x),
         "cross_count": partial(across_symbols, setting, CrossSection("count")),
         "cross_mean": partial(across_symbols, setting, CrossSection("mean")),
@@ -259,10 +263,20 @@ def bucket_imbalance(side: Expr, size: Expr, bucket_volume: Expr, n: Expr) -> Ex
 
 
 def ask_book(question: int, check: Callable[[Expr], Expr], side: Expr, parameter: Expr) -> Expr:
+    query = BookQuery(question, book_side(side))
+    return source(Form.HOST_OP, triggers.TOP_OF_BOOK, check(parameter), detail=query)
+
+
+def ask_flow(flow: int, side: Expr) -> Expr:
+    """It does not step on quotes, which would repeat it."""
+    query = BookQuery(book.FLOW, book_side(side))
+    return source(Form.HOST_OP, triggers.BOOK_MESSAGE, constant(flow), detail=query)
+
+
+def book_side(side: Expr) -> int:
     if side.value is None or side.axes or side.is_duration or abs(side.value) != 1:
         raise ArgumentError("the side of a book is BID or ASK")
-    query = BookQuery(question, int(side.value))
-    return source(Form.HOST_OP, triggers.TOP_OF_BOOK, check(parameter), detail=query)
+    return int(side.value)
 
 
 def across_symbols(setting: Setting, operation: CrossSection | OtherSymbol, x: Expr) -> Expr:

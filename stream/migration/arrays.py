@@ -15,7 +15,10 @@ from warptape.stream.migration.meaning import Meanings
 from warptape.stream.sequencer.layout import LASTING
 
 Own = dict[str, NDArray[Any]]
-_BOOKS = ("backend/book/", "backend/bids/", "backend/asks/")
+_BOOKS = (
+    *(f"backend/{part}/" for part in ("book", "bids", "asks", "bid_orders", "ask_orders")),
+    "sequencer/orders/",
+)
 
 
 def overlay(

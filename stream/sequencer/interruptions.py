@@ -19,6 +19,7 @@ from warptape.stream.sequencer.layout import (
     length_at,
     series_of,
 )
+from warptape.stream.sequencer.orders import interruption_by_order
 
 
 @subroutine
@@ -31,6 +32,9 @@ def interruption_by(sequencer: Any, event: Any) -> int:
         is_known = event.flags & records.STARTS_SNAPSHOT or instrument.flags & records.STALE_BOOK
         if not is_known:
             return BOOK_UNKNOWN
+    cause = interruption_by_order(sequencer, instrument, event) if event.kind == records.ORDER else 0
+    if cause:
+        return int(cause)
     if event.kind == records.BAR and event.flags & records.WARM_UP:
         return int(_by_history(sequencer, instrument, event))
     if event.flags & records.WARM_UP or not is_believed(event):

@@ -12,8 +12,12 @@ NEVER = np.iinfo(np.int64).max
 NOBODY = -1
 BOOKS_MAX = 8192
 
-COUNTED = ("late_trade", "late_bar", "revised_bar", "time_ahead", "too_many_books", "duplicate_trade")
-LATE_TRADE, LATE_BAR, REVISED_BAR, TIME_AHEAD, TOO_MANY_BOOKS, DUPLICATE_TRADE = range(len(COUNTED))
+COUNTED = (
+    *("late_trade", "late_bar", "revised_bar", "time_ahead", "too_many_books", "duplicate_trade"),
+    *("unknown_order", "level_beside_orders"),
+)
+LATE_TRADE, LATE_BAR, REVISED_BAR, TIME_AHEAD, TOO_MANY_BOOKS, DUPLICATE_TRADE = range(6)
+UNKNOWN_ORDER, LEVEL_BESIDE_ORDERS = range(6, len(COUNTED))
 NO_FAULT = -1
 
 # An instrument's bars lie on one of these grids of intervals.
@@ -23,8 +27,9 @@ UTC_GRID, EXCHANGE_GRID, OWN_GRID = range(GRIDS := 3)
 NO_SUCH_INSTRUMENT, NO_SUCH_KIND = -1, -2
 GAP_ENDS = -3  # it is the first live event after a gap
 BARS_LOST = -4  # it belongs in a bar that it can no longer enter
-BOOK_UNKNOWN = -5  # it changes a book that has had no snapshot
+BOOK_UNKNOWN = -5  # it changes a book that has had no snapshot, or that does not agree with it
 STAND_INS_BEGIN = -6
+ORDERS_UNFIT = -7  # its instrument's table of orders must grow or shrink first
 
 LASTING = np.dtype(
     [
@@ -98,6 +103,7 @@ SEQUENCER = np.dtype(
         ("kept_ends", "i8"),
         ("traders", "i8"),
         ("kept_trades", "i8"),
+        ("order_tables", "i8"),
     ]
 )
 

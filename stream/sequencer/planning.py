@@ -29,6 +29,7 @@ from warptape.stream.sequencer.layout import (
     INSTRUMENT,
     KEPT_TRADE,
     LATE_TRADE,
+    LEVEL_BESIDE_ORDERS,
     NEVER,
     NO_FAULT,
     NO_SUCH_INSTRUMENT,
@@ -45,6 +46,7 @@ from warptape.stream.sequencer.layout import (
     length_at,
     sequencer_at,
 )
+from warptape.stream.sequencer.orders import NO_LEVEL, fetch_order_ahead, order_table_at, take_order
 from warptape.stream.sequencer.steps import add_rows, add_step, doubt_rows
 from warptape.stream.sequencer.wall_clock import local_seconds
 from warptape.stream.whole_events import is_whole_event
@@ -111,6 +113,9 @@ def _plan(sequencer: Any, events: int, count: int) -> tuple[int, int, int]:
             _add_tick(sequencer, event, kind, event.flags, is_timely)
         elif kind == records.LEVEL:
             _add_level(sequencer, event, is_timely, is_whole)
+        elif kind == records.ORDER:
+            fetch_order_ahead(sequencer, event_at(events, min(index + PREFETCH_EVENTS, count - 1)))
+            _add_order(sequencer, event, is_timely)
         elif kind == records.BANDS or kind == records.IMBALANCE:
             _add_status(sequencer, event, is_timely)
         else:
@@ -275,6 +280,9 @@ def _add_level(sequencer: Any, event: Any, is_timely: bool, ends_message: bool) 
     if not _has_book(sequencer, instrument, event):
         sequencer.counted[TOO_MANY_BOOKS] += ends_message
         return
+    if order_table_at(sequencer.order_tables, event.instrument).is_begun:
+        sequencer.counted[LEVEL_BESIDE_ORDERS] += ends_message
+        return
     pass_bar_ends(sequencer, event.instrument, _believed_ts(sequencer, event, is_timely), event.flags)
     starts_snapshot = event.flags & records.STARTS_SNAPSHOT != 0
     instrument.flags &= ~(CROSSED | starts_snapshot * records.STALE_BOOK)
@@ -284,6 +292,25 @@ def _add_level(sequencer: Any, event: Any, is_timely: bool, ends_message: bool) 
         sequencer, event, ends_message * BOOK_MESSAGE, values, event.flags, is_timely, is_late
     )
     step.marks |= records.OF_LEVEL
+    step.place = records.SET
+
+
+@subroutine
+def _add_order(sequencer: Any, event: Any, is_timely: bool) -> None:
+    instrument = instrument_at(sequencer.instruments, event.instrument)
+    if not _has_book(sequencer, instrument, event):
+        sequencer.counted[TOO_MANY_BOOKS] += 1
+        return
+    pass_bar_ends(sequencer, event.instrument, _believed_ts(sequencer, event, is_timely), event.flags)
+    is_late = not is_timely or event.ts < sequencer.clock_ts
+    instrument.flags &= ~CROSSED
+    first, last = take_order(sequencer, instrument, event)
+    for index in range(first[0] == NO_LEVEL, 2):
+        change, values = last if index else first
+        trigger_bit = BOOK_MESSAGE if index and event.flags & records.ENDS_MESSAGE else 0
+        step = _add_event_step(sequencer, event, trigger_bit, values, event.flags, is_timely, is_late)
+        step.marks |= records.OF_LEVEL
+        step.place = change
 
 
 @subroutine

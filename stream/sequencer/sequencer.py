@@ -22,6 +22,7 @@ from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer import layout
 from warptape.stream.sequencer.book_faults import flag_book_faults
 from warptape.stream.sequencer.layout import BOOKS_MAX, NO_SUCH_INSTRUMENT, NO_SUCH_KIND
+from warptape.stream.sequencer.order_tables import OrderTables
 from warptape.stream.sequencer.planning import plan_batch
 
 
@@ -83,10 +84,12 @@ class Sequencer:
             "kept_ends": _aligned_zeros((instruments_max, lengths * open_bars), layout.KEPT_END),
             "traders": _aligned_zeros((instruments_max,), layout.TRADER),
         }
+        self.orders = OrderTables(instruments_max)
         zone_starts_s, zone_offsets_s = calendar.zone_offsets(features.calendar)
         counts_from_open = any(length.counting == FROM_OPEN for length in program.bar_lengths)
         self._arrays: dict[str, NDArray[Any]] = self._lasting | {
             "kept_trades": _aligned_zeros((layout.TRADES_KEPT,), layout.KEPT_TRADE),
+            "order_tables": self.orders.tables,
             "steps": steps,
             "step_slots": backend.step_slots,
             "row_indexes": backend.row_indexes,
@@ -208,10 +211,10 @@ class Sequencer:
         bars["values"][:, [HIGH, LOW, VOLUME]] = -np.inf, np.inf, 0
 
     def snapshot_bytes(self) -> int:
-        return sum(each.nbytes for each in self._kept().values())
+        return sum(each.nbytes for each in self._kept().values()) + self.orders.held_bytes()
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
-        return {name: copy_of(each) for name, each in self._kept().items()}
+        return {name: copy_of(each) for name, each in self._kept().items()} | self.orders.snapshot()
 
     def _kept(self) -> dict[str, NDArray[Any]]:
         return {name: array[: self["instrument_count"]] for name, array in self._lasting.items()} | {
@@ -228,6 +231,7 @@ class Sequencer:
         for name in (*self._lasting, "kept_trades", "due"):
             self._arrays[name][: len(arrays[name])] = arrays[name]
         self._words[: _WORD["step_count"]] = arrays["desk"]
+        self.orders.restore(arrays)
 
 
 _WORD = {name: field[1] // 8 for name, field in (layout.SEQUENCER.fields or {}).items()}

@@ -56,6 +56,12 @@ def book_message(seconds, bids=(), asks=(), snapshot=False, slot=0):
     ]
 
 
+def order(seconds, action, order_id=0, side=0, price=nan, size=0, flags=records.ENDS_MESSAGE, slot=0):
+    return event(
+        records.ORDER, seconds, price, size, action, slot=slot, side=side, flags=flags, detail=order_id
+    )
+
+
 def control(kind, seconds=0, slot=records.ALL_INSTRUMENTS):
     return event(kind, seconds, slot=slot)
 

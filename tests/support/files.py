@@ -1,8 +1,11 @@
 """Made-up files, and reading them to the end."""
 
+import datetime
 import json
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import databento_dbn as dbn
 import numpy as np
 
 from warptape.connectors.files.replay import open_files
@@ -62,3 +65,17 @@ def trade(seconds, price=10.0, symbol="AAA", **more):
 
 def write_frames(path, *frames):
     return write(path, *map(json.dumps, frames))
+
+
+def dbn_file(schema, records, version, **kinds):
+    day, one = datetime.date(2026, 3, 10), datetime.timedelta(1)
+    spans = {"ZZH6": day, "ZZM6": day + one}  # one id means another contract on the next day
+    mappings = [
+        SimpleNamespace(
+            raw_symbol=symbol, intervals=[SimpleNamespace(start_date=on, end_date=on + one, symbol="7")]
+        )
+        for symbol, on in spans.items()
+    ]
+    kinds |= {"stype_in": dbn.SType.RAW_SYMBOL, "stype_out": dbn.SType.INSTRUMENT_ID, "schema": schema}
+    metadata = dbn.Metadata(dataset="GLBX.MDP3", start=T0, mappings=mappings, version=version, **kinds)
+    return metadata.encode() + b"".join(map(bytes, records))

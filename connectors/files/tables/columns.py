@@ -59,6 +59,7 @@ TRADE_VALUES = (
 )
 TIMES = ("time", "date", "received_time")
 
+_ORDER_VALUES = ("action", "order_id", "side", "price", "size")
 _COMMON = (*TIMES, "symbol", "share_class", "instrument_id", "venue", "exchange")
 _NEEDED = {"bars": BAR_PRICES, "quotes": ("bid", "ask"), "trades": ("price", "size")}
 _USED = {
@@ -66,6 +67,7 @@ _USED = {
     "quotes": (*QUOTE_VALUES, "conditions", "publisher"),
     "books": ("publisher",),
     "trades": TRADE_VALUES,
+    "orders": ("order_id", "order_flags", "publisher"),
 }
 # In the short keys of REST replies, a capital changes the meaning.
 _CASED = {"T": {"T": "symbol"}, "P": {"p": "bid", "s": "bid_size", "P": "ask", "S": "ask_size"}}
@@ -108,7 +110,7 @@ def is_price(ours: str) -> bool:
 
 
 def is_number(ours: str) -> bool:
-    return is_price(ours) or is_quoted(ours) or ours in ("size", "volume")
+    return is_price(ours) or is_quoted(ours) or ours in ("size", "volume", "order_flags")
 
 
 _CANDIDATES = {ours: list(map(plain_name, names.split())) for ours, names in ALIASES.items()}
@@ -151,14 +153,21 @@ def choose_columns(
     kinds = [kind for kind, needed in _NEEDED.items() if all(ours in found for ours in needed)]
     if levels:
         kinds = ["books", *(kind for kind in kinds if kind == "trades")]
-    if "action" in found and not layout.trade_actions:
+    if layout.order_actions:
+        if missing := [ours for ours in _ORDER_VALUES if ours not in found]:
+            raise UnusableFile(f"{where}: its layout is one of orders, but it has no column for {missing[0]}")
+        kinds = ["trades", "orders"]
+    elif "action" in found and not layout.trade_actions:
         raise WarptapeError(f"{where}: with a column for action, its layout must list the `trade_actions`")
     unmapped = (name for name in names if name not in mapping.values())
     is_vouched = "price" in mapping or "price" in layout.columns or layout.kind
     marks = [name for name in unmapped if plain_name(name) in ("action", "orderid")]
     if "trades" in kinds and marks and not found.keys() & {"id", "action"} and not is_vouched:
         doubt = f"{where}: its column {marks[0]!r} suggests single orders, not trades or level-2 changes"
-        advice = "if they are trades, name their price column under [columns]"
+        advice = (
+            "if they are trades, name their price column under [columns], and if they are orders, "
+            "give their `order_actions` under [layouts]"
+        )
         kinds.remove("trades")
         if not kinds:
             raise UnusableFile(f"{doubt}; {advice}")

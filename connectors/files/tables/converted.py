@@ -23,13 +23,6 @@ _WORKBOOK_FREE_BYTES = 16 << 20
 _CELLS_MAX = 64 << 20
 
 
-def dbn_table(file: TextFile, reading: Reading) -> CsvTable:
-    text = _DbnText(file)
-    table = CsvTable(text, text.head(), reading)
-    table.format, table.row_word, table.first_number = "DBN", "record", 1
-    return table
-
-
 def lists_table(file: TextFile, reading: Reading) -> CsvTable:
     """A JSON list of rows, each a list of cells."""
     table = _csv_table((row if isinstance(row, list) else [row] for row in load_json(file)), file, reading)
@@ -100,38 +93,3 @@ def _cell(value: Any) -> Any:
     if isinstance(value, datetime) and value.time() == time():
         return value.date()
     return " ".join(value.splitlines()) if isinstance(value, str) else value
-
-
-class _DbnText(TextFile):
-    """Databento's records, in any version, with the symbols that the file's mappings give them."""
-
-    def __init__(self, file: TextFile) -> None:
-        vars(self).update(vars(file))
-        self._file = file
-
-    def unpacked(self, chunk_bytes: int) -> Iterator[bytes]:
-        from databento_dbn import Compression, DBNError, Encoding, Transcoder
-
-        text = io.BytesIO()
-        form = Encoding("csv"), Compression("none")
-        transcoder = Transcoder(text, *form, pretty_ts=False, map_symbols=True)
-        try:
-            for chunk in self._file.unpacked(chunk_bytes // 2):
-                transcoder.write(chunk)
-                transcoder.flush()
-                self.progress = self._file.progress
-                if text.tell():
-                    yield text.getvalue()
-                    text.seek(0)
-                    text.truncate()
-                elif len(transcoder.buffer()) > LINE_BYTES_MAX:
-                    raise DBNError(f"its metadata is over the limit of {LINE_BYTES_MAX >> 20} MB")
-            if transcoder.buffer():
-                raise DBNError("it is truncated")
-        except BaseException as error:
-            # Some damage makes the library panic, with an exception that cannot be imported.
-            if not isinstance(error, DBNError | ValueError) and type(error).__name__ != "PanicException":
-                raise
-            raise WarptapeError(
-                f"{self.name}: the DBN file cannot be read ({printable(str(error))})"
-            ) from None

@@ -13,6 +13,7 @@ from warptape.connectors.files.tables import cells, depth, values
 from warptape.connectors.files.tables import columns as named
 from warptape.connectors.files.tables.bars import find_bars
 from warptape.connectors.files.tables.naming import BAD_SYMBOL, CRYPTO, SPREAD, UNWANTED, Naming
+from warptape.connectors.files.tables.orders import OrderLog
 from warptape.connectors.files.tables.recognition import recognise
 from warptape.connectors.files.tables.rows import TableRows
 from warptape.connectors.files.tables.spelling import SAMPLE_ROWS, Columns, Spelling
@@ -49,7 +50,7 @@ class TableEvents:
         self.layout = self.match.layout
         if self.layout.note:
             log.warning("%s: %s", table.name, self.layout.note)
-        self.has_bars = "open" in self.names
+        self.has_bars, self.has_orders = "open" in self.names, "order_id" in self.names
         # A price that the user has chosen apart from the range, such as an adjusted close, may lie outside.
         mapped = named.mapping_within(reading.columns, table.column_names)
         self._within_range = [name for name in ("open", "close") if name not in mapped or "high" in mapped]
@@ -68,7 +69,8 @@ class TableEvents:
             columns, ts = _taken(columns, timed), ts[cells.to_numpy(timed)]
             self.has_levels = self._are_levels({name: each[:SAMPLE_ROWS] for name, each in columns.items()})
             self._fall_back(columns)
-            self.naming = Naming(table, reading, self.match, self.has_levels or bool(self.depth))
+            self.has_books = self.has_levels or self.has_orders or self.depth > 0
+            self.naming = Naming(table, reading, self.match, self.has_books)
             self.names = self.naming.settle(self.names, columns)
             self.bars = None
             if self.has_bars:
@@ -80,7 +82,7 @@ class TableEvents:
             times = [
                 name for name in named.TIMES if name in self.names and self.layout.time_of_day != "digits"
             ]
-            table.whole_columns = [self.names[name] for name in times]
+            table.whole_columns = [self.names[name] for name in times + ["order_id"] * self.has_orders]
             table.real_columns = [self.names[name] for name in filter(named.is_number, self.names)]
         self._check_zone()
         is_overruled = self.clock.saw_no_zone and reading.timezone not in (None, self.timezone)
@@ -104,19 +106,32 @@ class TableEvents:
             yield ts[usable], None if received_ts is None else received_ts[usable]
 
     def blocks(self) -> Blocks:
+        orders = OrderLog(self._table.name, self._reading.instruments.limit) if self.has_orders else None
         for chunk, columns in self._chunks(self.names):
             self._reject_malformed(chunk)
+            if orders:
+                orders.note_malformed(chunk.malformed)
             # A row of levels makes many events.
             step = max(BLOCK_EVENTS // self.depth if self.depth else len(chunk.numbers), 1)
             for start in range(0, len(chunk.numbers), step):
                 numbers = chunk.numbers[start : start + step]
                 with self._explaining(chunk._replace(numbers=numbers)):
                     part = {name: column[start : start + step] for name, column in columns.items()}
-                    events = self._events(self.spelling.respelled(part), numbers)
+                    part = self.spelling.respelled(part)
+                    events = self._orders(orders, part, numbers) if orders else self._events(part, numbers)
                 self._has_rows |= len(events) > 0
                 yield events
         if not self._has_rows:
             raise self._no_usable_row()
+
+    def _orders(self, orders: OrderLog, columns: Columns, row_numbers: Records) -> Records:
+        rows, markets = self._headed(columns, row_numbers)
+        is_trade = cells.translate(columns["action"], self.layout.trade_actions.__contains__, bool)
+        trades = np.empty(0, EVENT)
+        if len(places := np.flatnonzero(is_trade & rows.kept)):
+            trades, kept = self._of_one_kind(_taken(columns, cells.from_numpy(places)), row_numbers[places])
+            places = places[kept]
+        return orders.events(rows, markets, trades, places)
 
     def _events(self, columns: Columns, row_numbers: Records) -> Records:
         quote_names = [name for name in columns if named.is_quoted(name)]
@@ -296,7 +311,7 @@ class TableEvents:
 
     def _no_usable_row(self) -> UnusableFile:
         cause = self._first_fault and f"no usable row. The first fault is at {self._first_fault}"
-        nothing = "no trades" if "action" in self.names else "no rows"
+        nothing = "no trades" if "action" in self.names and not self.has_orders else "no rows"
         return UnusableFile(f"{self._table.name} has {cause or nothing}")
 
     def _place(self, row_number: int) -> str:

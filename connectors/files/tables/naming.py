@@ -140,5 +140,9 @@ class Naming:
 
 
 def _distinct(column: pa.Array, chosen: Records | slice = slice(None)) -> list[str]:
+    if pa.types.is_integer(column.type) and not column.null_count and len(column):
+        numbers = to_numpy(column)
+        if numbers.min() == numbers.max():
+            return [str(numbers[0])] * bool(isinstance(chosen, slice) or chosen.any())
     words, rows = labels(column)
     return [*dict.fromkeys(words[index] for index in np.flatnonzero(np.bincount(rows[chosen])))]

@@ -12,6 +12,7 @@ from warptape.connectors.files.tables.bars import last_versions, refusing_disord
 from warptape.connectors.files.tables.depth import with_sides_kept
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.connectors.files.tables.facts import table_facts
+from warptape.connectors.files.tables.orders import with_true_ends
 from warptape.connectors.files.tables.table import Table
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.jit import kernel, subroutine
@@ -32,7 +33,6 @@ class TableReader:
         self._table = table
         self._reading = reading
         self._events = TableEvents(table, reading)
-        self._has_books = self._events.has_levels or self._events.depth > 0
         self._event_count = 0
 
     def facts(self) -> dict[str, str]:
@@ -40,9 +40,14 @@ class TableReader:
 
     def blocks(self) -> Blocks:
         order, wild_from_ts = self._survey()
+        if order == "falling" and self._events.has_orders:
+            raise WarptapeError(f"{self._table.name}: its orders run newest first: reverse its rows")
         blocks = self._as_stored(1.0) if order == "rising" else self._sorted(order == "falling")
         if self._events.has_levels:
             blocks = whole_messages(blocks, self._table.name)
+        elif self._events.has_orders:
+            are_marked = "order_flags" in self._events.names
+            blocks = with_true_ends(blocks, self._table.name, are_marked, self._reading.instruments.limit)
         elif self._events.has_bars:
             blocks = last_versions(blocks, self._table.name, self._reading)
         elif self._events.layout.keeps_empty_side:
@@ -62,7 +67,7 @@ class TableReader:
             yield block
 
     def _sorted(self, is_newest_first: bool) -> Blocks:
-        order = BY_ARRIVAL if self._has_books else BY_TIME
+        order = BY_ARRIVAL if self._events.has_books else BY_TIME
         reverse_ties = is_newest_first and order == BY_TIME
         for block in sorted_blocks(self._as_stored(0.5), order, reverse_ties, self._reading):
             self.progress += len(block) / max(self._event_count, 1) / 2
@@ -71,7 +76,7 @@ class TableReader:
     def _survey(self) -> tuple[Order, int]:
         """The order of the rows, and the time from which they are wild. Disorder ends the pass early."""
         events = self._events
-        is_recorded_depth = self._has_books and "received_time" in events.names
+        is_recorded_depth = self._events.has_books and "received_time" in events.names
         by_time, by_arrival = _Trend(allows_wild=not events.has_bars), _Trend(allows_wild=False)
         trends = [by_time] * (not is_recorded_depth) + [by_arrival] * ("received_time" in events.names)
         for ts, received_ts in islice(events.times(), _DEPTH_SURVEY_CHUNKS if is_recorded_depth else None):

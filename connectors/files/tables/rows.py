@@ -28,7 +28,7 @@ class TableRows:
         self.kept = np.ones(len(row_numbers), bool)
         self.fields: dict[str, Any] = {}  # of EVENT: an array, or one value for all
         self.values: list[Records] = []
-        self._row_numbers = row_numbers
+        self.row_numbers = row_numbers
         self.spelling = spelling
         self._reject = reject
         self.signed = signed  # by slot, whether prices of zero and less are real; it reads the whole table
@@ -46,14 +46,14 @@ class TableRows:
         if faulty.any() and (faulty := faulty & self.kept).any():
             first = int(faulty.argmax())
             cell = self.columns[name][first] if name in self.columns else ""
-            self._reject(reason, int(faulty.sum()), self._row_numbers[first], f"{name} {str(cell)[:40]!r}")
+            self._reject(reason, int(faulty.sum()), self.row_numbers[first], f"{name} {str(cell)[:40]!r}")
             self.kept &= ~faulty
 
-    def events(self) -> Records:
+    def events(self, events: Records | None = None) -> Records:
         """One for every row, kept or not."""
         fields = tuple(_column(self.fields.get(name, 0), EVENT[name]) for name in _FIELDS)
         values = tuple(_column(value, np.float64) for value in [*self.values, *[np.nan] * 5][:5])
-        events = np.empty(len(self), EVENT)
+        events = np.empty(len(self), EVENT) if events is None else events
         _interleave(events, fields, values)
         return events
 

@@ -81,7 +81,8 @@ class Spelling:
         if marks := dict[str, tuple[float, ...]](self.layout.missing.items()).get(
             "price" if is_price(name) else name
         ):
-            numbers = np.where(np.isin(numbers, marks), np.nan, numbers)
+            is_missing = np.isin(numbers, marks)
+            numbers = np.where(is_missing, np.nan, numbers) if is_missing.any() else numbers
         return numbers / self.price_scale if self.price_scale != 1 and is_price(name) else numbers
 
     def _are_fixed_point(self, sample: Columns) -> bool:

@@ -41,7 +41,7 @@ def fill_bars(rows: TableRows, markets: Records, length: TableBars, within_range
     starts, ends = length.bounds(rows.fields["ts"])
     rows.fields |= {"kind": records.BAR, records.BAR_START_TS: starts, "ts": ends}
     rows.fields["flags"] |= length.is_dated * np.uint16(records.DATED)
-    prices = {name: _prices(rows, name, markets) for name in BAR_PRICES}
+    prices = {name: checked_prices(rows, name, markets) for name in BAR_PRICES}
     rows.values = list(prices.values())
     high, low = prices["high"], prices["low"]
     rows.reject("bad_price", high < low, "high")
@@ -58,8 +58,8 @@ def fill_bars(rows: TableRows, markets: Records, length: TableBars, within_range
 
 def fill_levels(rows: TableRows, markets: Records) -> None:
     """Every level of a snapshot gets STARTS_SNAPSHOT here; `whole_messages` leaves it on the first."""
-    rows.values = [_prices(rows, "price", markets), _sizes(rows, "size")]
-    sides, is_snapshot = _words(rows, "side", _SIDES), _words(rows, "is_snapshot", _TRUTHS)
+    rows.values = [checked_prices(rows, "price", markets), _sizes(rows, "size")]
+    sides, is_snapshot = sides_of(rows), _words(rows, "is_snapshot", _TRUTHS)
     rows.reject("bad_side", (sides == 0) | (sides == _UNKNOWN_WORD), "side")
     rows.reject("bad_snapshot_mark", is_snapshot == _UNKNOWN_WORD, "is_snapshot")
     rows.fields |= {"kind": records.LEVEL, "side": sides}
@@ -98,13 +98,14 @@ def fill_trades(rows: TableRows, markets: Records) -> None:
         rows.reject("void_trade", np.isin(corrections, layout.void_corrections), "correction")
     has_sizes = "size" in columns
     rows.values = [
-        _prices(rows, "price", markets),
+        checked_prices(rows, "price", markets),
         _sizes(rows, "size") if has_sizes else np.zeros(len(rows)),
     ]
     usual_flags = records.REGULAR_TRADE if has_sizes else records.SETS_LAST | records.SETS_HIGH_LOW
     flags = np.full(len(rows), usual_flags, np.uint16)
-    sides = _words(rows, "side", _SIDES)
+    sides = sides_of(rows)
     rows.reject("bad_side", sides == _UNKNOWN_WORD, "side")
+    sides = -sides if layout.sides_are_makers else sides
     if "side" not in columns and "is_buyer_maker" in columns:
         sides = _words(rows, "is_buyer_maker", _TAKER_SIDES)
         rows.reject("bad_side", sides == _UNKNOWN_WORD, "is_buyer_maker")
@@ -129,13 +130,17 @@ def fill_trades(rows: TableRows, markets: Records) -> None:
         rows.fields[records.TRADE_IDENTITY] = _identities(columns)
 
 
-def _prices(rows: TableRows, name: str, markets: Records) -> Records:
+def checked_prices(rows: TableRows, name: str, markets: Records, matters: Records | bool = True) -> Records:
     prices = rows.numbers(name)
     is_bad = ~np.isfinite(prices)
-    if (is_low := prices <= 0).any():
+    if (is_low := (prices <= 0) & matters).any():
         is_bad |= is_low & ~_are_signed(rows, is_low, markets)
-    rows.reject("bad_price", is_bad, name)
+    rows.reject("bad_price", is_bad & matters, name)
     return prices
+
+
+def sides_of(rows: TableRows) -> Records:
+    return _words(rows, "side", _SIDES)
 
 
 def _are_signed(rows: TableRows, matters: Records, markets: Records) -> Records:

@@ -1,7 +1,6 @@
 """A table gives the same events whatever holds it, and nothing that holds it can unpack without end."""
 
 import bz2
-import datetime
 import gzip
 import io
 import json
@@ -9,7 +8,6 @@ import lzma
 import os
 import threading
 import zipfile
-from types import SimpleNamespace
 
 import databento_dbn as dbn
 import numpy as np
@@ -18,7 +16,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather
 
-from support.files import T0, T0_MS, read, write
+from support.files import T0, T0_MS, dbn_file, read, write
 from warptape.connectors.files import finding, text
 from warptape.connectors.files.tables import delimited
 from warptape.kernels.errors import WarptapeError
@@ -191,20 +189,6 @@ def test_json_lists_of_cells_are_a_table_with_no_header(tmp_path):
         [60, 120, 180],
         [0, 1, 2],
     )
-
-
-def dbn_file(schema, records, version, **kinds):
-    day, one = datetime.date(2026, 3, 10), datetime.timedelta(1)
-    spans = {"ZZH6": day, "ZZM6": day + one}  # one id means another contract on the next day
-    mappings = [
-        SimpleNamespace(
-            raw_symbol=symbol, intervals=[SimpleNamespace(start_date=on, end_date=on + one, symbol="7")]
-        )
-        for symbol, on in spans.items()
-    ]
-    kinds |= {"stype_in": dbn.SType.RAW_SYMBOL, "stype_out": dbn.SType.INSTRUMENT_ID, "schema": schema}
-    metadata = dbn.Metadata(dataset="GLBX.MDP3", start=T0, mappings=mappings, version=version, **kinds)
-    return metadata.encode() + b"".join(map(bytes, records))
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

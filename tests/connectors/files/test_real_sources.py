@@ -213,14 +213,15 @@ def test_lean(real_data):
 def test_lobster(real_data):
     table = csv(path := next(real_data.glob("lobster/*message*"))).query("Type in (4, 5)")
     times = in_new_york("20120621", (table.Time * 1e6).round().astype(int), "us")
-    assert_equal(events := read(path).events, times, table[["Price", "Size"]] / [1e4, 1])
+    assert_equal(
+        events := read(path, layout="lobster-trades").events, times, table[["Price", "Size"]] / [1e4, 1]
+    )
     assert events["side"].tolist() == (-table.Direction).tolist()
 
 
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("esh4-glbx-mdp3-20231225.mbo.dbn.zst", r"single orders \(MBO\)"),
         ("nautilus64_quotes.parquet", "are raw bytes"),
         ("nautilus64_bars.parquet", "are raw bytes"),
         ("nautilus128_trades.parquet", "are raw bytes"),

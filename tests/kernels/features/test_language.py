@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.events import SYMBOLS, ended, feature_set, new_engine, quote, random_market, run, trade
+from support.events import SYMBOLS, ended, feature_set, new_engine, order, quote, random_market, run, trade
 from warptape.kernels import records
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.catalogue import catalogue
@@ -68,8 +68,8 @@ def test_features_use_features_and_functions_in_any_order():
         "spread": "100 * spread",
         "own": "sma(bid)",
     }
-    for order in (features, dict(reversed(features.items()))):
-        rows = run(order | {"three": "1 + 2"}, [quote(0, 10, 11)], functions=functions)
+    for listed in (features, dict(reversed(features.items()))):
+        rows = run(listed | {"three": "1 + 2"}, [quote(0, 10, 11)], functions=functions)
         names = ["early", "b_up", "b_down", "spread", "own", "three"]
         assert [rows[name][0] for name in names] == [104, 12.5, 8.5, 100, 1010, 3]
 
@@ -97,13 +97,8 @@ def test_every_example_in_the_library_gives_values():
     entries = (entry for entry in catalogue() if not entry.is_talib)
     features = {f"x{index}": entry.example or entry.name for index, entry in enumerate(entries)}
     engine = new_engine(feature_set(features, bar="1s"), ("SPY", *SYMBOLS))
-    has_value = np.any(
-        [
-            np.isfinite(batch.rows[0].values).any(axis=0)
-            for batch in engine.process(ended(random_market(0, 3000)))
-        ],
-        0,
-    )
+    events = ended([order(0, records.ADD, 1, 1, 50, 100, slot=5), *random_market(0, 3000).tolist()])
+    has_value = np.any([np.isfinite(batch.rows[0].values).any(axis=0) for batch in engine.process(events)], 0)
     assert [features[name] for name in np.array(engine.schemas[0].columns)[~has_value]] == ["null"]
 
 

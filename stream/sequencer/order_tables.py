@@ -1,0 +1,47 @@
+"""Owns the memory of the books' orders, which grows and shrinks with those that are live."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from warptape.kernels.native.addresses import address_of
+from warptape.kernels.records import Records
+from warptape.stream.sequencer.orders import LIVE_ORDER, ORDER_TABLE, ROOM_MIN, fill_table
+
+_PREFIX = "orders/"
+
+
+class OrderTables:
+    def __init__(self, instruments_max: int) -> None:
+        self.tables = np.zeros(instruments_max, ORDER_TABLE)
+        self._memory: dict[int, Records] = {}
+
+    def refit(self, slot: int) -> None:
+        self._hold(slot, self._live(slot))
+
+    def held_bytes(self) -> int:
+        return sum(memory.nbytes for memory in self._memory.values())
+
+    def snapshot(self) -> dict[str, Records]:
+        return {
+            f"{_PREFIX}{slot}": self._live(slot) for slot in self._memory if self.tables["is_begun"][slot]
+        }
+
+    def restore(self, arrays: Mapping[str, Records]) -> None:
+        self.tables[list(self._memory)] = 0
+        self._memory.clear()
+        for name in arrays:
+            if name.startswith(_PREFIX):
+                self._hold(slot := int(name.removeprefix(_PREFIX)), np.ascontiguousarray(arrays[name]))
+                self.tables["is_begun"][slot] = True
+
+    def _live(self, slot: int) -> Records:
+        memory = self._memory.get(slot, np.zeros(0, LIVE_ORDER))
+        return memory[memory["signed_size"] != 0]
+
+    def _hold(self, slot: int, orders: Records) -> None:
+        """In a table that they fill by a sixth at most, so that a search seldom takes a second step."""
+        room = max(1 << (6 * len(orders)).bit_length(), ROOM_MIN)
+        memory = self._memory[slot] = np.zeros(room, LIVE_ORDER)
+        self.tables["orders"][slot], self.tables["room"][slot] = address_of(memory), room
+        fill_table(address_of(self.tables[slot:]), address_of(orders), len(orders))

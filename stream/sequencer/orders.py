@@ -1,0 +1,170 @@
+"""Each book's live orders, and what news of one does to the book's levels.
+
+An instrument's orders lie in a hash table of its own, with linear probing. A removal closes its gap, so
+nothing is left of an order that has gone.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from warptape.kernels import records
+from warptape.kernels.native.addresses import integers, prefetch, record_of
+from warptape.kernels.native.jit import kernel, subroutine
+from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE
+from warptape.kernels.records import ACTION, ORDER_ID, PRICE, SIZE, STALE_BOOK, STARTS_SNAPSHOT
+from warptape.stream.sequencer.layout import BOOK_UNKNOWN, BOOKS_MAX, ORDERS_UNFIT, UNKNOWN_ORDER
+
+LIVE_ORDER = np.dtype(
+    [
+        ("id", "i8"),
+        ("price", "f8"),
+        ("signed_size", "f8"),  # negative for an ask, and 0 in a free place
+        ("filled", "f8"),  # what has traded, and is yet to be taken off
+    ]
+)
+ORDER_TABLE = integers("orders", "room", "count", "is_begun")
+"""Its room is a power of two."""
+live_order_at, order_table_at = record_of(LIVE_ORDER), record_of(ORDER_TABLE)
+
+ROOM_MIN = 256
+NO_LEVEL = -1
+_ORDER_BYTES = LIVE_ORDER.itemsize
+_SCATTER = 0x61C8864680B583EB  # 2**64 over the square of the golden ratio
+
+Change = tuple[int, tuple[float, float, float, float]]
+"""How a level changes, and its step's values."""
+_NOTHING = 0.0, 0.0, 0.0, 0.0
+
+
+@subroutine
+def interruption_by_order(sequencer: Any, instrument: Any, event: Any) -> int:
+    if not instrument.has_book and sequencer.book_count >= BOOKS_MAX:
+        return 0
+    table = order_table_at(sequencer.order_tables, event.instrument)
+    if 4 * table.count > table.room or not table.room or table.room > max(32 * table.count, ROOM_MIN):
+        return ORDERS_UNFIT
+    if instrument.flags & STALE_BOOK or event.flags & STARTS_SNAPSHOT:
+        return 0
+    is_whole = table.is_begun and not event.flags & records.AFTER_LOSS
+    return 0 if is_whole and _agrees(_find(table, event[ORDER_ID]), event) else BOOK_UNKNOWN
+
+
+@subroutine
+def fetch_order_ahead(sequencer: Any, event: Any) -> None:
+    if 0 <= event.instrument < sequencer.instrument_count:
+        table = order_table_at(sequencer.order_tables, event.instrument)
+        prefetch(table.orders + (_home(event[ORDER_ID]) & table.room - 1) * _ORDER_BYTES)
+
+
+@subroutine
+def take_order(sequencer: Any, instrument: Any, event: Any) -> tuple[Change, Change]:
+    """Two changes of levels, of which the first may be NO_LEVEL."""
+    table = order_table_at(sequencer.order_tables, event.instrument)
+    first = NO_LEVEL, _NOTHING
+    if event.flags & STARTS_SNAPSHOT or not table.is_begun:
+        for place in range(table.room if table.count else 0):
+            live_order_at(table.orders, place).signed_size = 0.0
+        table.count, table.is_begun, first = 0, True, (records.EMPTIED, _NOTHING)
+        if event.flags & STARTS_SNAPSHOT:
+            instrument.flags &= ~STALE_BOOK
+    place = _place_of(table, event[ORDER_ID])
+    order = live_order_at(table.orders, place)
+    sequencer.counted[UNKNOWN_ORDER] += not _agrees(order, event)
+    action, price, size = int(event.values[ACTION]), event.values[PRICE], event.values[SIZE]
+    side, held = float(event.side), abs(order.signed_size)
+    if action == records.NO_CHANGE or action == records.FILL:
+        order.filled += size if action == records.FILL and held else 0.0
+        return first, (records.UNMOVED, _NOTHING)
+    if action >= records.CANCEL:
+        executed = size if action == records.EXECUTE else 0.0
+        if not held:
+            return first, (records.UNMOVED, (price, -size, side, executed))
+        return first, _resize(table, place, 0.0 if action == records.DELETE else held - size, executed)
+    if held and order.price == price and order.signed_size * side > 0.0:
+        return first, _resize(table, place, size, 0.0)
+    if held:
+        first = _resize(table, place, 0.0, 0.0)
+        order = _find(table, event[ORDER_ID])
+    if not size:
+        return first, (records.UNMOVED, _NOTHING)
+    order.id, order.price, order.signed_size, order.filled = event[ORDER_ID], price, side * size, 0.0
+    table.count += 1
+    change = records.RESTORED if action == records.RESTORE else records.JOINED
+    return first, (change, (price, size, side, 0.0))
+
+
+@kernel
+def fill_table(table_address: int, orders: int, count: int) -> None:
+    table = order_table_at(table_address, 0)
+    for index in range(count):
+        order = live_order_at(orders, index)
+        _copy(order, _find(table, order.id))
+    table.count = count
+
+
+@subroutine
+def _agrees(order: Any, event: Any) -> bool:
+    """Whether the book has the order as the event supposes. Hidden orders have fills, but are in no book."""
+    action, held = int(event.values[ACTION]), abs(order.signed_size)
+    if action == records.ADD or action == records.RESTORE:
+        return not held
+    if action == records.NO_CHANGE or action == records.FILL:
+        return True
+    return bool(held and (action == records.MODIFY or held >= event.values[SIZE] * (1 - TIE_TOLERANCE)))
+
+
+@subroutine
+def _resize(table: Any, place: int, size: float, executed: float) -> Change:
+    order = live_order_at(table.orders, place)
+    price, held, side = order.price, abs(order.signed_size), np.sign(order.signed_size)
+    executed += order.filled
+    if size > held * TIE_TOLERANCE:  # parts of a fractional size may not sum to it
+        order.signed_size, order.filled = side * size, 0.0
+        return records.RESIZED, (price, size - held, side, executed)
+    _remove(table, place)
+    return records.LEFT, (price, -held, side, executed)
+
+
+@subroutine
+def _remove(table: Any, gap: int) -> None:
+    mask = table.room - 1
+    place = gap + 1 & mask
+    while live_order_at(table.orders, place).signed_size:
+        order = live_order_at(table.orders, place)
+        if place - _home(order.id) & mask >= place - gap & mask:
+            _copy(order, live_order_at(table.orders, gap))
+            gap = place
+        place = place + 1 & mask
+    live_order_at(table.orders, gap).signed_size = 0.0
+    table.count -= 1
+
+
+@subroutine
+def _find(table: Any, order_id: int) -> Any:
+    return live_order_at(table.orders, _place_of(table, order_id))
+
+
+@subroutine
+def _place_of(table: Any, order_id: int) -> int:
+    """Where the order is, or else where it would go."""
+    mask = table.room - 1
+    place = _home(order_id) & mask
+    while (
+        live_order_at(table.orders, place).signed_size and live_order_at(table.orders, place).id != order_id
+    ):
+        place = place + 1 & mask
+    return int(place)
+
+
+@subroutine
+def _home(order_id: int) -> int:
+    """Ids may differ only in their low bits, or only in their high ones."""
+    mixed = np.uint64(order_id) * np.uint64(_SCATTER)
+    return int(np.int64((mixed ^ mixed >> np.uint64(32)) * np.uint64(_SCATTER) >> np.uint64(32)))
+
+
+@subroutine
+def _copy(order: Any, target: Any) -> None:
+    target.id, target.price = order.id, order.price
+    target.signed_size, target.filled = order.signed_size, order.filled
