@@ -18,7 +18,7 @@ from warptape.kernels.array_types import Ints, Mask
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.expression import Expr, walk
 from warptape.kernels.features.needs import warn_of_unmoved
-from warptape.kernels.features.ports import CrossSection, OtherSymbol
+from warptape.kernels.features.ports import CrossSection, LatestOfSymbol, OtherSymbol
 from warptape.kernels.features.spec import OutputSpec
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import KINDS, SECOND_NS, Records
@@ -56,7 +56,8 @@ class Dataset:
         labels = Labels(scope, self.labels)
         read = features | labels.columns
         zones = Zones()
-        labeller = Labeller(labels, data.features, zones, data.period) if self.labels else None
+        reads_others = any(isinstance(x.detail, LatestOfSymbol) for x in walk(read.values()))
+        labeller = Labeller(labels, data.features, zones, data.period, reads_others) if self.labels else None
         with closing(data.engine(self._outputs(labeller), self.device)) as engine:
             zones.depend_on(engine.program, read)
             yield pa.RecordBatch.from_pylist([], schema := self._schema(engine, labels))
@@ -148,7 +149,7 @@ class Dataset:
         details = [x.detail for x in walk(expressions)]
         if self.shards > 1 and any(isinstance(detail, CrossSection) for detail in details):
             raise WarptapeError("--shards: ranks and other cross-sections need all symbols in one task")
-        return {detail.name.partition("@")[0] for detail in details if isinstance(detail, OtherSymbol)}
+        return {x.name.partition("@")[0] for x in details if isinstance(x, OtherSymbol | LatestOfSymbol)}
 
     def _own_events(self, events: Records, engine: Engine, references: set[str]) -> Records:
         """Other shards' events become clock records, so that time passes just as it does in one process."""

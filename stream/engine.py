@@ -121,7 +121,9 @@ class Engine:
         steps_max = steps_needed(program, batch_max, instruments.limit)
         self._backend: Backend = backend_type(program, steps_max, instruments.limit, features.book_levels_max)
         self._sequencer = Sequencer(features, program, self._backend, batch_max, instruments.limit, rejects)
-        self._host_ops = HostOps(self._backend, self._models, instruments, self._sequencer.boundaries)
+        self._host_ops = HostOps(
+            features, self._backend, self._models, instruments, self._sequencer.boundaries
+        )
         self._conflaters = {
             index: Conflater(output.schema, output.conflate_ns, features.grace_ns, instruments.limit)
             for index, output in enumerate(program.outputs)
@@ -261,6 +263,7 @@ class Engine:
             warn_of_unmoved(output.features, self.triggers_seen)
             if spec.features and not output.triggers & self.triggers_seen:
                 warn_of_no_rows(spec.name, spec.on)
+        self._host_ops.warn_of_absent_symbols(self.greatest_ts, is_end=True)
         for (_, name), model in self._models.items():
             if absent := model.absent_symbols():
                 log.warning("the model %r names symbols that had no events: %s", name, ", ".join(absent))
@@ -445,6 +448,7 @@ class Engine:
 
     def _after_batch(self) -> None:
         self.doubts.note_closed_bars()
+        self._host_ops.warn_of_absent_symbols(self.greatest_ts)
         for model in self._models.values():
             model.scorer.keep_awake()
         if self._watches_calendar:

@@ -33,6 +33,8 @@ FIXED = {
     "age": "microseconds() - sample(microseconds(), price)",
     "quoted": "sma(sample(spread, close), 2)",
     "busy": "rolling_sum(size, '3s') / rolling_sum(volume, '4s')",
+    "other": "mid['BBB']",
+    "versus": "close - ema(last - rolling_max(last, '2s')['AAA'], 3)",
 }
 
 
@@ -168,6 +170,7 @@ PREDICTORS = {
     "sampled": "diff(sample(mid, close)) - diff(close)",
     "place": "rank(sample(returns(last, '2s'), close))",
     "other": "sample(last / lag(last, '1s'), close)['B']",
+    "others_ticks": "mid['B'] / close['B'] - 1",
 }
 
 

@@ -16,7 +16,7 @@ from warptape.kernels import records
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.compiler import compile_features
 from warptape.kernels.features.intervals import FROM_1970
-from warptape.kernels.features.ports import CrossSection, OtherSymbol
+from warptape.kernels.features.ports import CrossSection, LatestOfSymbol, OtherSymbol
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.native.addresses import address_of
 from warptape.kernels.native.jit import kernel, subroutine
@@ -58,7 +58,7 @@ class Router:
             )
         self.fingerprint = f"{program.fingerprint}/{partitions}"
         self.seq_floor = 0
-        self._named = {operation.name for operation in operations if isinstance(operation, OtherSymbol)}
+        self._named = {each.name for each in operations if isinstance(each, OtherSymbol | LatestOfSymbol)}
         periods_ns = {output.conflate_ns for output in program.outputs} | {
             length.length_ns
             if length.counting == FROM_1970

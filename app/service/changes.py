@@ -30,7 +30,7 @@ _CAN_CHANGE: dict[str, Any] = {
     "outputs": {"__all__": _MODEL_FILES},
     **_MODEL_FILES,
 }
-_OF_FEATURES = {*OutputSection.model_fields, "outputs", "functions", "calendar", "bar_origin"}
+_OF_FEATURES = {*OutputSection.model_fields, "outputs", "functions", "groups", "calendar", "bar_origin"}
 """The keys that a switch takes up."""
 
 

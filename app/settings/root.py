@@ -8,6 +8,7 @@ from pydantic import AfterValidator, ByteSize, Field, PrivateAttr
 
 from warptape.connectors.feed.settings import FeedSettings
 from warptape.connectors.files.layouts import Layout
+from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.calendar import usual_hours_s
 from warptape.kernels.features.intervals import FROM_1970, FROM_OPEN, IN_DAYS, IN_MONTHS, counting_of
@@ -43,6 +44,16 @@ def _check_http(address: str) -> str:
     return address
 
 
+def _check_groups(groups: dict[str, Names]) -> dict[str, Names]:
+    groups = {name: tuple(map(canonical_symbol, symbols)) for name, symbols in groups.items()}
+    homes: dict[str, str] = {}
+    for name, symbols in groups.items():
+        for symbol in symbols:
+            if homes.setdefault(symbol, name) != name:
+                raise ValueError(f"{symbol} is in both {homes[symbol]} and {name}")
+    return groups
+
+
 class LimitsSection(Section):
     instruments: int = Field(default=INSTRUMENTS_MAX, ge=1, le=10_000_000)
     book_levels: int = Field(default=FeatureSet.book_levels_max, ge=1, le=1 << 24)
@@ -66,6 +77,9 @@ class Settings(OutputSection):
 
     version: Literal[1] = 1
     functions: dict[str, str] = Field(default_factory=dict)
+    groups: dict[str, Annotated[dict[str, Names], AfterValidator(_check_groups)]] = Field(
+        default_factory=dict
+    )
     outputs: dict[OutputName, OutputSection] = Field(default_factory=dict)
     labels: dict[str, str] = Field(default_factory=dict)
     label_end: bool = False
@@ -181,4 +195,5 @@ class Settings(OutputSection):
             self.limits.book_levels,
             self.bar_origin,
             int(self.limits.window_memory),
+            self.groups,
         )

@@ -27,7 +27,7 @@ from warptape.kernels.features.expression import (
     source,
     stateful,
 )
-from warptape.kernels.features.ports import BookQuery, CrossSection, OtherSymbol
+from warptape.kernels.features.ports import BookQuery
 from warptape.kernels.features.status_inputs import status_inputs
 from warptape.kernels.primitives import arithmetic, book, queues, readings, recurrences, timed, windows
 from warptape.kernels.primitives.families import ITEM_WORDS
@@ -114,10 +114,6 @@ def builtins(setting: Setting) -> dict[str, Callable[..., Expr]]:
         "size_added": partial(ask_flow, book.ADDED),
         "size_cancelled": partial(ask_flow, book.CANCELLED),
         "size_executed": partial(ask_flow, book.EXECUTED),
-        "rank": lambda x: across_symbols(setting, CrossSection("exact_rank" if x.timelike else "rank"), x),
-        "cross_count": partial(across_symbols, setting, CrossSection("count")),
-        "cross_mean": partial(across_symbols, setting, CrossSection("mean")),
-        "cross_std": partial(across_symbols, setting, CrossSection("std")),
         "microseconds": partial(time, readings.microseconds),
         "local_time": partial(time, readings.local_seconds),
         "session": partial(ambient, readings.session),
@@ -277,13 +273,6 @@ def book_side(side: Expr) -> int:
     if side.value is None or side.axes or side.is_duration or abs(side.value) != 1:
         raise ArgumentError("the side of a book is BID or ASK")
     return int(side.value)
-
-
-def across_symbols(setting: Setting, operation: CrossSection | OtherSymbol, x: Expr) -> Expr:
-    if x.moves != setting.bar_triggers:
-        raise ArgumentError("features across symbols work on bars; read anything else with sample(x, close)")
-    timelike = x.timelike if isinstance(operation, OtherSymbol) else Timelike.NO
-    return source(Form.HOST_OP, setting.bar_triggers, x, detail=operation, timelike=timelike)
 
 
 def look_up(table: calendar.DayTable, day: Expr) -> Expr:

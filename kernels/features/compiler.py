@@ -249,7 +249,7 @@ def output_scope(
     """What names mean in an output's formulas."""
     length_index = _lengths_ns(features).index(spec.bar_ns)
     setting = Setting(triggers.bar_close(length_index), features.calendar, features.window_bytes_max)
-    scope = FeatureScope(library(setting), spec.features, features.functions)
+    scope = FeatureScope(library(setting, features.groups), spec.features, features.functions)
     names = [*spec.features, *(model.name for model in spec.models)]
     if not names:
         raise WarptapeError("there are no features")

@@ -17,10 +17,10 @@ from warptape.kernels.features.expression import (
     lane_values,
     series_of,
 )
-from warptape.kernels.features.ports import BookQuery, ModelScores
+from warptape.kernels.features.ports import BookQuery, LatestOfSymbol, ModelScores
 from warptape.kernels.features.program import HISTORY_SLACK, HostOp, Node, Op, Phase, Task
 from warptape.kernels.primitives.portable import Primitive
-from warptape.kernels.triggers import EVERY_STEP
+from warptape.kernels.triggers import ANY_TICK, EVERY_STEP
 
 TASK_STATE_WORDS_MAX = 48
 """Later columns stop sharing a task's nodes past this, so that its state fits a GPU thread's registers."""
@@ -38,6 +38,7 @@ class Lowering:
         self._host_ops: defaultdict[int, list[HostOp]] = defaultdict(list)
         self._placed: dict[Hashable, Node] = {}
         self._ports: dict[Hashable, tuple[int, int]] = {}
+        self._exports: dict[tuple[Node, int], Node] = {}
         self._first_readers: dict[tuple[Expr, int], Node] = {}  # by series and triggers
 
     def write(self, x: Expr, triggers: int, output: int, column: int) -> None:
@@ -136,10 +137,11 @@ class Lowering:
             ]
             phase = 0
         else:
-            exports = [self._export(self.place(operand, x.moves, axes), x.moves) for operand in x.inputs]
+            domain = ANY_TICK if isinstance(x.detail, LatestOfSymbol) else x.moves
+            exports = [self._export(self.place(operand, domain, axes), domain) for operand in x.inputs]
             ports = tuple(export.detail + lane for export in exports for lane in range(export.lanes))
-            phase = max(export.phase for export in exports) + 1
-            self._host_ops[phase - 1].append(HostOp(x.detail, x.moves, ports, tuple(results), (x, axes)))
+            phase = max((export.phase for export in exports), default=0) + 1
+            self._host_ops[phase - 1].append(HostOp(x.detail, x.changes, ports, tuple(results), (x, axes)))
         self._ports[x, axes] = results[0], phase
         return results[0], phase
 
@@ -148,7 +150,9 @@ class Lowering:
         return range(self.port_count - count, self.port_count)
 
     def _export(self, node: Node, domain: int) -> Node:
-        return self._sink(Op.EXPORT, node, domain, self._new_ports(node.lanes)[0])
+        if (node, domain) not in self._exports:
+            self._exports[node, domain] = self._sink(Op.EXPORT, node, domain, self._new_ports(node.lanes)[0])
+        return self._exports[node, domain]
 
     def _import(self, port: int, phase: int, domain: int, lanes: int) -> Node:
         return Node(Op.IMPORT, (), domain, lanes, port, phase)

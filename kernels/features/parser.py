@@ -14,11 +14,14 @@ from typing import Protocol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.expression import LANES_MAX, ArgumentError, Expr, constant
 from warptape.kernels.features.feedback import Loop, unfinished_loop_of
+from warptape.kernels.features.long_sums import bracket_long_sums
 from warptape.kernels.features.operators import OPERATORS, both
 from warptape.kernels.features.spec import duration_ns
 from warptape.kernels.features.weighting import TAKING_WEIGHTS, along_window
 
-FORMULA_LENGTH_MAX = 10_000
+FORMULA_LENGTH_MAX = 30_000
+TAKING_NAMES = ("group",)
+"""The functions whose one argument is text."""
 _SLIPS = {
     r"(?<![\w'\".])\d+(ms|s|m|min|h|d)\b": "a duration takes quotes, as in '30s'",
     r"&&|\|\||!(?!=)": "write and, or and not",
@@ -36,6 +39,7 @@ class Scope(Protocol):
     def look_up(self, name: str) -> Value: ...
     def call(self, name: str, arguments: list[Expr], keywords: dict[str, Expr]) -> Value: ...
     def of_symbol(self, x: Expr, symbol: str) -> Expr: ...
+    def call_with_name(self, function: str, name: str) -> Expr: ...
     def is_users_function(self, name: str) -> bool: ...
 
 
@@ -80,6 +84,8 @@ def parse(formula: str) -> list[ast.stmt]:
         raise FormulaError("this cannot be read as a formula", 1, 0, 0) from None
     if not statements:
         raise FormulaError("the formula is empty", 1, 0, 0)
+    for statement in statements:
+        bracket_long_sums(statement)
     return statements
 
 
@@ -200,6 +206,10 @@ class Formula:
                 if node not in self._earlier_values:  # it is read again if a loop closes around it
                     self._earlier_values[node] = self._previous(node)
                 return self._earlier_values[node]
+            case ast.Call(ast.Name(name), [ast.Constant(str(text))], []) if (
+                name in TAKING_NAMES and not self.scope.is_users_function(name)
+            ):
+                return self.scope.call_with_name(name, text)
             case ast.Call(ast.Name(name), arguments, keywords):
                 takes_weights = name in TAKING_WEIGHTS and not self.scope.is_users_function(name)
                 read = self._weights if takes_weights else self.series

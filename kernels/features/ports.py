@@ -17,7 +17,23 @@ class OtherSymbol:
 
 
 @dataclass(frozen=True)
+class LatestOfSymbol:
+    """The same for a series of ticks: its value after that symbol's latest event."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class GroupNumber:
+    """The place, from 1, of the group that has the instrument's symbol."""
+
+    groups: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
 class CrossSection:
+    """A second input, if there is one, numbers the groups within which it is taken."""
+
     statistic: Literal["rank", "exact_rank", "count", "mean", "std"]
 
 

@@ -18,7 +18,13 @@ from numpy.typing import NDArray
 from warptape.kernels.features.expression import Axis, Expr, walk
 from warptape.kernels.features.intervals import BarLength
 from warptape.kernels.features.kept_rows import KeptRows
-from warptape.kernels.features.ports import CrossSection, ModelScores, OtherSymbol
+from warptape.kernels.features.ports import (
+    CrossSection,
+    GroupNumber,
+    LatestOfSymbol,
+    ModelScores,
+    OtherSymbol,
+)
 from warptape.kernels.features.reach import Reach, Reaches, flag_of
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.primitives.families import ITEM_WORDS
@@ -101,7 +107,7 @@ class Task:
 
 @dataclass(frozen=True)
 class HostOp:
-    operation: OtherSymbol | CrossSection | ModelScores
+    operation: OtherSymbol | LatestOfSymbol | GroupNumber | CrossSection | ModelScores
     triggers: int
     input_ports: tuple[int, ...]
     result_ports: tuple[int, ...]

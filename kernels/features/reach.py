@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from warptape.kernels.features import operators
 from warptape.kernels.features.builtins import extent_of, longest, over_period
 from warptape.kernels.features.expression import Expr, Form, Timelike, apply, constant, pick, series_of, walk
-from warptape.kernels.features.ports import BookQuery, ModelScores, OtherSymbol
+from warptape.kernels.features.ports import BookQuery, GroupNumber, LatestOfSymbol, ModelScores, OtherSymbol
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, weighted, windows
 from warptape.kernels.primitives.families import BUFFERED, ITEM_WORDS
@@ -28,7 +28,7 @@ _HALF_LIVES = 60
 # What ends a doubt.
 (
     STEPS,  # `amount` sound steps
-    NAMED_SYMBOL,  # a sound bar of the symbol that it names
+    NAMED_SYMBOL,  # a sound bar, or tick, of the symbol that it names
     ALL_SYMBOLS,  # a close at which every symbol's input is sound, `amount` ns clear of any gap
     NOTHING,
     DURATION,  # `amount` ns
@@ -52,11 +52,19 @@ class Reach:
     def flag(self) -> int:
         return max(self.own_flag, flag_of(self.inputs))
 
+    @property
+    def follows_named_ticks(self) -> bool:
+        return isinstance(self.operator.detail, LatestOfSymbol)
+
+    @property
+    def compares_bars(self) -> bool:
+        """Whether it is an operation across the symbols whose bars close together."""
+        return self.kind in (NAMED_SYMBOL, ALL_SYMBOLS) and not self.follows_named_ticks
+
     @cached_property
     def level(self) -> int:
-        """How many operations across symbols lie on its longest path."""
-        is_shared = self.kind in (NAMED_SYMBOL, ALL_SYMBOLS)
-        return is_shared + max((reach.level for reach in self.inputs), default=0)
+        """How many of those lie on its longest path."""
+        return self.compares_bars + max((reach.level for reach in self.inputs), default=0)
 
     @cached_property
     def reads_bars(self) -> bool:
@@ -199,7 +207,9 @@ class ReachFinder:
         return self._add(x, STEPS, 1, stepped, gate=begins, own_flag=PARTIAL_SESSION)
 
     def _of_host_op(self, x: Expr, inputs: Reaches) -> Reaches:
-        if isinstance(x.detail, OtherSymbol):
+        if isinstance(x.detail, GroupNumber):
+            return frozenset()
+        if isinstance(x.detail, OtherSymbol | LatestOfSymbol):
             return self._add(x, NAMED_SYMBOL, 1, inputs)
         if not isinstance(x.detail, ModelScores):
             return self._add(x, ALL_SYMBOLS, self._bar_span_ns(x.moves), inputs)

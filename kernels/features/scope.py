@@ -8,11 +8,11 @@ from functools import cache
 from inspect import Parameter
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features import builtins
+from warptape.kernels.features import across_symbols, builtins
 from warptape.kernels.features.catalogue import Entry, catalogue
 from warptape.kernels.features.expression import ArgumentError, Expr, lane_labels, one_lane
-from warptape.kernels.features.parser import Formula, FormulaError, Value, parse, suggestion
-from warptape.kernels.features.ports import OtherSymbol
+from warptape.kernels.features.parser import TAKING_NAMES, Formula, FormulaError, Value, parse, suggestion
+from warptape.kernels.features.spec import Groupings
 from warptape.kernels.features.weighting import weighting_functions
 from warptape.kernels.features.windowing import window_functions
 
@@ -26,8 +26,8 @@ LOOKING_AHEAD = ("lead", "future", "forward")
 class LibraryScope:
     """The built-in inputs and functions. Their formulas see nothing that a user has defined."""
 
-    def __init__(self, setting: builtins.Setting) -> None:
-        self.setting = setting
+    def __init__(self, setting: builtins.Setting, groups: Groupings) -> None:
+        self.setting, self._groups = setting, groups
         # A function that takes no arguments of its own, such as vwap, needs no brackets.
         self.inputs = {entry.name: entry for entry in catalogue() if _stands_alone(entry)}
         self.functions: dict[str, list[Entry]] = {}
@@ -36,6 +36,7 @@ class LibraryScope:
                 self.functions.setdefault(name, []).append(entry)
         self._values: dict[str, Value] = dict(builtins.raw_inputs(setting.bar_triggers))
         self._builtins = builtins.builtins(setting) | window_functions(setting) | weighting_functions()
+        self._builtins |= across_symbols.cross_sections(setting.bar_triggers)
 
     def look_up(self, name: str) -> Value:
         if name not in self._values:
@@ -54,6 +55,8 @@ class LibraryScope:
         bound = _bind(self, entry, arguments, keywords)
         if name == "previous":  # the parser reads it, since its argument may have no value yet
             raise ArgumentError("previous is written in lower case")
+        if name in TAKING_NAMES:
+            raise ArgumentError(f"{name} is written in lower case, and takes a name in quotes")
         if not entry.formula:
             return self._builtins[entry.name](*bound.args)
         is_timed = entry.timed and any(argument.is_duration for argument in bound.args)
@@ -63,7 +66,10 @@ class LibraryScope:
             raise ArgumentError(str(error)) from None
 
     def of_symbol(self, x: Expr, symbol: str) -> Expr:
-        return builtins.across_symbols(self.setting, OtherSymbol(symbol), x)
+        return across_symbols.of_symbol(self.setting.bar_triggers, x, symbol)
+
+    def call_with_name(self, function: str, name: str) -> Expr:
+        return across_symbols.group_number(self.setting.bar_triggers, self._groups, name)
 
     def is_users_function(self, name: str) -> bool:
         return False
@@ -145,6 +151,9 @@ class FeatureScope:
 
     def of_symbol(self, x: Expr, symbol: str) -> Expr:
         return self.library.of_symbol(x, symbol)
+
+    def call_with_name(self, function: str, name: str) -> Expr:
+        return self.library.call_with_name(function, name)
 
     def is_users_function(self, name: str) -> bool:
         return name in self.functions and self._in_progress[-1] != f"{name}()"

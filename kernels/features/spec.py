@@ -15,6 +15,9 @@ WEEK_NS = 7 * DAY_NS
 MONTH_NS = 2_629_746 * SECOND_NS
 """The mean month. A bar whose length is a multiple of it is that many months of the calendar."""
 
+Groupings = Mapping[str, Mapping[str, tuple[str, ...]]]
+"""Ways to divide symbols, as {'sector': {'energy': ('XOM', 'CVX')}}."""
+
 _SPELLINGS = {
     "us": 1000,
     "ms": 1_000_000,
@@ -128,3 +131,4 @@ class FeatureSet:
     """Where bars shorter than a day are counted from: 1970 UTC, or each session's regular open."""
     window_bytes_max: int = 64 << 20
     """For one window of a duration, of one instrument."""
+    groups: Groupings = field(default_factory=dict)

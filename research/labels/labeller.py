@@ -35,7 +35,11 @@ class _Waiting(NamedTuple):
 class Labeller:
     """The engine computes what it needs in outputs of its own: `of_rows` beside each row, and `watched`."""
 
-    def __init__(self, labels: Labels, features: FeatureSet, zones: Zones, period: Period) -> None:
+    def __init__(
+        self, labels: Labels, features: FeatureSet, zones: Zones, period: Period, reads_others: bool
+    ) -> None:
+        """If the rows' values read other symbols' ticks, they may reflect any event that has come."""
+        self._reads_others = reads_others
         self._labels, self._features, self._zones, self._period = labels, features, zones, period
         self._looks = list(dict.fromkeys(labels.looks.values()))
         self.series = {look.series: WatchedSeries(look.series) for look in self._looks}
@@ -69,6 +73,8 @@ class Labeller:
         stands["ts"] = header["seen_ts"]
         if self._features.outputs[0].conflate_ns:  # it is known by the grace after its interval's end
             stands["ts"] = np.maximum(header["seen_ts"], header["known_ts"] - self._features.grace_ns)
+        if self._reads_others:
+            stands["ts"] = np.where(stands["bar_ns"], stands["ts"], header["known_ts"])
         stands["is_on_its_event"] = (stands["ts"] == header["ts"]) & (stands["bar_ns"] == 0)
         self._waiting.append(_Waiting(table, stands, columns[:, 2:]))
 

@@ -269,13 +269,14 @@ class Doubts:
         places = slots[:, None], grounds, np.flatnonzero(chosen)
         self._numbers[places] = np.maximum(self._numbers[places], numbers)
         is_source = np.take(self._sources[slots].any(axis=0), self._table["named"])
-        self._shared[grounds] |= chosen & is_source & (self._table["kind"] == kinds.NAMED_SYMBOL)
+        is_shared = chosen & is_source & (self._table["kind"] == kinds.NAMED_SYMBOL)
+        self._shared[grounds, is_shared] = np.where(self._table["follows_named_ticks"][is_shared], NEVER, 1)
         self._doubted["awake"][slots, grounds] |= np.bitwise_or.reduce(reaches["wakes"])
         self._watch(slots)
 
     def _watch(self, slots: Slots) -> None:
         """Where symbols are compared, any may inherit a doubt."""
-        if len(slots) and self._state["shared_triggers"]:
+        if len(slots) and self._state["shared_triggers"] | self._state["named_tick_bits"]:
             slots = self.slots_of(ALL_INSTRUMENTS)
         marks = self._sequencer.instruments["marks"]
         self._state["watched_count"] += int(np.count_nonzero(marks[slots[slots != self._newcomer]] == 0))

@@ -35,7 +35,7 @@ from warptape.stream.doubts.layout import (
     input_at,
     reach_at,
 )
-from warptape.stream.sequencer.layout import instrument_at, sequencer_at
+from warptape.stream.sequencer.layout import NEVER, instrument_at, sequencer_at
 from warptape.stream.sequencer.wall_clock import session_start
 
 EVERY_LEVEL = -1
@@ -127,6 +127,7 @@ def _follow(doubts: Any, sequencer: Any, index: int, level: int) -> None:
     for grounds in range(GROUNDS):
         is_marked = step.marks & (records.INCOMPLETE if grounds == LOST else records.WITH_STAND_IN) != 0
         awake = doubted.awake[grounds] | (moved if is_marked or level != EVERY_LEVEL else 0)
+        awake |= doubts.named_tick_bits
         if not awake:
             continue
         _set_thresholds(doubts, sequencer, step)
@@ -139,7 +140,10 @@ def _follow(doubts: Any, sequencer: Any, index: int, level: int) -> None:
                 bit * doubts.reaches_per_bit, min((bit + 1) * doubts.reaches_per_bit, doubts.reach_count)
             ):
                 reach = reach_at(doubts.reaches, place)
-                if reach.triggers >> step.trigger & 1 and (level == EVERY_LEVEL or reach.level == level):
+                is_due = level == EVERY_LEVEL or reach.level == level
+                if is_due and reach.follows_named_ticks:
+                    numbers[place] = _follow_named_ticks(doubts, step, numbers, grounds, place)
+                elif is_due and reach.triggers >> step.trigger & 1:
                     is_spoilt = is_marked or _is_spoilt(doubts, numbers, reach, grounds, place)
                     numbers[place] = _next_number(doubts, reach, numbers[place], is_spoilt, index)
                 awake |= reach.wakes if numbers[place] else _reads_a_number(doubts, numbers, reach) << bit
@@ -149,6 +153,20 @@ def _follow(doubts: Any, sequencer: Any, index: int, level: int) -> None:
             _flag_rows(doubts, sequencer, index, numbers, grounds, awake)
         if not awake:
             _stop_watching(doubts, sequencer, step.instrument)
+
+
+@rare_subroutine
+def _follow_named_ticks(doubts: Any, step: Any, numbers: Any, grounds: int, place: int) -> int:
+    """Whether the value that this step reads is in doubt. A bar reads the one that stood before its end."""
+    reach = reach_at(doubts.reaches, place)
+    until_ts = longs_at(doubts.shared + 8 * (grounds * doubts.reach_count + place))
+    is_source = bytes_at(doubts.sources)[step.instrument * doubts.named_count + reach.named]
+    if is_source and ANY_TICK >> step.trigger & 1:
+        if _has_doubt(doubts, numbers, reach):
+            until_ts[0] = NEVER
+        elif until_ts[0] == NEVER:
+            until_ts[0] = step.ts + int(step.values[records.LATENESS_NS])
+    return int(until_ts[0] >= (step.ts if step.marks & records.OF_BAR else NEVER))
 
 
 @subroutine
@@ -249,6 +267,7 @@ def _stop_watching(doubts: Any, sequencer: Any, slot: int) -> None:
     """An instrument with no doubt left costs nothing more, unless it may inherit one."""
     doubted, instrument = doubted_at(doubts.instruments, slot), instrument_at(sequencer.instruments, slot)
     is_in_gap = doubted.open_triggers[LOST] or doubted.open_triggers[STOOD_IN]
-    if not (doubts.shared_triggers or is_in_gap or doubted.awake[LOST] or doubted.awake[STOOD_IN]):
+    may_inherit = doubts.shared_triggers or doubts.named_tick_bits
+    if not (may_inherit or is_in_gap or doubted.awake[LOST] or doubted.awake[STOOD_IN]):
         doubts.watched_count -= instrument.marks != 0
         instrument.marks = 0

@@ -39,6 +39,7 @@ DOUBTS = np.dtype(
         ("gate_count", "i8"),
         ("level_count", "i8"),
         ("shared_triggers", "i8"),
+        ("named_tick_bits", "i8"),  # of the reaches that follow a named symbol's ticks, which never sleep
         ("grace_ns", "i8"),
         ("reaches_per_bit", "i8"),
         ("moved", "i8", (TRIGGER_COUNT,)),  # by trigger: the bits of the reaches that it moves
@@ -60,8 +61,14 @@ DOUBTS = np.dtype(
     ]
 )
 
-REACH = integers("kind", "triggers", "amount", "gate", "level", "named", "wakes", "first_input", "input_stop")
-"""It `wakes` its own bit, and those of its readers."""
+REACH = integers(
+    *("kind", "triggers", "amount", "gate", "level", "named", "follows_named_ticks"),
+    *("wakes", "first_input", "input_stop"),
+)
+"""It `wakes` its own bit, and those of its readers.
+
+If it `follows_named_ticks`, what it shares is the time until which that symbol's value was in doubt.
+"""
 INPUT = integers("reach", "kind", "triggers")
 FEATURE = integers("flag", "next_flag", "first_column", "column_count", "bits", "first_input", "input_stop")
 """An output's are grouped by their flag, and `next_flag` is the place of the next group."""

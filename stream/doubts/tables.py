@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from warptape.kernels.features.expression import Expr
 from warptape.kernels.features.program import Program
-from warptape.kernels.features.reach import ALL_SYMBOLS, NAMED_SYMBOL, Reach, Reaches, flag_of
+from warptape.kernels.features.reach import NAMED_SYMBOL, Reach, Reaches, flag_of
 from warptape.kernels.records import AFTER_GAP, PARTIAL_SESSION, PARTIAL_TOTAL
+from warptape.kernels.triggers import NO_TRIGGER
 from warptape.stream.doubts.layout import AWAKE_BITS, FEATURE, INPUT, NO_GATE, REACH, TRIGGER_COUNT
 
 
@@ -38,7 +39,12 @@ def tables_of(program: Program, doubts: Any) -> dict[str, NDArray[Any]]:
     table = [
         (
             *(reach.kind, reach.triggers, reach.amount, gates.get(reach.gate, NO_GATE), reach.level),
-            *(named.get(reach, 0), bits_of(readers[reach]), *span_of(reach.inputs)),
+            *(
+                named.get(reach, 0),
+                reach.follows_named_ticks,
+                bits_of(readers[reach]),
+                *span_of(reach.inputs),
+            ),
         )
         for reach in reaches
     ]
@@ -53,9 +59,11 @@ def tables_of(program: Program, doubts: Any) -> dict[str, NDArray[Any]]:
     doubts["moved"] = [
         bits_of(r for r in reaches if r.triggers >> index & 1) for index in range(TRIGGER_COUNT)
     ]
+    doubts["named_tick_bits"] = bits_of(reach for reach in reaches if reach.follows_named_ticks)
+    doubts["moved"][:NO_TRIGGER] |= doubts["named_tick_bits"]
     doubts["reach_count"], doubts["gate_count"] = len(reaches), len(gates)
     doubts["level_count"] = 1 + max((reach.level for reach in reaches), default=0)
-    shared = (reach.triggers for reach in reaches if reach.kind in (NAMED_SYMBOL, ALL_SYMBOLS))
+    shared = (reach.triggers for reach in reaches if reach.compares_bars)
     doubts["shared_triggers"] = reduce(or_, shared, 0)
     for index, output in enumerate(outputs):
         doubts["first_feature"][index + 1] = doubts["first_feature"][index] + len(output.reaches)

@@ -51,6 +51,11 @@ class MultiFeedEngine(FeedEngine):
                     "`rank` and the `cross_` functions cover the symbols of one feed, and two feeds "
                     "here share a market: read all of its symbols from one"
                 )
+            if reach.follows_named_ticks:
+                raise WarptapeError(
+                    "with several feeds, brackets read another symbol's bars, and not its ticks: "
+                    f"write sample(x, close)[{reach.operator.detail.name!r}], or read one feed"
+                )
             if reach.kind == NAMED_SYMBOL and reach.level > 1:
                 raise WarptapeError(
                     f"with several feeds, what comes before [{reach.operator.detail.name!r}] cannot itself "

@@ -17,6 +17,7 @@ from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.primitives.families import ITEM_WORDS
 from warptape.kernels.triggers import ANY_TICK, trigger_mask
 from warptape.stream.checkpoint import Arrays
+from warptape.stream.latest_values import latest_of_symbols
 from warptape.stream.migration.meaning import Meanings
 
 
@@ -116,6 +117,7 @@ def describe(
         for each in host_ops
         if isinstance(scores := each.operation, ModelScores)
     }
+    parts |= {f"exchanges/{name}": each for _, own in latest_of_symbols(phases) for name, each in own.items()}
     lengths_ns = list(dict.fromkeys(output.bar_ns for output in features.outputs))
     windows = {
         name: node for node in nodes if is_window_of_bars(node) for name, _ in copies_of(node, meanings)

@@ -30,7 +30,7 @@ from warptape.kernels.features.intervals import FROM_1970, IN_DAYS
 from warptape.kernels.features.lowering import Lowering
 from warptape.kernels.features.program import Phase, nodes_of
 from warptape.kernels.features.scope import LibraryScope
-from warptape.kernels.features.spec import DAY_NS, WEEK_NS, FeatureSet
+from warptape.kernels.features.spec import DAY_NS, WEEK_NS, FeatureSet, Groupings
 from warptape.kernels.primitives import arithmetic, recurrences
 from warptape.kernels.primitives.portable import Primitive
 from warptape.kernels.records import NO_TIME, ROUND_THE_CLOCK
@@ -108,8 +108,8 @@ def compile_as_it_was(features: FeatureSet, score_counts: compiler.ScoreCounts) 
 class _Library(LibraryScope):
     """Operators stepped on all of their inputs, times were plain numbers, and a duration was 61 buckets."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, setting: Setting, groups: Groupings) -> None:
+        super().__init__(setting, groups)
         self._values = {name: _plain(x) for name, x in builtins.raw_inputs(setting.bar_triggers).items()}
         self._builtins |= {
             "accumulate": lambda x, period: recurrence(recurrences.accumulate, x, period),

@@ -87,7 +87,7 @@ def test_a_sweep_equals_one_process(cluster):
 
 def test_replays_by_day_and_symbol_equal_one_process(cluster, tmp_path):
     days = write_days(tmp_path)
-    features = {"trend": "ema(price, 5)", "gap": "close - close['A']"}
+    features = {"trend": "ema(price, 5)", "gap": "close - close['A']", "basis": "price - last['B']"}
     labels = {"next": "forward_return(price, '1m')"}
     (tmp_path / "c.toml").write_text(
         "".join(

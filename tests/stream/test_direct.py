@@ -70,6 +70,13 @@ def test_rows_are_those_of_the_engine(device, conflate):
     assert 0 < outcomes.count("planned") < 0.2 * len(outcomes) and "done" in outcomes
 
 
+def test_other_symbols_ticks_are_read_within_the_call():
+    features = feature_set(FEATURES | {"basis": "ema(mid - flow['BBB'], 3)['CCC']"}, bar="10s")
+    rows, outcomes = collect_directly(new_engine(features), MARKET)
+    assert_same_rows(rows, collect(new_engine(features), MARKET))
+    assert outcomes.count("done") > 0.8 * len(outcomes) and np.isfinite(rows["basis"]).mean() > 0.5
+
+
 @pytest.mark.parametrize("device", DEVICES[1:])
 @pytest.mark.parametrize("memory", ["pinned", "plain"])
 def test_rows_too_wide_to_be_written_across_the_link_are_copied(device, memory):

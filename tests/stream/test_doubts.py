@@ -10,6 +10,7 @@ import pytest
 
 from support.events import (
     DEVICES,
+    GROUPS,
     T0,
     assert_same_rows,
     bar,
@@ -79,7 +80,7 @@ def compare(formulas, on, events, broken, models=(), **options):
         OutputSpec({"x": formula}, f"o{index}", on, (1 + index % 2) * SECOND_NS, models=models)
         for index, formula in enumerate(formulas)
     )
-    whole, ours = (tables(FeatureSet(outputs), each, **options) for each in (events, broken))
+    whole, ours = (tables(FeatureSet(outputs, groups=GROUPS), each, **options) for each in (events, broken))
     for formula, expected, actual in zip(formulas, whole, ours, strict=True):
         assert not (expected["flags"] & DOUBTS).any(), formula
         flags = actual.pop("flags")
@@ -126,6 +127,24 @@ def test_random_formulas_keep_the_promise_through_gaps_in_one_symbol_and_in_all(
     formulas = [form.format(random_formula(rng, 3, smooth_only=True)) for form in forms]
     outcomes = list(compare(formulas, rng.choice(["event", "trade", "bar"]), events, broken))
     assert any(clean_count for _, clean_count in outcomes)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_a_gap_in_a_named_symbol_flags_those_that_read_its_ticks_until_they_are_right(seed):
+    events, starts = market(seed, 4000)
+    broken = with_gap(events, starts, 500, 150, (records.ALL_INSTRUMENTS, 0, 1)[seed // 3])
+    formulas = [
+        "mid['BBB']",
+        "sma(last, 9)['BBB']",
+        "sma(last - sma(mid, 4)['BBB'], 5)",
+        "rolling_sum(size, '3s')['BBB']",
+        "(last - sma(last, 6)['BBB'])['CCC']",
+        "sma(cross_mean(close - sample(sma(last, 3)['BBB'], close)), 2)",
+        "lag(sample(last['BBB'], close))",
+    ]
+    outcomes = list(compare(formulas, ("event", "trade", "bar")[seed % 3], events, broken))
+    assert all(clean_count > 150 for _, clean_count in outcomes)
+    assert seed // 3 == 1 or all(flags == AFTER_GAP for flags, _ in outcomes[1:])
 
 
 def test_flags_are_the_same_in_a_program_whose_operators_are_too_many_for_a_bit_each():

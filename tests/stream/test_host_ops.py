@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from support.events import DEVICES, SYMBOLS, bar, collect, ended, feature_set, new_engine, run, trade
+from support.events import DEVICES, GROUPS, SYMBOLS, bar, collect, ended, feature_set, new_engine, run, trade
 from warptape.kernels.records import LATE, SECOND_NS
 
 FEATURES = {
@@ -16,6 +16,9 @@ FEATURES = {
     "z": "cross_zscore(close)",
     "again": "rank(sma(z, 2))",
     "absent": "close['ZZZ']",
+    "in_sector": "percent_rank(close, by=group('sector'))",
+    "sector_mean": "cross_mean(close * [1, 2], group('sector'))",
+    "dear_count": "cross_count(close, by=close > 10.145)",
 }
 
 
@@ -45,7 +48,13 @@ def test_all_bars_of_an_interval_close_before_symbols_are_compared(device, sourc
 
     carried = closes.ffill()
     z = closes.sub(closes.mean(axis=1), axis=0).div(closes.std(axis=1, ddof=0), axis=0)
+    sectors = closes.T.groupby({symbol: name for name, own in GROUPS["sector"].items() for symbol in own})
+    is_dear = cents > 1014
     expected = {
+        "in_sector": sectors.rank(pct=True).T,
+        "sector_mean_2": 2 * sectors.transform("mean").T,
+        "dear_count": is_dear.mul(is_dear.sum(axis=1), axis=0)
+        + (~is_dear).mul((cents <= 1014).sum(axis=1), axis=0),
         "gap": closes.sub(carried["BBB"], axis=0),
         "curve_far": (0 * closes).add(carried["DDD"] - carried["CCC"], axis=0),
         "beta": on_own_bars(beta, closes),

@@ -19,6 +19,7 @@ DEVICES = ["cpu", "emulated", GPU]
 
 T0 = 1_773_151_200 * SECOND_NS  # a Tuesday, 10:00 in New York
 SYMBOLS = ("AAA", "BBB", "CCC", "DDD", "EEE", "FFF", "GGG", "HHH")
+GROUPS = {"sector": {"odd": ("AAA", "CCC", "EEE"), "even": ("BBB", "DDD", "FFF", "ZZZ")}}
 
 
 def event(kind, seconds, *values, slot=0, side=0, flags=0, detail=0, received_ts=0):
@@ -120,7 +121,7 @@ def with_known_book(events):
 
 def feature_set(features, on="event", bar="1m", conflate="0s", dtype="float64", models=(), **settings):
     output = OutputSpec(features, "rows", on, duration_ns(bar), duration_ns(conflate), models, dtype)
-    return FeatureSet((output,), **settings)
+    return FeatureSet((output,), **{"groups": GROUPS} | settings)
 
 
 def new_engine(features, symbols=SYMBOLS, **options):

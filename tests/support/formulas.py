@@ -1,5 +1,7 @@
 """Random formulas, from a seeded generator."""
 
+BY_SECTOR = "group('sector')"
+
 
 def random_formula(rng, depth, smooth_only):
     """Rounding cannot tip a smooth formula, so it can be compared with other implementations."""
@@ -36,6 +38,8 @@ def random_formula(rng, depth, smooth_only):
             lambda: f"cross_above({x()}, {x()})",
             lambda: f"{rng.choice(['rank', 'cross_zscore'])}(sample({x()}, close))",
             lambda: f"sample({x()}, close)['BBB']",
+            lambda: f"({x()} - {rng.choice(['mid', 'size', f'sma(last, {n})'])}['{rng.choice('AB') * 3}'])",
+            lambda: f"cross_mean(sample({x()}, close), by={rng.choice(['volume > 900', BY_SECTOR])})",
             lambda: f"({x()} * depth(BID, {count}) + time_of_day())",
             lambda: f"previous({x()}, {x()}, {rng.choice([1, 3])})",
             lambda: f"accumulate({x()}, counted(close))",

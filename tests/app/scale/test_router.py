@@ -32,6 +32,7 @@ FEATURES = {
     "middle": "ema(mid, 5)",
     "bar_volume": "volume",
     "ratio": "close / close['BBB']",
+    "basis": "sma(last - ema(mid, 3)['CCC'], 2) + mid['CCC']",
 }
 
 
@@ -87,7 +88,7 @@ def test_each_symbols_rows_are_those_of_one_engine(seed, grace_ns, settings):
         body = encode_events(routed[np.isin(targets, [partition, EVERY])], router.instruments)
         rows = collect(engine, decode_events(body, engine.instruments))
         own = [symbol for symbol in SYMBOLS if partition_of(symbol, PARTITIONS) == partition]
-        assert own and {symbol for symbol, _ in engine.instruments.names} == {*own, "BBB"}
+        assert own and {symbol for symbol, _ in engine.instruments.names} == {*own, "BBB", "CCC"}
         for symbol in own:
             assert_same_rows(rows_of(symbol, rows, engine), rows_of(symbol, expected, whole))
 
