@@ -44,6 +44,7 @@ BANDS = 10  # the prices between which a stock may trade, which are NaN if it ha
 IMBALANCE = 11  # of the orders that wait for an auction
 STATUS_GAP = 12  # bands, imbalances and word of halts were lost up to `ts`, but nothing else
 ORDER = 13  # news of one order. The ENDS_MESSAGE of a book's orders is the end of an event at its venue
+CELL = 14  # one extra column of the table's row whose event follows
 
 
 class Kind(NamedTuple):
@@ -69,6 +70,7 @@ _KINDS = {
     IMBALANCE: Kind(is_market=True, tells_time=True),
     STATUS_GAP: Kind(ends_batch=True),
     ORDER: Kind(is_market=True, tells_time=True),
+    CELL: Kind(is_market=True, tells_time=True, is_in_parts=True),
 }
 KINDS = np.array(
     [_KINDS.get(kind, Kind(is_known=False)) for kind in range(256)],
@@ -84,6 +86,7 @@ BID, BID_SIZE, ASK, ASK_SIZE = range(4)
 OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)
 LIMIT_UP, LIMIT_DOWN = range(2)
 UNPAIRED, PAIRED, CLEARING_PRICE, AUCTION_S = range(4)  # the last is in seconds after local midnight
+CELL_VALUE, COLUMN_KEY = range(2)
 IDLE_FROM, IDLE_UNTIL = range(2)  # of a relayed CLOCK, in ns before its `ts`
 MEAN_PRICE = 0  # of a repair, by volume. It also has HIGH, LOW and VOLUME
 
@@ -105,6 +108,8 @@ IS_TIME_BORROWED = "detail"  # of a level that came without a time, and whose WI
 IS_BAR_END = "detail"  # of a CLOCK that stands for another symbol's bar
 LOST_UNTIL_TS = "detail"  # of a gap: the loss is known to have lasted until then, or 0
 REPAIRED_FROM_TS = "detail"  # of a repair: it makes good every loss from then to its `ts`
+
+ROW_KIND = "side"  # of a cell: the kind of its row's event
 
 ALL_INSTRUMENTS = -1
 """The `instrument` of CLOCK and END, and of a GAP in the whole feed."""
@@ -133,11 +138,12 @@ IN_UTC_DAYS = ROUND_THE_CLOCK | DATED
 VOUCHED = 1 << 13  # the source believes `ts`, even if the clock that stamped its arrival is far behind
 ENDS_GAP = 1 << 14  # of a relayed CLOCK: it stands for the first live event after a gap
 
-# Flags of a quote or of bands, in the bits that trades use.
+# Flags of a quote, of bands or of a cell, in the bits that trades use.
 UNFIT = ADDS_VOLUME  # nobody can trade at this quote
 HALTS = SETS_LAST
 RESUMES = SETS_HIGH_LOW
 AFTER_LOSS = ADDS_VOLUME  # of an order: its book has missed some before it
+ENDS_BARS_ROW = ADDS_VOLUME  # of a cell: the last of a bar's row
 
 EASTMOST_NS = 13 * 3600 * SECOND_NS
 """Midnight in any market's zone, plus this, falls on its own date in UTC."""

@@ -21,7 +21,10 @@ PRICE_BANDS = 1 << 32  # they may also begin or end a halt
 HALT_CHANGE = 1 << 33  # a quote or a trade is about to show that a halt has begun or ended
 AUCTION_IMBALANCE = 1 << 34
 ANY_STATUS = PRICE_BANDS | HALT_CHANGE | AUCTION_IMBALANCE
-ANY_TICK = ANY_TRADE | TOP_OF_BOOK | ANY_STATUS
+ROW_CELL = 1 << 36  # of an extra column. Features see it with the step that ends its row
+BARS_LAST_CELL = 1 << 37  # it ends a row, as the bar itself may close later or only be part of one
+ANY_CELL = ROW_CELL | BARS_LAST_CELL
+ANY_TICK = ANY_TRADE | TOP_OF_BOOK | ANY_STATUS | ANY_CELL
 BAR_END = 1 << 6  # an instrument's time is about to reach the end of a bar that may close later
 
 # These three repeat, shifted, for each length of bar.
@@ -32,7 +35,7 @@ BAR_CLASSES = 3
 BAR_LENGTHS_MAX = 8
 ANY_BAR = (BUILT_BAR << BAR_CLASSES * BAR_LENGTHS_MAX) - BUILT_BAR
 
-# Bits 36 to 62 are free for new classes.
+# Bits 38 to 62 are free for new classes.
 NO_TRIGGER = 63
 """The `trigger` of a level that does not end its message. No mask has it, so no feature sees the step."""
 EVERY_STEP = (1 << NO_TRIGGER) - 1

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from warptape.kernels.features.spec import DAY_NS
 from warptape.kernels.native.jit import kernel, subroutine
-from warptape.kernels.records import CLOCK, KINDS, NO_TIME, SECOND_NS, VOUCHED, WILD_TIME, Records
+from warptape.kernels.records import CELL, CLOCK, KINDS, NO_TIME, SECOND_NS, VOUCHED, WILD_TIME, Records
 from warptape.stream.whole_events import message_end
 
 AHEAD_MAX_NS = 60 * SECOND_NS
@@ -169,13 +169,14 @@ def lone_leaps(ts: NDArray[np.int64], is_start: bool) -> NDArray[np.bool_]:
 
 
 def count_strays(first_events: Records) -> int:
-    """How many of a file's first events are over ten years before all that follow, and fewer than those.
+    """How many of a file's first records are over ten years before all that follow, and fewer than those.
 
     The clock has not started yet, so it could not call them late.
     """
-    ts = first_events["ts"][: 2 * _STRAYS_MAX + 1]
+    places = np.flatnonzero(first_events["kind"] != CELL)[: 2 * _STRAYS_MAX + 1]
+    ts = first_events["ts"][places]
     for count in range((len(ts) - 1) // 2, 0, -1):
         if ts[count:].min() - ts[:count].max() > BEHIND_MAX_NS:
-            kinds = KINDS[first_events["kind"][:count]]
-            return count if (kinds["is_market"] & ~kinds["is_in_parts"]).all() else 0
+            kinds = KINDS[first_events["kind"][places[:count]]]
+            return int(places[count - 1]) + 1 if (kinds["is_market"] & ~kinds["is_in_parts"]).all() else 0
     return 0

@@ -10,6 +10,7 @@ from pathlib import Path
 from warptape.build import open_engine
 from warptape.connectors.journal.reader import JOURNAL_FOLDER, JournalReader, is_state_folder
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.extra_columns import refuse_columns
 from warptape.kernels.features.spec import FeatureSet
 from warptape.replaying.epochs import EpochReplay, agree, end_of, epoch_after, first_checkpoint
 from warptape.service.checkpoints import Checkpoint, Checkpoints
@@ -100,6 +101,7 @@ def _other_features(
     folder: Path, settings: Settings, start: int, checkpoint: Checkpoint | None
 ) -> EpochReplay:
     engine: Engine = open_engine(settings)
+    refuse_columns(engine.program)
     epoch = Epoch(
         features=settings.feature_set(),
         fingerprint=engine.fingerprint,

@@ -15,6 +15,7 @@ from warptape.connectors.kafka.messages import partition_of
 from warptape.kernels import records
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.compiler import compile_features
+from warptape.kernels.features.extra_columns import refuse_columns
 from warptape.kernels.features.intervals import FROM_1970
 from warptape.kernels.features.ports import CrossSection, LatestOfSymbol, OtherSymbol
 from warptape.kernels.features.spec import FeatureSet
@@ -50,6 +51,7 @@ class Router:
             (out.name, model.name): count_scores(model) for out in features.outputs for model in out.models
         }
         program = compile_features(features, scores)
+        refuse_columns(program)
         operations = [host_op.operation for phase in program.phases for host_op in phase.host_ops]
         if any(isinstance(operation, CrossSection) for operation in operations):
             raise WarptapeError(

@@ -11,7 +11,7 @@ import numpy as np
 from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks, Reading, arrival, join, opaque, pick
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.jit import kernel, subroutine
-from warptape.kernels.records import EVENT, KINDS, WILD_TIME, Records
+from warptape.kernels.records import BAR, CELL, EVENT, KINDS, ROW_KIND, WILD_TIME, Records
 from warptape.stream.clock import merging_ts
 from warptape.stream.whole_events import is_mid_message
 
@@ -96,7 +96,8 @@ def _take_earliest(
         block[count] = event
         heads[source] += 1
         is_spent = heads[source] == counts[source]
-        if order == OF_FILES and is_mid_message(event):
+        is_bars_cell = event["kind"] == CELL and event[ROW_KIND] == BAR  # it has a time of its own
+        if order == OF_FILES and is_mid_message(event) and not is_bars_cell:
             keys[source] = _MID_MESSAGE
         else:
             keys[source] = _SPENT if is_spent else _key(buffers[source, heads[source]], order)
@@ -111,7 +112,8 @@ def _key(event: Records, order: int) -> np.uint64:
         return np.uint64(
             event["received_ts"] if order == BY_ARRIVAL and event["received_ts"] else event["ts"]
         )
-    tie_rank = 1 if event["flags"] & WILD_TIME else KINDS[event["kind"]].tie_rank
+    kind = np.uint8(event[ROW_KIND]) if event["kind"] == CELL else event["kind"]
+    tie_rank = 1 if event["flags"] & WILD_TIME else KINDS[kind].tie_rank
     return np.uint64(merging_ts(event)) << np.uint64(2) | np.uint64(tie_rank)
 
 

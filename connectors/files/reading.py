@@ -1,12 +1,13 @@
 """What the readers of all formats share."""
 
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import numpy as np
 
+from warptape.connectors.files.extra_columns import ExtraColumns
 from warptape.connectors.files.file_symbols import FileSymbols
 from warptape.connectors.files.layouts import Layout, all_layouts, is_zone
 from warptape.connectors.files.zones import Zones
@@ -48,6 +49,7 @@ class Reading:
     bar_ns: int | None
     needs_ordered_bars: bool
     zones: Zones
+    extra_columns: ExtraColumns
     file_symbols: FileSymbols = field(default_factory=FileSymbols)
     closed: threading.Event = field(default_factory=threading.Event)
 
@@ -71,13 +73,14 @@ def start_reading(
     bar_ns: int | None = None,
     needs_ordered_bars: bool = False,
     zones: Zones | None = None,
+    extra_columns: Sequence[str] = (),
 ) -> Reading:
     """`symbol` names data that has no symbol column, and otherwise is a comma list of the symbols to keep.
 
     `columns` maps our names to the tables' own, as in `{"price": "px"}`. `layouts` are tried before the known
     ones, unless `layout` names the one for all tables. `bar_ns` is the length of bars whose table does not
     show it. `needs_ordered_bars` refuses a table whose bars are unsorted or repeated. `zones` says what
-    depends on the zone of times that state none.
+    depends on the zone of times that state none. `extra_columns` are those that formulas read by name.
     """
     if timezone and not is_zone(timezone):
         raise WarptapeError(f"unknown time zone {timezone!r}: use a name like America/New_York")
@@ -93,6 +96,7 @@ def start_reading(
         bar_ns,
         needs_ordered_bars,
         zones or Zones(),
+        ExtraColumns(extra_columns),
     )
 
 

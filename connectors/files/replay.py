@@ -44,6 +44,7 @@ def open_files(
     files = [file for given in as_list(paths) for file in open_input(given, reading)]
     if not files:
         raise WarptapeError("there are no files to replay")
+    reading.extra_columns.check_all_were_found()
     return FileReplay(files, reading, instruments, until_ts)
 
 

@@ -10,10 +10,12 @@ from warptape.kernels.native.jit import kernel, rare_subroutine, subroutine
 from warptape.kernels.records import ADDS_VOLUME, CROSSED, HALTED, LATE, NO_TIME, SETS_HIGH_LOW, SETS_LAST
 from warptape.kernels.triggers import (
     AUCTION_IMBALANCE,
+    BARS_LAST_CELL,
     BOOK_MESSAGE,
     HALT_CHANGE,
     PRICE_BANDS,
     QUOTE_EVENT,
+    ROW_CELL,
     TOP_OF_BOOK,
 )
 from warptape.stream.clock import is_believed
@@ -118,6 +120,8 @@ def _plan(sequencer: Any, events: int, count: int) -> tuple[int, int, int]:
             _add_order(sequencer, event, is_timely)
         elif kind == records.BANDS or kind == records.IMBALANCE:
             _add_status(sequencer, event, is_timely)
+        elif kind == records.CELL:
+            _add_cell(sequencer, event, is_timely)
         else:
             return index, market_events, NO_SUCH_KIND
         if event.ts - sequencer.grace_ns < sequencer.idle_until_ts and early_end(sequencer, event):
@@ -265,6 +269,13 @@ def _add_status(sequencer: Any, event: Any, is_timely: bool) -> None:
     if is_bands:
         follow_halt(sequencer, event, event.flags, ts)
     _add_status_step(sequencer, event, PRICE_BANDS if is_bands else AUCTION_IMBALANCE, is_timely)
+
+
+@rare_subroutine
+def _add_cell(sequencer: Any, event: Any, is_timely: bool) -> None:
+    pass_bar_ends(sequencer, event.instrument, _believed_ts(sequencer, event, is_timely), event.flags)
+    trigger_bit = BARS_LAST_CELL if event.flags & records.ENDS_BARS_ROW else ROW_CELL
+    _add_status_step(sequencer, event, trigger_bit, is_timely)
 
 
 @rare_subroutine

@@ -18,7 +18,7 @@ from warptape.connectors.files.tables.times import TimeParser
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS, WEEK_NS, bar_length_ns, length_text
 from warptape.kernels.native.jit import lean_kernel
-from warptape.kernels.records import BAR_START_TS, EASTMOST_NS, EVENT, SECOND_NS, Records
+from warptape.kernels.records import BAR, BAR_START_TS, CELL, EASTMOST_NS, EVENT, SECOND_NS, Records
 
 log = logging.getLogger(__name__)
 
@@ -129,9 +129,8 @@ def last_versions(blocks: Blocks, where: str, reading: Reading) -> Blocks:
         if not is_last.all():
             first = bars[int(is_last.argmin())]
             bar = f"{reading.instruments.names[first['instrument']][0]} at {_text(first[BAR_START_TS])}"
-            reading.rejects.add(
-                "revised_bar", int((~is_last).sum()), f"{where} (a later bar of {bar} stands)"
-            )
+            count = int((bars["kind"][~is_last] == BAR).sum())
+            reading.rejects.add("revised_bar", count, f"{where} (a later bar of {bar} stands)")
             bars = pick(bars, is_last)
         others = np.flatnonzero(bars["ts"] != bars["ts"][-1])
         cut = others[-1] + 1 if len(others) else 0
@@ -145,6 +144,9 @@ def _mark_last_versions(bars: Records, seen_in_run: Records, is_last: Records) -
     run = 1
     for at in range(len(bars) - 1, -1, -1):
         run += at + 1 < len(bars) and bars[at]["ts"] != bars[at + 1]["ts"]
+        if bars[at]["kind"] == CELL:  # it goes with its bar
+            is_last[at] = at + 1 == len(bars) or is_last[at + 1]
+            continue
         is_last[at] = seen_in_run[bars[at]["instrument"]] != run
         seen_in_run[bars[at]["instrument"]] = run
     for at in range(len(bars)):
@@ -156,6 +158,7 @@ def refusing_disorder(blocks: Blocks, table: Table, reading: Reading) -> Blocks:
     latest = np.zeros(reading.instruments.limit, np.int64)
     for block in blocks:
         order = np.argsort(block["instrument"], kind="stable")
+        order = order[(block["kind"] == BAR)[order]]
         slots = block["instrument"][order]
         starts = block[BAR_START_TS][order]
         before = np.where(np.diff(slots, prepend=-1), latest[slots], np.roll(starts, 1))

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks, Reading, UnusableFile, join, pick
-from warptape.connectors.files.tables import cells, depth, values
+from warptape.connectors.files.tables import cells, depth, extras, values
 from warptape.connectors.files.tables import columns as named
 from warptape.connectors.files.tables.bars import find_bars
 from warptape.connectors.files.tables.naming import BAD_SYMBOL, CRYPTO, SPREAD, UNWANTED, Naming
@@ -78,6 +78,9 @@ class TableEvents:
                 columns = self.spelling.respelled(_taken(columns, timed))
                 self.bars = find_bars(table, reading, self.match, self.names["time"], columns, ts, self.clock)
         self.names.pop("bar", None)
+        self._kind = self.has_bars, self.has_levels, self.has_orders, "price" in self.names
+        self._extras = reading.extra_columns.add_table(self._kind, table.column_names)
+        self._check_extras()
         if "date" not in self.names and self.spelling.decimal_mark != ",":
             times = [
                 name for name in named.TIMES if name in self.names and self.layout.time_of_day != "digits"
@@ -105,20 +108,34 @@ class TableEvents:
             usable = slice(None) if ts.min(initial=1) > 0 else ts > 0
             yield ts[usable], None if received_ts is None else received_ts[usable]
 
-    def blocks(self) -> Blocks:
+    def extra_names(self) -> list[str]:
+        """The columns that its rows give cells for. It depends on the other tables."""
+        return self._reading.extra_columns.of_kind(self._kind)
+
+    def blocks(self, is_reversed: bool) -> Blocks:
         orders = OrderLog(self._table.name, self._reading.instruments.limit) if self.has_orders else None
-        for chunk, columns in self._chunks(self.names):
+        extra_names = self.extra_names()
+        for chunk, columns in self._chunks(self.names, self._extras):
             self._reject_malformed(chunk)
             if orders:
                 orders.note_malformed(chunk.malformed)
             # A row of levels makes many events.
-            step = max(BLOCK_EVENTS // self.depth if self.depth else len(chunk.numbers), 1)
+            width = self.depth + len(extra_names)
+            step = max(BLOCK_EVENTS // width if width else len(chunk.numbers), 1)
             for start in range(0, len(chunk.numbers), step):
                 numbers = chunk.numbers[start : start + step]
                 with self._explaining(chunk._replace(numbers=numbers)):
                     part = {name: column[start : start + step] for name, column in columns.items()}
                     part = self.spelling.respelled(part)
-                    events = self._orders(orders, part, numbers) if orders else self._events(part, numbers)
+                    if orders:
+                        events = self._orders(orders, part, numbers)
+                    else:
+                        events, rows = self._events(part, numbers)
+                    if extra_names:
+                        rows = np.arange(len(numbers))[rows]
+                        own = chunk.columns.slice(start, step)
+                        given = {name: self._extra(name, own, numbers) for name in extra_names}
+                        events = extras.with_cells(events, rows, given, is_reversed)
                 self._has_rows |= len(events) > 0
                 yield events
         if not self._has_rows:
@@ -133,10 +150,11 @@ class TableEvents:
             places = places[kept]
         return orders.events(rows, markets, trades, places)
 
-    def _events(self, columns: Columns, row_numbers: Records) -> Records:
+    def _events(self, columns: Columns, row_numbers: Records) -> tuple[Records, Records]:
+        """As `_of_one_kind`, where a row may be both a quote and a trade."""
         quote_names = [name for name in columns if named.is_quoted(name)]
         if "action" not in columns and not (quote_names and "price" in columns):
-            return self._of_one_kind(columns, row_numbers)[0]
+            return self._of_one_kind(columns, row_numbers)
         if "action" in columns:
             is_trade = cells.translate(columns["action"], self.layout.trade_actions.__contains__, bool)
             is_quote = np.full(len(is_trade), bool(quote_names))
@@ -156,10 +174,35 @@ class TableEvents:
                 events, rows = self._of_one_kind(own, row_numbers[places])
                 parts.append((events, places[rows]))
         if not parts:
-            return np.empty(0, EVENT)
+            return np.empty(0, EVENT), np.empty(0, np.int64)
         # A row that is both gives its quote or book, and then its trade.
-        order = np.argsort(np.concatenate([places for _, places in parts]), kind="stable")
-        return pick(join([events for events, _ in parts]), order)
+        rows = np.concatenate([places for _, places in parts])
+        order = np.argsort(rows, kind="stable")
+        return pick(join([events for events, _ in parts]), order), rows[order]
+
+    def _extra(self, name: str, columns: pa.RecordBatch, row_numbers: Records) -> Records:
+        if name not in self._extras:
+            return np.full(len(row_numbers), np.nan)
+        numbers = extras.numbers(columns[name], self.spelling.decimal_mark)
+        if len(bad := np.flatnonzero(np.isinf(numbers))):
+            fault = f"{printable(name)} {str(columns[name][bad[0]])[:40]!r}, which is taken as null"
+            self._reading.rejects.add("bad_cell", len(bad), f"{self._place(row_numbers[bad[0]])} ({fault})")
+        return np.where(np.isinf(numbers), np.nan, numbers)
+
+    def _check_extras(self) -> None:
+        for name in self._extras:
+            where = f"column({name!r}): {self._table.name}"
+            if self._table.column_names.count(name) > 1:
+                raise WarptapeError(f"{where} has two columns of this name")
+            if self.has_levels or self.has_orders:
+                raise WarptapeError(f"{where} has levels or orders: put it with trades, quotes or bars")
+            with closing(self._chunks(["time"], [name])) as chunks:
+                chunk, _ = next(chunks)
+            with self._explaining(chunk):
+                numbers = extras.numbers(chunk.columns[name], self.spelling.decimal_mark)
+            if np.isinf(numbers).any() and not np.isfinite(numbers).any():
+                cell = str(chunk.columns[name][int(np.isinf(numbers).argmax())])[:40]
+                raise WarptapeError(f"{where} has {cell!r} in this column, and no numbers")
 
     def _of_one_kind(self, columns: Columns, row_numbers: Records) -> tuple[Records, Records]:
         """The events, and the rows that they come from, as indices or a mask."""
@@ -225,9 +268,12 @@ class TableEvents:
             return None
         return self.clock.parse(columns["received_time"], columns.get("date")).clip(min=0)
 
-    def _chunks(self, our_names: Iterable[str]) -> Generator[tuple[Chunk, Columns], None, None]:
+    def _chunks(
+        self, our_names: Iterable[str], extra_names: Iterable[str] = ()
+    ) -> Generator[tuple[Chunk, Columns], None, None]:
         names = {ours: self.names[ours] for ours in our_names}
-        for chunk in self._reading.until_closed(self._table.chunks(list(dict.fromkeys(names.values())))):
+        wanted = list(dict.fromkeys([*names.values(), *extra_names]))
+        for chunk in self._reading.until_closed(self._table.chunks(wanted)):
             yield chunk, {ours: chunk.columns[name] for ours, name in names.items()}
 
     def _first_rows(self) -> tuple[Chunk, Columns]:

@@ -11,6 +11,7 @@ from warptape.connectors.files.reading import Blocks, Reading, arrival, join, pi
 from warptape.connectors.files.tables.bars import last_versions, refusing_disorder
 from warptape.connectors.files.tables.depth import with_sides_kept
 from warptape.connectors.files.tables.events import TableEvents
+from warptape.connectors.files.tables.extras import within_their_bars
 from warptape.connectors.files.tables.facts import table_facts
 from warptape.connectors.files.tables.orders import with_true_ends
 from warptape.connectors.files.tables.table import Table
@@ -50,6 +51,7 @@ class TableReader:
             blocks = with_true_ends(blocks, self._table.name, are_marked, self._reading.instruments.limit)
         elif self._events.has_bars:
             blocks = last_versions(blocks, self._table.name, self._reading)
+            blocks = within_their_bars(blocks) if self._events.extra_names() else blocks
         elif self._events.layout.keeps_empty_side:
             blocks = with_sides_kept(blocks, self._reading.instruments.limit)
         for block in blocks:
@@ -57,8 +59,8 @@ class TableReader:
                 block["flags"][block["ts"] >= wild_from_ts] |= WILD_TIME
             yield block
 
-    def _as_stored(self, share_of_work: float) -> Blocks:
-        blocks = self._events.blocks()
+    def _as_stored(self, share_of_work: float, is_reversed: bool = False) -> Blocks:
+        blocks = self._events.blocks(is_reversed)
         if self._reading.needs_ordered_bars and self._events.has_bars:
             blocks = refusing_disorder(blocks, self._table, self._reading)
         for block in blocks:
@@ -69,7 +71,7 @@ class TableReader:
     def _sorted(self, is_newest_first: bool) -> Blocks:
         order = BY_ARRIVAL if self._events.has_books else BY_TIME
         reverse_ties = is_newest_first and order == BY_TIME
-        for block in sorted_blocks(self._as_stored(0.5), order, reverse_ties, self._reading):
+        for block in sorted_blocks(self._as_stored(0.5, reverse_ties), order, reverse_ties, self._reading):
             self.progress += len(block) / max(self._event_count, 1) / 2
             yield block
 
