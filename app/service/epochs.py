@@ -1,6 +1,7 @@
 """What a state folder's rows are computed with, as its journal and its checkpoints record it."""
 
 import secrets
+import time
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -13,6 +14,11 @@ from warptape.stream.protocols import Processor
 
 Weights = dict[str, bytes]
 """Models' files, by name."""
+_CLOCK_SLACK_US = 1_000_000
+
+
+def booted_us() -> int:
+    return (time.time_ns() - time.monotonic_ns()) // 1000
 
 
 def _new_name() -> str:
@@ -42,6 +48,8 @@ class Epoch(BaseModel):
     """The spans after `rows_from` that the journal lacked when it began, so that its rows rest on none."""
     seq_floor: int = 0
     """The time of the latest start, in µs. Every `seq` jumps to it, past any that a rollback has hidden."""
+    booted_us: int = 0
+    """When the host booted, as its clock said at the latest start. It falls only if that is set back."""
     home: str = ""
     """Tells the state folder from its copies."""
     is_over: bool = False
@@ -93,6 +101,10 @@ class Epoch(BaseModel):
     def computes(self, engine: Processor, features: FeatureSet) -> bool:
         """Whether, as it stands, it has the features that the engine was opened with."""
         return engine.fingerprint == self.fingerprint and have_equal_weights(self.current_features, features)
+
+    def has_clock_gone_back(self, now_us: int) -> bool:
+        """It may still be past the last start that the folder shows, but before one that is rolled back."""
+        return now_us <= self.seq_floor or booted_us() < self.booted_us - _CLOCK_SLACK_US
 
     @property
     def swaps_from(self) -> int:

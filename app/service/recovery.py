@@ -10,7 +10,7 @@ from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import SECOND_NS
 from warptape.service.backlog import Backlog, read_backlog
 from warptape.service.checkpoints import Checkpoint, Checkpoints
-from warptape.service.epochs import Epoch, have_equal_weights, models_of, with_weights
+from warptape.service.epochs import Epoch, booted_us, have_equal_weights, models_of, with_weights
 from warptape.service.journal_runner import JournalRunner, P, time_at
 from warptape.service.prepared import Prepared
 from warptape.service.rebuild import Rebuild, plan_rebuild
@@ -53,8 +53,8 @@ class Recovery(Generic[P]):
 
     def record(self, epoch: Epoch) -> None:
         """Journal the epoch. It must be on the disk before a row bears its name."""
-        epoch = epoch.model_copy(update={"seq_floor": max(epoch.seq_floor, self._seq_floor)})
-        self._journal.append(epoch.entry(time.time_ns()))
+        times = {"seq_floor": max(epoch.seq_floor, self._seq_floor), "booted_us": booted_us()}
+        self._journal.append(epoch.model_copy(update=times).entry(time.time_ns()))
         self._journal.sync()
 
     def open(self, instruments: Instruments, rejects: Rejects) -> P:
@@ -134,7 +134,7 @@ class Recovery(Generic[P]):
         last = backlog.epoch
         is_whole = backlog.end is None and not (backlog.holes or journal.may_have_lost_entries)
         is_same = last and (last.begun_at, last.home) == (runner.epoch.begun_at, journal.home)
-        if not (last and is_whole and is_same and seq_floor > last.seq_floor):
+        if not (last and is_whole and is_same) or last.has_clock_gone_back(seq_floor):
             return False
         self._last, self._seq_floor = last, seq_floor
         log.info("going on with %.1f MB of the journal to play again", (journal.end - runner.position) / 1e6)
@@ -189,7 +189,7 @@ class Recovery(Generic[P]):
             "the state is from an earlier release": last.version < Epoch.VERSION,
             "the features have changed": not is_unchanged,
             "the state folder is a copy, or the host has restarted": last.home != self._journal.home,
-            "the host's clock has gone back": self._seq_floor <= last.seq_floor,
+            "the host's clock has gone back": last.has_clock_gone_back(self._seq_floor),
             "the last epoch has no checkpoint": not self._has_state_of(last),
         }
         return next((cause for cause, holds in causes.items() if holds), None)

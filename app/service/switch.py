@@ -17,7 +17,7 @@ from warptape.monitor import Monitor
 from warptape.service.builder import Order, build_apart
 from warptape.service.checkpointer import Checkpointer
 from warptape.service.checkpoints import Checkpoint, Checkpoints
-from warptape.service.epochs import Epoch
+from warptape.service.epochs import Epoch, booted_us
 from warptape.service.files import OutputFiles
 from warptape.service.journal_runner import JournalRunner
 from warptape.service.outputs import compile_ahead, open_live_engine
@@ -128,6 +128,7 @@ class Switch:
         """Call once the running features have stopped there, and all their rows are out."""
         runner, now_ns = self._shadow.release(), time.time_ns()
         place = {"begun_at": self._journal.end, "rows_from": runner.position, "seq_floor": now_ns // 1000}
+        place["booted_us"] = booted_us()
         runner.epoch = runner.epoch.model_copy(update=place | self.files.as_recorded())
         self.engine.raise_seq(runner.epoch.seq_floor)
         self._journal.append(runner.epoch.entry(now_ns))

@@ -44,9 +44,11 @@ def assert_replay_is_live(world, replays):
     assert [distinct(rows) for rows in replays] == world.published()
 
 
-@pytest.mark.parametrize("clock_back_s", [0, 3600])
+@pytest.mark.parametrize("clocks_set_back", [(), ("time_ns",), ("time_ns", "monotonic_ns")])
 @pytest.mark.parametrize("is_copy", [False, True])
-def test_a_restored_folder_gives_no_identity_twice(world, tmp_path, monkeypatch, is_copy, clock_back_s):
+def test_a_restored_folder_gives_no_identity_twice(world, tmp_path, monkeypatch, is_copy, clocks_set_back):
+    """A whole machine that is restored takes its time since booting back too, so no epoch begins."""
+
     async def scenario():
         await world.run(27, crash=True)
         backup = shutil.copytree(world.folder, tmp_path / "backup")
@@ -55,13 +57,15 @@ def test_a_restored_folder_gives_no_identity_twice(world, tmp_path, monkeypatch,
             world.folder = backup
         else:
             world.roll_back(backup)
-        monkeypatch.setattr(time, "time_ns", lambda now=time.time_ns: now() - clock_back_s * 10**9)
+        for clock in clocks_set_back:
+            monkeypatch.setattr(time, clock, lambda now=getattr(time, clock): now() - 3600 * 10**9)  # noqa: B008
         await world.run(20)
         return await world.replay()
 
     replays = world.loop.play(scenario())
     assert len(replays) == 1
-    assert len(world.published()) == 1 + is_copy and len(world.broker) > world.trades
+    begins_epoch = is_copy or clocks_set_back == ("time_ns",)
+    assert len(world.published()) == 1 + begins_epoch and len(world.broker) > world.trades
     assert sorted(consumed(world)) == list(range(1, world.trades + 1))
     assert all(row["seq"] < 2**53 for _, row in world.broker)
     live = [row for _, row in world.broker]
