@@ -11,7 +11,7 @@ from warptape.stream.device import gpu_obstacle
 ANYWHERE = ["job_f", "kafka", "kafka_size", "depth", "flat_files", "start", "memory", "wire", "page"]
 ANYWHERE += ["scale_out", "lstm_cpu", "trees", "sweep_cpu", "alpha158", "orders"]
 ON_A_GPU = ["throughput", "small_batch", "crossover", "indicators", "start --device gpu"]
-ON_A_GPU += ["lstm_latency", "lstm_throughput", "sweep_gpu"]
+ON_A_GPU += ["lstm_latency", "lstm_throughput", "transformer", "sweep_gpu"]
 
 cases = [*ANYWHERE, *([] if gpu_obstacle() else ON_A_GPU), "charts"]
 failed = [case for case in cases if subprocess.call([sys.executable, "-m", *f"benchmarks.{case}".split()])]

@@ -15,8 +15,9 @@ import torch
 
 from benchmarks.common.lstm_models import SHAPES, network_of, torch_twin
 from benchmarks.harness import Figure, publish
+from warptape.kernels.models.gpu.launching import address, mapped
 from warptape.kernels.models.recurrent.gpu import mailbox
-from warptape.kernels.models.recurrent.gpu.program import address, current_card, mapped
+from warptape.kernels.models.recurrent.gpu.program import current_card
 from warptape.kernels.models.recurrent.gpu.resident import ResidentBackend
 from warptape.kernels.models.recurrent.gpu.source import NetworkLayout
 from warptape.kernels.models.recurrent.runs import SLIDING

@@ -18,8 +18,9 @@ from warptape.kernels.models.recurrent.gpu.program import current_card
 from warptape.kernels.models.recurrent.gpu.source import ELEMENTS, NetworkLayout
 from warptape.kernels.models.recurrent.runs import FRESH
 
-CUDNN_BATCHES = {"small": range(11, 19), "medium": range(11, 18), "large": range(9, 15)}
+CUDNN_BATCHES = {"small": (12, 14, 16), "medium": (12, 14, 15), "large": (10, 11, 12)}
 """As powers of two."""
+CUDNN_TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16}
 CHECKED_WINDOWS = 256
 SUSTAINED_SECONDS = 1
 
@@ -42,20 +43,25 @@ def figures(shape, subject, rates, scores, exact):
     yield Figure(f"{shape}: largest error against float64", subject, np.abs(scores - exact).max(), "")
 
 
-def cudnn(shape, checked, exact):
+def cudnn(shape, precision, checked, exact):
     inputs, _, window = SHAPES[shape]
-    model, rates = torch_twin(shape, torch.float16), {}
+    dtype, torch.backends.cudnn.allow_tf32 = CUDNN_TYPES[precision], precision == "tf32"
+    model, rates = torch_twin(shape, dtype), {}
 
     def work_on(batch):
-        windows = torch.randn(window, batch, inputs, device="cuda", dtype=torch.float16)
+        windows = torch.randn(window, batch, inputs, device="cuda", dtype=dtype)
         return lambda: (model(windows), torch.cuda.synchronize())
 
     for batch in (2**power for power in CUDNN_BATCHES[shape]):
         rates[batch] = batch / best_seconds(work_on(batch), 3, time.perf_counter)
-        yield Figure(f"{shape}: fresh windows, best of 3", f"cuDNN fp16, batch {batch}", rates[batch], "/s")
+        yield Figure(
+            f"{shape}: fresh windows, best of 3", f"cuDNN {precision}, batch {batch}", rates[batch], "/s"
+        )
     best = max(rates, key=rates.get)
-    scores = model(checked.half()).float().cpu().numpy()
-    yield from figures(shape, f"cuDNN fp16, batch {best}", sustained(work_on(best), best), scores, exact)
+    scores = model(checked.to(dtype)).float().cpu().numpy()
+    yield from figures(
+        shape, f"cuDNN {precision}, batch {best}", sustained(work_on(best), best), scores, exact
+    )
     torch.cuda.empty_cache()
 
 
@@ -84,7 +90,8 @@ def measure():
         checked = torch.randn(window, CHECKED_WINDOWS, inputs, device="cuda")
         exact = torch_twin(shape, torch.float64)(checked.double()).cpu().numpy()
         yield Figure(f"{shape}: standard deviation of the scores", "float64", exact.std(), "")
-        yield from cudnn(shape, checked, exact)
+        for precision in CUDNN_TYPES:
+            yield from cudnn(shape, precision, checked, exact)
         for precision in ELEMENTS:
             yield from warptape(shape, precision, checked, exact)
             cupy.get_default_memory_pool().free_all_blocks()

@@ -93,9 +93,9 @@ def completed(spec: ModelSpec) -> ModelSpec:
 def check_swap(old: ModelSpec, new: ModelSpec) -> None:
     """Raise unless the old model's scorer can take the new one's file, on whichever device it is."""
     (old_kind, was, _), (new_kind, now, _) = serving_of(old), serving_of(new)
-    is_same_kind = new_kind is old_kind and now.has_gpu_kernels == was.has_gpu_kernels
     obstacles = {
-        f"is served by {now.runtime} and not by {was.runtime}": not is_same_kind,
+        f"is served by {now.runtime} and not by {was.runtime}": new_kind is not old_kind,
+        f"cannot run on the GPU, since {now.gpu_obstacle}": now.gpu_obstacle and not was.gpu_obstacle,
         "has other inputs": now.inputs != was.inputs,
         "has another window": now.window != was.window,
         f"gives {now.outputs} scores and not {was.outputs}": now.outputs != was.outputs,
@@ -105,14 +105,13 @@ def check_swap(old: ModelSpec, new: ModelSpec) -> None:
 
 
 def device_for(spec: ModelSpec, asked: Device | None, usual: Device) -> Device:
-    """The one that was asked for, or else the usual one if the model has kernels for it."""
+    """The one that was asked for, or else the usual one if it can serve the model."""
     device = asked or usual
-    if device == "cpu" or (description := serving_of(spec).description).has_gpu_kernels:
+    if device == "cpu" or not (obstacle := serving_of(spec).description.gpu_obstacle):
         return device
     if asked:
         raise WarptapeError(
-            f"model {spec.name!r}: only trees and plain LSTMs have kernels for the GPU, "
-            f"and this is served by {description.runtime}: leave out its device"
+            f"model {spec.name!r} cannot run on the GPU, since {obstacle}: leave out its device"
         )
     return "cpu"
 

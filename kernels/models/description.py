@@ -23,7 +23,8 @@ class Description(NamedTuple):
     outputs: int
     runtime: str
     """What computes the scores, for the log."""
-    has_gpu_kernels: bool = False
+    gpu_obstacle: str = ""
+    """Why the GPU cannot serve it, if it cannot."""
 
 
 def inputs_of(spec: ModelSpec, names: Sequence[str] = ()) -> tuple[str, ...]:

@@ -19,14 +19,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 import warptape as api
 from support.command import warptape
 from support.crew import Crew, assert_same_tables
-from support.events import DEVICES, control, run
+from support.events import DEVICES, collect, control, feature_set, new_engine, run
 from support.events import trade as trade_event
 from support.models import EXPORT_WINDOW, EXPORTS, gru_model, mlp_model, runtime_session
 from support.scripted import frame, trade
 from support.service import Feed, Service, read_lines
 from warptape.kernels.features.compiler import compile_features
 from warptape.kernels.features.spec import ModelSpec
-from warptape.kernels.records import AFTER_GAP, GAP
+from warptape.kernels.records import AFTER_GAP, EVENT, GAP
 from warptape.service.epochs import Epoch
 from warptape.settings import load_settings
 from warptape.stream.models import completed
@@ -146,7 +146,6 @@ def test_features_and_training_sets_read_the_scores_and_batches_change_no_bit(fr
     [
         ({"inputs": NAMES[:2]}, "it (takes 3 inputs, not 2|does not take rows of 2 inputs)"),
         ({"inputs": []}, "its file does not name its inputs"),
-        ({"device": "gpu"}, "only trees and plain LSTMs have kernels for the GPU.*leave out its device"),
     ],
 )
 def test_a_mistake_gets_one_message(frames, kind, keys, message):
@@ -170,14 +169,15 @@ def test_a_score_is_flagged_until_its_window_has_passed_its_inputs_doubt(kind):
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
-def test_they_run_on_the_cpu_beside_features_on_the_gpu(device):
+@pytest.mark.parametrize("placed", [dict.fromkeys(FILES, "cpu"), pytest.param({}, marks=pytest.mark.gpu)])
+def test_they_follow_features_to_the_gpu_or_stay_on_the_cpu(device, placed):
     inputs = ("sma(price, 3)", "price", "1 / size")
     specs = (ModelSpec(kind, FILES[kind][0], inputs, EXPORT_WINDOW * (kind == "gru")) for kind in FILES)
-    options = {"models": tuple(map(completed, specs))}
-    trades = [trade_event(step, 1 + step % 5, slot=step % 2) for step in range(40)]
-    features = {"total": " + ".join(COLUMNS.values())}
-    rows, on_cpu = (run(features, trades, device=each, **options) for each in (device, "cpu"))
-    assert_array_equal(rows["total"], on_cpu["total"])
+    features = feature_set({"total": " + ".join(COLUMNS.values())}, models=tuple(map(completed, specs)))
+    trades = np.array([trade_event(step, 1 + step % 5, slot=step % 2) for step in range(40)], EVENT)
+    engines = new_engine(features, device=device, model_devices=placed), new_engine(features)
+    rows, on_cpu = (collect(engine, trades) for engine in engines)
+    assert_allclose(rows["total"], on_cpu["total"], atol=0 if placed else 3e-5, rtol=0)
     assert np.isfinite(rows["total"]).sum() > 20
 
 

@@ -1,5 +1,6 @@
 """Networks with random weights, and ONNX Runtime's or their trainers' scores for them."""
 
+import io
 import os
 from pathlib import Path
 
@@ -100,3 +101,36 @@ def runtime_scores(onnx, instruments, inputs, window=None):
             if len(rows) >= (window or 1):
                 scores[step] = session.run(None, {"window": np.array(rows[-(window or 0) :])[:, None]})[0]
     return scores
+
+
+def exported(torch, forward, *layers, shape=(2, 5, 3), is_dynamic=True, is_training=False, inputs=1):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(layers)
+
+        def forward(self, x, y=None):
+            return forward(x, *self.layers)
+
+    model, file = Model().train(is_training), io.BytesIO()
+    dynamic = ({0: torch.export.Dim.DYNAMIC},) if is_dynamic else None
+    examples = tuple(torch.zeros(shape) for _ in range(inputs))
+    torch.export.save(torch.export.export(model, examples, dynamic_shapes=dynamic), file)
+    return model, file.getvalue()
+
+
+def score_rows_on(device, kind, gpu_scorer, monkeypatch):
+    """Returns the device of the features. If it is emulated, so is that of this kind's scorers."""
+    from support.emulator import EmulatedCuda
+
+    real = kind.open_scorer
+
+    def open_scorer(spec, device):
+        if device == "cpu":
+            return real(spec, device)
+        return gpu_scorer(spec, kind.describe(spec).outputs, EmulatedCuda(batch=gpu_scorer.BATCH))
+
+    if device == "emulated":
+        monkeypatch.setattr(kind, "open_scorer", open_scorer)
+        monkeypatch.setattr("warptape.stream.models.require_gpu", lambda _: None)
+    return device

@@ -22,13 +22,11 @@ _ROWS = 72
 _PASS_STEPS = 512
 _PROMPT_PRODUCTS_MAX = 40_000_000
 """About 2 ms."""
-_INPUT_MAX = np.float32(3e38)
+_INPUT_MAX = 3e38
 
 
 class _Weights(NamedTuple):
-    centre: NDArray
-    scale: NDArray
-    bounds: NDArray  # of the scaled inputs
+    scaling: NDArray  # [centre, scale, least, greatest; inputs]
     first: NDArray  # the first layer's input weights
     upper: NDArray  # the other layers' input weights, one after another
     recurrent: NDArray
@@ -54,11 +52,8 @@ class CpuModelBackend(BatchBackend):
         width = GATES * units
         # With one layer there is nothing to join, so `upper` holds an unused matrix.
         upper = [layer.input_weights for layer in layers[1:]] or [layers[0].recurrent_weights]
-        bounds = np.sort((network.bounds - network.centre) * network.scale, axis=0)
         self._weights = _Weights(
-            network.centre,
-            network.scale,
-            bounds.clip(-_INPUT_MAX, _INPUT_MAX).astype(np.float32),
+            network.scaling(_INPUT_MAX).T.copy(),
             to_panels(layers[0].input_weights.reshape(-1, width)),
             _stacked_panels(upper),
             _stacked_panels([layer.recurrent_weights for layer in layers]),
@@ -182,8 +177,8 @@ def _gather(
     scratch: _Scratch,
 ) -> int:
     """Scale the inputs of these steps into `operands`. Neighbours on the same arrival share a row."""
-    operands, sources, centre, scale = scratch.operands, scratch.sources, weights.centre, weights.scale
-    lows, highs = weights.bounds[0], weights.bounds[1]
+    operands, sources, scaling = scratch.operands, scratch.sources, weights.scaling
+    centre, scale, lows, highs = scaling[0], scaling[1], scaling[2], scaling[3]
     rows, taken, previous = 0, 0, NOWHERE
     for step in range(start, stop):
         for index in range(_unfinished(tile, step)):

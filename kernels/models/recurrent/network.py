@@ -76,10 +76,6 @@ class Network:
     """For each layer. The others are LSTMs."""
 
     @property
-    def has_gpu_kernels(self) -> bool:
-        return bool(self.layers) and not any(self.is_gru) and not np.isfinite(self.bounds).any()
-
-    @property
     def inputs(self) -> int:
         return len(self.centre)
 
@@ -91,6 +87,11 @@ class Network:
     @property
     def outputs(self) -> int:
         return len(self.head[-1].bias)
+
+    def scaling(self, limit: float) -> Floats32:
+        """For each input, its centre and scale, and the least and greatest that it may be once scaled."""
+        bounds = np.sort((self.bounds - self.centre) * self.scale, axis=0).clip(-limit, limit)
+        return np.column_stack([self.centre, self.scale, *bounds]).astype(np.float32)
 
     def padded_layers(self, inputs: int, units: int) -> list[Layer]:
         """The layers, all widened to `units` with units that stay at zero."""

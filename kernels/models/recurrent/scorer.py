@@ -34,10 +34,7 @@ def recognises(file: bytes) -> bool:
 def describe(spec: ModelSpec) -> Description:
     network, example, *_ = _import(spec, spec.onnx)
     window = spec.window if spec.mode == "carried" else len(example)
-    models = "LSTMs" if network.has_gpu_kernels else "GRUs and clipped LSTMs"
-    return Description(
-        spec.inputs, window, network.outputs, f"warptape's kernels for {models}", network.has_gpu_kernels
-    )
+    return Description(spec.inputs, window, network.outputs, "warptape's kernels for LSTMs and GRUs")
 
 
 class RecurrentScorer:
@@ -124,8 +121,6 @@ class RecurrentScorer:
         error = 0.0
         backend: ModelBackend
         if self._device == "gpu":
-            if not network.has_gpu_kernels:
-                raise WarptapeError("GRUs and clipped inputs have no kernels for the GPU")
             from warptape.kernels.models.recurrent.gpu.precision import choose_precision, open_backend
 
             precision, error = choose_precision(spec, network, self._window, precision, tolerance)

@@ -81,9 +81,7 @@ def _tried(graph: Graph, layout: Layout, width: int, tolerance: float) -> Fitted
     batch = layout.fixed_batch or next(size for size in count(_TRIAL_WINDOWS) if size not in (steps, width))
     if batch * steps * width > _VALUES_MAX:
         raise WarptapeError(f"its input is over the limit of {_VALUES_MAX:,} values")
-    # From 0 to 1, which suits logarithms and indices too, and with a range of its own for each window.
-    random = np.random.default_rng(0)
-    windows = random.random((batch, steps, width)) * random.uniform(0.1, 1, (batch, 1, 1))
+    windows = trial_windows(batch, steps, width)
     outputs = graph.scores(layout.arranged(windows))
     if batch > 1 and not all(batch in output.shape for output in outputs):
         raise _mixes_rows(layout, "an output has no axis for the batch")
@@ -95,23 +93,29 @@ def _tried(graph: Graph, layout: Layout, width: int, tolerance: float) -> Fitted
     return fitted
 
 
+def trial_windows(count: int, steps: int, width: int) -> Floats:
+    """From 0 to 1, which suits logarithms and indices too, and with a range of its own for each window."""
+    random = np.random.default_rng(0)
+    return random.random((count, steps, width)) * random.uniform(0.1, 1, (count, 1, 1))
+
+
 def _check_independence(fitted: FittedGraph, windows: Floats, tolerance: float) -> None:
     together = fitted.score(windows)
-    if _difference(fitted.score(windows), together) > _NOISE_MAX:
+    if difference(fitted.score(windows), together) > _NOISE_MAX:
         raise WarptapeError("it gives the same rows other scores each time: export it in evaluation mode")
     for place, window in enumerate(windows[:_TRIAL_WINDOWS]):
         # With the same size and place, rounding is the same, and only the neighbours have changed.
         among_copies = fitted.score(np.repeat(window[None], len(windows), axis=0))
-        if (difference := _difference(among_copies[place], together[place])) > _NOISE_MAX:
-            raise _mixes_rows(fitted.layout, f"a score moves by {difference:.1e} with the other rows")
-        if (difference := _difference(fitted.score(window[None])[0], together[place])) > tolerance:
+        if (change := difference(among_copies[place], together[place])) > _NOISE_MAX:
+            raise _mixes_rows(fitted.layout, f"a score moves by {change:.1e} with the other rows")
+        if (change := difference(fitted.score(window[None])[0], together[place])) > tolerance:
             raise WarptapeError(
-                f"a score moves by {difference:.1e} with the size of its batch or its place there, "
+                f"a score moves by {change:.1e} with the size of its batch or its place there, "
                 f"which is over its tolerance of {tolerance:g}"
             )
 
 
-def _difference(scores: Floats, others: Floats) -> float:
+def difference(scores: Floats, others: Floats) -> float:
     """Relative, for scores over 1."""
     if (np.isfinite(scores) != (is_finite := np.isfinite(others))).any():
         return np.inf

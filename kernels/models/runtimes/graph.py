@@ -19,6 +19,7 @@ class Graph(NamedTuple):
     run: Callable[[Floats], list[NDArray[Any]]]
     """From its input to its outputs. It raises whatever the runtime does."""
     input_names: tuple[str, ...] = ()
+    gpu_obstacle: str = ""
 
     def scores(self, given: Floats) -> list[NDArray[Any]]:
         """Its outputs, without a classifier's labels. Two classes give one score, the second's."""

@@ -14,9 +14,10 @@ from warptape.kernels.array_types import Floats
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.models import onnx_file
-from warptape.kernels.models.description import Description, UnsupportedError
+from warptape.kernels.models.description import Description, UnsupportedError, refuse_keys
 from warptape.kernels.models.runtimes.graph import Graph, in_one_line
 from warptape.kernels.models.runtimes.scorer import RuntimeScorer, describe_graph
+from warptape.kernels.models.trees.onnx_ensemble import check_can_be_run_as_written
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +40,14 @@ def open_scorer(spec: ModelSpec, device: Literal["cpu", "gpu"]) -> RuntimeScorer
 
 
 def _graph_for(spec: ModelSpec) -> Graph:
+    refuse_keys(spec, ["precision"], "ONNX Runtime runs it as its file stands", UnsupportedError)
     return _load(spec.onnx, spec.providers, spec.provider_options)
 
 
 @lru_cache(maxsize=4)
 def _load(file: bytes, providers: tuple[str, ...], options: tuple[tuple[str, str], ...]) -> Graph:
     model = onnx_file.parse(file)
+    check_can_be_run_as_written(model)
     given = onnx_file.inputs_given(model)
     types = {entry.name: _type_of(entry) for entry in given}
     sizes = onnx_file.declared_sizes(given[0])
@@ -61,9 +64,10 @@ def _load(file: bytes, providers: tuple[str, ...], options: tuple[tuple[str, str
         return list(session.run(None, feeds))
 
     runtime = f"ONNX Runtime's {session.get_providers()[0]}"
-    return (
-        Graph(runtime, (sizes[0], len(types)), run, tuple(types)) if is_table else Graph(runtime, sizes, run)
+    graph = Graph(
+        runtime, sizes, run, gpu_obstacle="ONNX Runtime serves it, and takes a device by its providers"
     )
+    return graph._replace(sizes=(sizes[0], len(types)), input_names=tuple(types)) if is_table else graph
 
 
 def _type_of(entry: onnx.ValueInfoProto) -> np.dtype:

@@ -33,20 +33,23 @@ logger = logging.getLogger(__name__)
 
 
 def describe_graph(spec: ModelSpec, graph: Graph) -> Description:
-    fitted = _fitted(spec, graph)
-    runtime = f"{graph.runtime} on {fitted.layout}"
-    return Description(inputs_of(spec, graph.input_names), fitted.layout.window, fitted.outputs, runtime)
+    _, layout, _, outputs = fitted_graph(spec, graph)
+    inputs, runtime = inputs_of(spec, graph.input_names), f"{graph.runtime} on {layout}"
+    return Description(inputs, layout.window, outputs, runtime, graph.gpu_obstacle)
 
 
-def _fitted(spec: ModelSpec, graph: Graph) -> FittedGraph:
-    refuse_keys(
-        spec,
-        ["mode", "precision", "resident"],
-        f"{graph.runtime} runs it as its file stands",
-        UnsupportedError,
-    )
+def fitted_graph(spec: ModelSpec, graph: Graph) -> FittedGraph:
+    refuse_keys(spec, ["mode", "resident"], f"{graph.runtime} runs it as its file stands", UnsupportedError)
     check_window(spec)
     return fit(graph, len(inputs_of(spec, graph.input_names)), spec.window, spec.tolerance, spec.time_axis)
+
+
+def refitted_graph(spec: ModelSpec, graph: Graph) -> FittedGraph:
+    """For a scorer whose window is settled."""
+    fitted = fitted_graph(spec, graph)
+    if fitted.layout.window != spec.window:
+        raise WarptapeError("the new file reads a window, and the old one a single row")
+    return fitted
 
 
 class RuntimeScorer(FileScorer):
@@ -58,13 +61,13 @@ class RuntimeScorer(FileScorer):
         self._windows = np.zeros((0, window, len(inputs)), np.float32)
         """By instrument, with the oldest row first."""
         self._failures = 0
+        if spec.precision != "fp32":
+            logger.warning("Model %r: the CPU has no %s; stepping up to fp32", spec.name, spec.precision)
         super().__init__(replace(spec, window=window), outputs)
 
     def _load(self, spec: ModelSpec) -> None:
-        fitted = _fitted(spec, self._load_graph(spec))
+        fitted = refitted_graph(spec, self._load_graph(spec))
         self._check_outputs(fitted.outputs)
-        if fitted.layout.window != spec.window:
-            raise WarptapeError("the new file reads a window, and the old one a single row")
         self._fitted, self._batch = fitted, min(spec.batch, fitted.layout.fixed_batch or spec.batch)
 
     def score(self, instruments: Ints32, inputs: Floats) -> Floats:

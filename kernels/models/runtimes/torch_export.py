@@ -1,19 +1,18 @@
-"""A `torch.export` file as a kind of model, through PyTorch on the CPU."""
+"""A `torch.export` file as a kind of model, through PyTorch."""
 
-import io
-import logging
 from functools import lru_cache
 from typing import Any, Literal
 
 from numpy.typing import NDArray
 
 from warptape.kernels.array_types import Floats
-from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.models.description import Description, refuse_keys
-from warptape.kernels.models.runtimes.graph import Graph, in_one_line
+from warptape.kernels.models.file_scorer import FileScorer
+from warptape.kernels.models.runtimes.graph import Graph
 from warptape.kernels.models.runtimes.scorer import RuntimeScorer, describe_graph
-from warptape.kernels.models.runtimes.torch_archive import is_archive, plain_copy
+from warptape.kernels.models.runtimes.torch_archive import is_archive
+from warptape.kernels.models.runtimes.torch_program import gpu_obstacle, input_of, load_program
 
 recognises = is_archive
 
@@ -22,8 +21,13 @@ def describe(spec: ModelSpec) -> Description:
     return describe_graph(spec, _graph_for(spec))
 
 
-def open_scorer(spec: ModelSpec, device: Literal["cpu", "gpu"]) -> RuntimeScorer:
-    return RuntimeScorer(spec, _graph_for)
+def open_scorer(spec: ModelSpec, device: Literal["cpu", "gpu"]) -> FileScorer:
+    if device == "cpu":
+        return RuntimeScorer(spec, _graph_for)
+    from warptape.kernels.models.runtimes.gpu_scorer import GpuRuntimeScorer
+    from warptape.kernels.models.runtimes.torch_capture import capture
+
+    return GpuRuntimeScorer(spec, _graph_for, capture)
 
 
 def _graph_for(spec: ModelSpec) -> Graph:
@@ -33,24 +37,11 @@ def _graph_for(spec: ModelSpec) -> Graph:
 
 @lru_cache(maxsize=4)
 def _load(file: bytes) -> Graph:
-    archive = plain_copy(file)
-    try:
-        import torch
-    except ImportError:
-        raise WarptapeError(
-            "PyTorch is not installed: add the extra `torch`, or `pip install torch`"
-        ) from None
-    own_log = logging.getLogger("torch.export")
-    was_disabled, own_log.disabled = own_log.disabled, True  # it logs a traceback before it raises
-    try:
-        program = torch.export.load(io.BytesIO(archive))
-        module = program.module(check_guards=False)
-        (example,) = (node.meta["val"] for node in module.graph.find_nodes(op="placeholder"))
-        sizes, dtype = tuple(size if isinstance(size, int) else 0 for size in example.shape), example.dtype
-    except Exception as error:  # its own errors share no class
-        raise WarptapeError(f"PyTorch {torch.__version__} cannot load it: {in_one_line(error)}") from None
-    finally:
-        own_log.disabled = was_disabled
+    module = load_program(file).module(check_guards=False)
+    import torch
+
+    example = input_of(module)
+    sizes, dtype = tuple(size if isinstance(size, int) else 0 for size in example.shape), example.dtype
 
     def run(values: Floats) -> list[NDArray[Any]]:
         if torch.get_num_threads() != 1:  # or sums would be split by the machine's count of cores
@@ -61,4 +52,4 @@ def _load(file: bytes) -> Graph:
             tensors = (output for output in outputs if isinstance(output, torch.Tensor))
             return [(each.double() if each.is_floating_point() else each).numpy() for each in tensors]
 
-    return Graph("PyTorch", sizes, run)
+    return Graph("PyTorch", sizes, run, gpu_obstacle=gpu_obstacle(module))

@@ -85,6 +85,14 @@ def read(file: bytes) -> Forest:
     return build_forest(by_output, link, width, takes_nulls=takes_nulls)
 
 
+def check_can_be_run_as_written(model: onnx.ModelProto) -> None:
+    if (loss := _catboost_loss(model)) in _CATBOOST_LINKS:
+        raise WarptapeError(
+            f"CatBoost's export of the loss {loss} has the wrong link, which only warptape's own kernels "
+            "put right: leave out its providers"
+        )
+
+
 def _catboost_loss(model: onnx.ModelProto) -> str:
     """Empty for other trainers. It exports several targets as if they were classes, which is refused."""
     notes = {entry.key: entry.value for entry in model.metadata_props}

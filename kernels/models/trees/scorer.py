@@ -18,7 +18,7 @@ def recognises(file: bytes) -> bool:
 def describe(spec: ModelSpec) -> Description:
     forest = forest_for(spec)
     inputs = inputs_of(spec, forest.input_names)
-    return Description(inputs, 0, forest.outputs, "warptape's kernels for trees", has_gpu_kernels=True)
+    return Description(inputs, 0, forest.outputs, "warptape's kernels for trees")
 
 
 def open_scorer(spec: ModelSpec, device: Literal["cpu", "gpu"]) -> FileScorer:

@@ -1,5 +1,5 @@
 // Scores rows with a forest: a block takes a row, and each of its threads one tree at a time.
-// gpu.py defines INPUTS, OUTPUTS and THREADS, and forest.py describes the nodes.
+// forest.py describes the nodes.
 
 enum Link { IDENTITY, LOGISTIC, SOFTMAX, EXPONENTIAL, SOFTPLUS, SIGNED_SQUARE, STEP };
 
@@ -9,17 +9,13 @@ struct __align__(16) Node {
 };
 
 struct Batch {
+  Steps steps;
   const Node *nodes;
   const long long *first_trees;
-  double *ports;       // [steps][width], on the device or mapped from the host
-  const int *rows;     // the steps in hand; the complement of one whose symbol is not scored
-  const int *columns;  // the ports of the inputs; then those of the scores, and of the version
-  long long width, link, version;
+  long long link;
 };
 
-#define INFINITE __longlong_as_double(0x7ff0000000000000LL)
 #define LARGEST __longlong_as_double(0x7fefffffffffffffLL)
-#define NO_VALUE __longlong_as_double(0x7ff8000000000000LL)
 
 __device__ double linked(long long link, const double *sums, int output) {
   const double sum = sums[output];
@@ -41,17 +37,13 @@ __device__ double linked(long long link, const double *sums, int output) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) score_rows(const Batch batch) {
   __shared__ double readings[2 * INPUTS + 1], leaves[THREADS], sums[OUTPUTS];
-  const int thread = threadIdx.x, step = batch.rows[blockIdx.x];
-  double *row = batch.ports + (step < 0 ? ~step : step) * batch.width;
-  const int *results = batch.columns + INPUTS;
-  if (step < 0) {
-    for (int column = thread; column <= OUTPUTS; column += THREADS) row[results[column]] = NO_VALUE;
-    return;
-  }
+  const int thread = threadIdx.x;
+  double *row = ports_to_score(batch.steps, blockIdx.x);
+  if (!row) return;
 
   if (thread == 0) readings[0] = -INFINITE;
   for (int column = thread; column < INPUTS; column += THREADS) {
-    const double value = row[batch.columns[column]];
+    const double value = row[batch.steps.columns[column]];
     readings[2 * column + 1] = isnan(value) ? -INFINITE : fmin(value, LARGEST);
     readings[2 * column + 2] = isnan(value) ? INFINITE : fmin(value, LARGEST);
   }
@@ -76,10 +68,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) score_rows(const Batch bat
     if (thread == 0) sums[output] = sum;
   }
   __syncthreads();
-
-  for (int output = thread; output < OUTPUTS; output += THREADS) {
-    const double score = linked(batch.link, sums, output);
-    row[results[output]] = isfinite(score) ? score : NO_VALUE;
-  }
-  if (thread == 0) row[results[OUTPUTS]] = batch.version;
+  give_scores(batch.steps, row, [&](int output) { return linked(batch.link, sums, output); });
 }

@@ -31,10 +31,10 @@ TARGETS = {"real": TARGET, "pair": np.column_stack([TARGET, -(TARGET**2) / 4])}
 TARGETS |= {"two": np.where(TARGET > 0, "up", "down"), "three": np.digitize(TARGET, [-0.5, 0.5])}
 
 
-def scores_of(spec, rows, runtime, size=None):
+def scores_of(spec, rows, runtime, size=None, device="cpu"):
     kind, description, _ = serving_of(spec)
     assert description.runtime.startswith(runtime)
-    scorer = kind.open_scorer(completed(spec), "cpu")
+    scorer = kind.open_scorer(completed(spec), device)
     batches = np.split(rows, range(size, len(rows), size)) if size else [rows]
     return np.concatenate([scorer.score(np.zeros(len(batch), np.int32), batch) for batch in batches])
 
@@ -50,6 +50,19 @@ def test_an_export_needs_only_its_inputs_named_and_scores_as_its_trainer_does(na
     assert np.isnan(scores[: EXPORT_WINDOW - 1]).all() != is_of_rows
     for size in (1, 7):
         assert_array_equal(scores_of(spec, rows, RUNTIMES[name], size), scores)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [{}, {"resident": True, "symbols": ("AAA",)}], ids=["batch", "resident"])
+@pytest.mark.parametrize(
+    "name", ["torch_dynamo_gru", "torch_script_gru_time_first", "torch_dynamo_clipped_lstm"]
+)
+def test_a_recurrent_export_scores_as_its_trainer_does_on_the_gpu(name, keys):
+    spec = ModelSpec("score", (EXPORTS / f"{name}.onnx").read_bytes(), NAMES, **keys)
+    rows, expected = trainers_scores(name)
+    assert_allclose(
+        scores_of(spec, rows, OWN, device="gpu")[EXPORT_WINDOW - 1 :], expected, atol=1e-5, rtol=0
+    )
 
 
 def pipeline_of(*steps):

@@ -11,10 +11,16 @@ from numpy.typing import NDArray
 
 from warptape.kernels.array_types import Floats, Floats32, Ints32
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.models.gpu.launching import (
+    address,
+    compile_for_hopper,
+    compile_kernel,
+    mapped,
+    pointers,
+)
+from warptape.kernels.models.gpu.ports import PortFeed
 from warptape.kernels.models.recurrent.backend import BatchBackend, ModelMemory, Pass
 from warptape.kernels.models.recurrent.gpu import program, wavefront
-from warptape.kernels.models.recurrent.gpu.ports import PortFeed
-from warptape.kernels.models.recurrent.gpu.program import address, compile_kernel, mapped, pointers
 from warptape.kernels.models.recurrent.gpu.source import NetworkLayout
 from warptape.kernels.models.recurrent.runs import RUN, SLIDING
 from warptape.kernels.models.scoring import DevicePorts
@@ -64,8 +70,8 @@ class Waves:
         self._layout = layout
         source = wavefront.source(layout)
         self.weights = partial(wavefront.weights, layout)
-        self._advance = program.compile_for_hopper(source, "advance", wavefront.SHARED_BYTES)
-        self.finish = program.compile_for_hopper(source, "finish")
+        self._advance = compile_for_hopper(source, "advance", wavefront.SHARED_BYTES)
+        self.finish = compile_for_hopper(source, "finish")
         self._runs = cupy.empty(self.pass_steps * RUN.itemsize, np.uint8)
 
     def scratch_bytes(self, work: Pass) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 from warptape.kernels.array_types import Floats32
 from warptape.kernels.features.spec import ModelSpec
+from warptape.kernels.models.gpu import STEP_UP
 from warptape.kernels.models.recurrent.backend import ModelBackend
 from warptape.kernels.models.recurrent.gpu.batch import GpuModelBackend
 from warptape.kernels.models.recurrent.gpu.program import current_card
@@ -16,7 +17,6 @@ from warptape.kernels.models.recurrent.runs import CARRIED, FRESH, MODES
 
 logger = logging.getLogger(__name__)
 
-_STEP_UP = {"fp8": "bf16", "bf16": "fp16", "fp16": "fp32"}
 _TRIAL_INSTRUMENTS = 64
 _TRIAL_CARRIED_STEPS = 256
 
@@ -44,8 +44,8 @@ def choose_precision(
                 logger.info("Model %r runs in %s, which %s", spec.name, precision, fault)
                 return precision, error
             fault += f", over the tolerance of {spec.tolerance:g}"
-        logger.warning("Model %r: %s %s; stepping up to %s", spec.name, precision, fault, _STEP_UP[precision])
-        precision = _STEP_UP[precision]
+        logger.warning("Model %r: %s %s; stepping up to %s", spec.name, precision, fault, STEP_UP[precision])
+        precision = STEP_UP[precision]
     return precision, 0.0
 
 

@@ -2,12 +2,12 @@
 //
 // A warp computes the four gates of a group of 8 units, for all ROWS rows of a tile. Lane l holds
 // units 2 * (l % 4) and the next, in row l / 4 of each band of 8 rows. That is how tensor cores
-// deal out their results; FP32 follows suit, so that everything else is shared.
+// deal out their results; plain multiply-adds follow suit, so that everything else is shared.
 
 constexpr int BAND_ROWS = 8, BANDS = ROWS / BAND_ROWS;
 using Sums = float2[BANDS][GATES];
 
-#if defined(FP32)
+#if !TENSOR_CORES
 
 constexpr int CHUNK_BYTES = 16, FRAGMENT_PIECES = 8, PIECE_LANES = 4;
 
@@ -33,6 +33,43 @@ __device__ void multiply_chunk(Sums &sums, const char *chunk, const float4 (&fra
 
 constexpr int CHUNK_BYTES = 32, FRAGMENT_PIECES = 2, PIECE_LANES = 32;
 
+__device__ void add_on_tensor_core(float2 &upper, float2 &lower, const unsigned (&a)[4], const unsigned (&b)[2]) {
+  asm("mma.sync.aligned.m16n8" DEPTH ".row.col.f32." ELEMENT "." ELEMENT ".f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(upper.x), "+f"(upper.y), "+f"(lower.x), "+f"(lower.y)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+#if defined(FP32)
+
+// Floats as their first 11 bits, which TF32 holds, and the rest.
+template <int COUNT>
+struct Split {
+  unsigned head[COUNT], tail[COUNT];
+
+  __device__ Split(const unsigned (&bits)[COUNT]) {
+#pragma unroll
+    for (int index = 0; index < COUNT; index++) {
+      head[index] = (bits[index] + 0x1000) & 0xffffe000;
+      tail[index] = __float_as_uint(__uint_as_float(bits[index]) - __uint_as_float(head[index]));
+    }
+  }
+};
+
+// The product of the tails is too small to matter. Tensor cores round towards zero, which would add up
+// over a long sum, so they start from nothing each time.
+__device__ void add_product(float2 &upper, float2 &lower, const Split<4> a, const Split<2> b) {
+  float2 to_upper = {0, 0}, to_lower = {0, 0};
+  add_on_tensor_core(to_upper, to_lower, a.tail, b.head);
+  add_on_tensor_core(to_upper, to_lower, a.head, b.tail);
+  add_on_tensor_core(to_upper, to_lower, a.head, b.head);
+  upper = {upper.x + to_upper.x, upper.y + to_upper.y}, lower = {lower.x + to_lower.x, lower.y + to_lower.y};
+}
+
+#else
+#define add_product add_on_tensor_core
+#endif
+
 template <int PITCH>
 __device__ void multiply_chunk(Sums &sums, const char *chunk, const float4 (&fragment)[FRAGMENT_PIECES]) {
   const int lane = threadIdx.x % 32;
@@ -46,12 +83,8 @@ __device__ void multiply_chunk(Sums &sums, const char *chunk, const float4 (&fra
 #pragma unroll
     for (int gate = 0; gate < GATES; gate++) {
       const float4 piece = fragment[gate / 2];
-      float2 &upper = sums[band][gate], &lower = sums[band + 1][gate];
-      asm("mma.sync.aligned.m16n8" DEPTH ".row.col.f32." ELEMENT "." ELEMENT ".f32"
-          " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(upper.x), "+f"(upper.y), "+f"(lower.x), "+f"(lower.y)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(__float_as_uint(gate % 2 ? piece.z : piece.x)),
-            "r"(__float_as_uint(gate % 2 ? piece.w : piece.y)));
+      const unsigned b[] = {__float_as_uint(gate % 2 ? piece.z : piece.x), __float_as_uint(gate % 2 ? piece.w : piece.y)};
+      add_product(sums[band][gate], sums[band + 1][gate], a, b);
     }
   }
 }

@@ -118,8 +118,8 @@ __device__ void last_step(const Links &links, const OwnWeights &weights, const O
 #pragma unroll
     for (int distance = LANES / 2; distance; distance /= 2) sums[gate] += __shfl_xor_sync(~0u, sums[gate], distance);
   }
-  const float cell = fmaf(exact_sigmoid(sums[2]), terms.cells[LAYER], exact_sigmoid(sums[0]) * exact_tanh(sums[3]));
-  const float output = exact_sigmoid(sums[1]) * exact_tanh(cell);
+  float cell = terms.cells[LAYER];
+  const float output = step_unit<true>(LAYER, cell, sums[0], sums[1], sums[2], sums[3]);
 
   const auto take = [](int index, float value) {
     if (!IS_TOP) operands[(LAYER + 1) % 2][index] = value;
@@ -138,18 +138,18 @@ __device__ void last_step(const Links &links, const OwnWeights &weights, const O
 }
 
 __device__ void answer_requests(const Model &model, const Links &links, Word serial, long long idle_cycles) {
-  __shared__ float centre[INPUTS], scale[INPUTS];
+  __shared__ Scaling scalings[INPUTS];
   const OwnWeights weights(links);
   const bool leads = blockIdx.x == 0;
   for (int index = threadIdx.x; index < SEQUENCE_PAIRS * 2; index += THREADS) {
     operands[0][index] = 0;
-    if (index < INPUTS) centre[index] = model.centre[index], scale[index] = model.scale[index];
+    if (index < INPUTS) scalings[index] = model.scalings[index];
   }
   const auto take = [&](int index, float value) {
     const unsigned reference = __float_as_uint(value) - REFERENCE;
     if (reference < REFERENCES) value = __ldcg(links.inputs + reference * INPUTS + index);
     request_values[index] = value;
-    operands[0][index] = scaled(value, centre[index], scale[index], 1e30f);
+    operands[0][index] = scaled(value, scalings[index], 1e30f);
   };
   for (;; serial++) {
     __syncthreads();
@@ -200,7 +200,7 @@ __device__ void prepare(const Model &model, const Buffers &buffers, const Links 
       sum = fmaf(outputs[layer * UNITS + unit], __ldg(weights + unit * GATES * UNITS), sum);
     float *terms = links.terms + (symbol * LAYERS + layer) * (GATES + 1) * UNITS;
     terms[column] = sum;
-    if (column < UNITS) terms[GATES * UNITS + column] = FROM_ZERO ? 0 : __ldcg(state + (layer * 2 + 1) * UNITS + column);
+    if (column < UNITS) terms[GATES * UNITS + column] = FROM_ZERO ? 0 : __ldcg(state + (layer * 2 + !is_gru(layer)) * UNITS + column);
   }
 }
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from warptape.kernels.array_types import Floats, Floats32, Ints32
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.growth import grown
+from warptape.kernels.models.gpu.launching import compile_kernel, mapped, pointers
+from warptape.kernels.models.gpu.ports import PortFeed
 from warptape.kernels.models.recurrent.backend import ModelBackend, ModelMemory
 from warptape.kernels.models.recurrent.gpu import mailbox
-from warptape.kernels.models.recurrent.gpu.ports import PortFeed
-from warptape.kernels.models.recurrent.gpu.program import compile_kernel, mapped, pointers, upload_model
+from warptape.kernels.models.recurrent.gpu.program import upload_model
 from warptape.kernels.models.recurrent.gpu.resident_layout import ResidentLayout
 from warptape.kernels.models.recurrent.gpu.source import NetworkLayout
 from warptape.kernels.models.recurrent.network import GATES, padded

@@ -24,7 +24,7 @@ class ResidentLayout:
         helper_bytes = max(
             tiling.rows * layout.operand_row_bytes, 4 * len(layout.network.layers) * layout.units
         )
-        vectors = 3 * layout.input_width + 2 * max(layout.input_width, layout.units) + layout.head_values
+        vectors = 5 * layout.input_width + 2 * max(layout.input_width, layout.units) + layout.head_values
         room_bytes = layout.card.shared_bytes - 4 * vectors - tiling.rows * RUN.itemsize - 256
         if helper_bytes > room_bytes:
             raise WarptapeError("its layers are too wide to be resident on this GPU")
@@ -37,7 +37,7 @@ class ResidentLayout:
             )
             if self._register_quads + self._shared_quads == self.quads:
                 break
-        self._tiling = tiling._replace(warps=self.threads // 32, ahead=2 if layout.precision == "fp32" else 4)
+        self._tiling = tiling._replace(warps=self.threads // 32, ahead=layout.chunks_ahead)
         self.scorers = -(-layout.units * self.lanes // self.threads)
         self.helpers = min(-(-layout.window // tiling.rows), max(4, self.scorers))
         self.count = self.scorers + self.helpers

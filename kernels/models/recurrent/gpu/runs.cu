@@ -3,8 +3,12 @@
 constexpr int GATES = 4, GROUP_UNITS = 8, GROUPS = UNITS / GROUP_UNITS, THREADS = WARPS * 32;
 constexpr int WIDEST = INPUT_WIDTH > UNITS ? INPUT_WIDTH : UNITS;
 
+struct __align__(16) Scaling {
+  float centre, scale, least, greatest;
+};
+
 struct Model {
-  const float *centre, *scale;
+  const Scaling *scalings;
   const float4 *weights;
   const float *bias;  // [LAYERS][GATES][UNITS]
   const float *head;
@@ -56,16 +60,18 @@ __device__ float gate_sigmoid(float x) { return fmaf(.5f, gate_tanh(.5f * x), .5
 
 constexpr int ELEMENT_BYTES = sizeof(Pair) / 2;
 
+// A GRU has no cell, so its output stands in for one. That keeps it in FP32 from step to step.
 __device__ float2 *state_pair(const Buffers &buffers, int state, int layer, bool cell, int unit) {
-  return (float2 *)(buffers.states + ((size_t(state) * LAYERS + layer) * 2 + cell) * UNITS + unit);
+  return (float2 *)(buffers.states + ((size_t(state) * LAYERS + layer) * 2 + (cell && !is_gru(layer))) * UNITS + unit);
 }
 
 __device__ float2 initial_pair(const Buffers &buffers, const Run &run, int layer, bool cell, int unit) {
   return run.load == NOWHERE ? float2{0, 0} : __ldcg(state_pair(buffers, run.load, layer, cell, unit));
 }
 
-__device__ float scaled(float value, float centre, float scale, float limit) {
-  return fminf(fmaxf((value - centre) * scale, -limit), limit);
+__device__ float scaled(float value, const Scaling scaling, float limit) {
+  const float clipped = fminf(fmaxf((value - scaling.centre) * scaling.scale, scaling.least), scaling.greatest);
+  return fminf(fmaxf(clipped, -limit), limit);
 }
 
 __device__ const float *input_row(const Buffers &buffers, const Run &run, int step) {
@@ -74,14 +80,23 @@ __device__ const float *input_row(const Buffers &buffers, const Run &run, int st
              : buffers.values + size_t(run.arrival + step - run.remembered) * INPUTS;
 }
 
-__device__ float step_cell(float &cell, float opening, float showing, float keeping, float candidate) {
-  cell = fmaf(gate_sigmoid(keeping), cell, gate_sigmoid(opening) * gate_tanh(candidate));
-  return gate_sigmoid(showing) * gate_tanh(cell);
+// Returns a unit's output, from the sums of its gates in the order of `network.py`.
+template <bool IS_EXACT = false>
+__device__ float step_unit(int layer, float &cell, float first, float second, float third, float fourth) {
+  const auto sigmoid = [](float x) { return IS_EXACT ? exact_sigmoid(x) : gate_sigmoid(x); };
+  const auto squash = [](float x) { return IS_EXACT ? exact_tanh(x) : gate_tanh(x); };
+  if (is_gru(layer)) {
+    const float keeping = sigmoid(first), candidate = squash(fmaf(sigmoid(second), third, fourth));
+    return cell = fmaf(keeping, cell - candidate, candidate);
+  }
+  const float opening = sigmoid(first), showing = sigmoid(second), keeping = sigmoid(third);
+  cell = fmaf(keeping, cell, opening * squash(fourth));
+  return showing * squash(cell);
 }
 
-__device__ float2 step_pair(float2 &cells, const float2 (&gates)[GATES]) {
-  return {step_cell(cells.x, gates[0].x, gates[1].x, gates[2].x, gates[3].x),
-          step_cell(cells.y, gates[0].y, gates[1].y, gates[2].y, gates[3].y)};
+__device__ float2 step_pair(int layer, float2 &cells, const float2 (&gates)[GATES]) {
+  return {step_unit(layer, cells.x, gates[0].x, gates[1].x, gates[2].x, gates[3].x),
+          step_unit(layer, cells.y, gates[0].y, gates[1].y, gates[2].y, gates[3].y)};
 }
 
 // Hands on what outlives a run: an output that the head will read, and the state at its end.

@@ -19,8 +19,7 @@ __device__ void gather_inputs(const Model &model, const Buffers &buffers) {
     const int pair = index % (INPUT_WIDTH / 2);
     // Columns of padding repeat the last input, and meet weights of zero.
     const int left = min(2 * pair, INPUTS - 1), right = min(2 * pair + 1, INPUTS - 1);
-    const float2 centre = {model.centre[left], model.centre[right]};
-    const float2 scale = {model.scale[left], model.scale[right]};
+    const Scaling of_left = model.scalings[left], of_right = model.scalings[right];
     for (int first = 0; first < run.steps; first += STEPS_AT_ONCE) {
       float2 values[STEPS_AT_ONCE];
 #pragma unroll
@@ -32,8 +31,7 @@ __device__ void gather_inputs(const Model &model, const Buffers &buffers) {
       for (int ahead = 0; ahead < STEPS_AT_ONCE; ahead++)
         if (first + ahead < run.steps)
           sequence_row(buffers, run, first + ahead)[pair] =
-              to_pair({scaled(values[ahead].x, centre.x, scale.x, INPUT_MAX),
-                       scaled(values[ahead].y, centre.y, scale.y, INPUT_MAX)});
+              to_pair({scaled(values[ahead].x, of_left, INPUT_MAX), scaled(values[ahead].y, of_right, INPUT_MAX)});
     }
   }
 }
@@ -81,7 +79,7 @@ __device__ void step_cells(const Sums &sums, float2 (&cells)[BANDS], const Buffe
   const Run *runs = tile + threadIdx.x % 32 / 4;
 #pragma unroll
   for (int band = 0; band < BANDS; band++) {
-    outputs[band] = step_pair(cells[band], sums[band]);
+    outputs[band] = step_pair(layer, cells[band], sums[band]);
     const Run &run = runs[band * BAND_ROWS];
     if (step < run.steps) sequence_row(buffers, run, step)[unit / 2] = to_pair(outputs[band]);
   }

@@ -28,7 +28,7 @@ __device__ void scale_inputs(const Model &model, const Buffers &buffers, Tile &t
   const float *row = input_row(buffers, run, step);
   const auto input = [&](int column) {
     column = min(column, INPUTS - 1);  // padding meets weights of zero
-    return scaled(__ldg(row + column), __ldg(model.centre + column), __ldg(model.scale + column), INPUT_MAX);
+    return scaled(__ldg(row + column), model.scalings[column], INPUT_MAX);
   };
 #pragma unroll 8
   for (int turn = 0; turn < TURNS; turn++) {
@@ -147,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (group >= GROUPS) break;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float2 outputs = step_pair(cells[turn][half], sums[turn][half]);
+      const float2 outputs = step_pair(layer, cells[turn][half], sums[turn][half]);
       put(tile.outputs[layer + 1][step & 1], half, own_unit(group), outputs);
       tile.cells[layer][group][half][threadIdx.x] = cells[turn][half];
       if (ends && own_row(half) < run_count)

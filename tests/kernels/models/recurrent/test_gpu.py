@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from support.models import lstm_model, lstm_parts, onnx_bytes, runtime_scores
+from support.models import gru_model, lstm_model, lstm_parts, onnx_bytes, runtime_scores
 from support.nvrtc import compile_cuda
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
+from warptape.kernels.models.gpu import OPTIONS
 from warptape.kernels.models.recurrent.gpu import wavefront
 from warptape.kernels.models.recurrent.gpu.resident_layout import ResidentLayout
-from warptape.kernels.models.recurrent.gpu.source import OPTIONS, Card, NetworkLayout
+from warptape.kernels.models.recurrent.gpu.source import Card, NetworkLayout
 from warptape.kernels.models.recurrent.importer.model import import_model
 from warptape.kernels.models.recurrent.scorer import open_scorer
 
@@ -42,7 +43,7 @@ def assert_follows(scores, exact, tolerance):
 
 @pytest.mark.parametrize(
     ("precision", "card", "architecture"),
-    [("fp32", T4, "sm_75"), ("bf16", H100, "sm_80"), ("fp8", H100, "sm_90")],
+    [("fp32", T4, "sm_75"), ("fp32", H100, "sm_80"), ("bf16", H100, "sm_80"), ("fp8", H100, "sm_90")],
 )
 @pytest.mark.slow
 def test_every_kernel_compiles(precision, card, architecture):
@@ -56,7 +57,7 @@ def test_every_kernel_compiles(precision, card, architecture):
 @pytest.mark.slow
 def test_the_kernels_that_feed_a_model_from_features_compile():
     assert b"give_scores" in compile_cuda(
-        (files("warptape.kernels.models.recurrent.gpu") / "ports.cu").read_text(), OPTIONS
+        (files("warptape.kernels.models.gpu") / "ports.cu").read_text(), OPTIONS
     )
 
 
@@ -77,12 +78,11 @@ def test_a_model_too_wide_for_the_card_is_refused():
 @pytest.mark.parametrize(("precision", "tolerance"), TOLERANCES.items())
 @pytest.mark.parametrize("mode", ["fresh", "sliding", "carried"])
 @pytest.mark.parametrize("units", [(20, 9), (280, 40)], ids=["tiles", "wavefront"])
+@pytest.mark.parametrize("model", [lstm_model, gru_model])
 def test_each_precision_is_close_and_gives_the_same_bits_in_large_and_small_batches(
-    precision, tolerance, mode, units
+    precision, tolerance, mode, units, model
 ):
-    spec = replace(
-        SPEC, onnx=lstm_model(3, units, outputs=2), mode=mode, precision=precision, tolerance=tolerance
-    )
+    spec = replace(SPEC, onnx=model(3, units, outputs=2), mode=mode, precision=precision, tolerance=tolerance)
     instruments, inputs = steps(90_000, 6000)
     scorer, twin = open_scorer(spec, "gpu"), open_scorer(spec, "gpu")
     scores, few = scorer.score(instruments, inputs), instruments < 20
@@ -103,6 +103,15 @@ def test_each_kernel_scores_a_few_steps(precision, tolerance, spec, units):
     scorer = open_scorer(replace(spec, onnx=onnx, window=3, precision=precision, tolerance=tolerance), "gpu")
     assert scorer.precision == precision
     assert_follows(scorer.score(*given), runtime_scores(onnx, *given, 3), tolerance)
+    scorer.close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", [SPEC, RESIDENT], ids=["batch", "resident"])
+def test_fp32_is_as_exact_on_cards_whose_tensor_cores_are_slow_at_it(spec, monkeypatch):
+    monkeypatch.setattr("warptape.kernels.models.recurrent.gpu.source._QUICK_AT_TF32", ())
+    scorer, given = open_scorer(spec, "gpu"), steps(100)
+    assert_allclose(scorer.score(*given), runtime_scores(SPEC.onnx, *given, WINDOW), atol=1e-5, rtol=0)
     scorer.close()
 
 

@@ -124,7 +124,8 @@ def test_scaling_away_a_large_mean_loses_no_accuracy(device):
 
 
 @pytest.mark.parametrize("centre", [0, 6e4])
-def test_inputs_may_be_clipped_before_and_after_they_are_scaled(centre):
+@pytest.mark.parametrize("device", DEVICES)
+def test_inputs_may_be_clipped_before_and_after_they_are_scaled(centre, device):
     nodes = (
         make_node("Max", ["low", "window"], ["raised"]),
         make_node("Sub", ["raised", "mean"], ["centred"]),
@@ -133,7 +134,7 @@ def test_inputs_may_be_clipped_before_and_after_they_are_scaled(centre):
     )
     constants = {"low": np.float32([-0.5, -np.inf, 0]) + np.float32(centre), "high": np.float32(0.3)}
     model = preceded_by(*nodes, mean=np.float32([centre] * 3), spread=np.float32([0.7, -1.1, 3]), **constants)
-    assert_matches_runtime(model, centre=centre)
+    assert_matches_runtime(model, device=device, centre=centre)
 
 
 @pytest.mark.parametrize(

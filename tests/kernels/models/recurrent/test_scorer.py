@@ -80,16 +80,18 @@ def test_any_shape_matches_onnx_runtime(scorer_for, mode, inputs, units, window)
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_gru_matches_onnx_runtime_in_any_batches_and_across_a_snapshot(mode):
+def test_a_gru_matches_onnx_runtime_in_any_batches_and_across_a_snapshot(scorer_for, mode):
     spec, (instruments, inputs) = replace(SPEC, onnx=gru_model(3, (20, 9), 2), mode=mode), steps(700)
-    whole, scorer, twin = (open_scorer(spec, "cpu") for _ in range(3))
+    whole, scorer, twin = (scorer_for(mode, onnx=spec.onnx) for _ in range(3))
     scores = whole.score(instruments, inputs)
     assert_allclose(scores, expected(mode, instruments, inputs, spec.onnx), atol=1e-5, rtol=0)
     assert_array_equal(in_batches(scorer, instruments[:300], inputs[:300], [1, 2, 50]), scores[:300])
     twin.restore(scorer.snapshot())
     assert_array_equal(twin.score(instruments[300:], inputs[300:]), scores[300:])
-    with pytest.raises(WarptapeError, match="no kernels for the GPU"):
-        open_scorer(spec, "gpu")
+    (on_cpu := open_scorer(spec, "cpu")).restore(scorer.snapshot())
+    assert_allclose(on_cpu.score(instruments[300:500], inputs[300:500]), scores[300:500], atol=1e-5, rtol=0)
+    twin.restore(on_cpu.snapshot())
+    assert_allclose(twin.score(instruments[500:], inputs[500:]), scores[500:], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("mode", MODES)

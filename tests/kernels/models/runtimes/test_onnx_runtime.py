@@ -236,7 +236,7 @@ def test_it_stays_on_the_cpu_and_asking_for_the_gpu_is_refused():
     spec = ModelSpec("score", sine_of_sum(), NAMES)
     assert device_for(spec, None, "gpu") == "cpu"
     assert device_for(replace(spec, onnx=lstm_model(3), window=4), None, "gpu") == "gpu"
-    with pytest.raises(WarptapeError, match=r"served by ONNX Runtime.*leave out its device"):
+    with pytest.raises(WarptapeError, match=r"by its providers: leave out its device"):
         device_for(spec, "gpu", "cpu")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from support.models import EXPORT_WINDOW, EXPORTS, trainers_scores
+from support.models import EXPORT_WINDOW, EXPORTS, exported, trainers_scores
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.models.runtimes.torch_archive import plain_copy
@@ -128,22 +128,6 @@ def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
 def test_a_stored_export_scores_as_pytorch_did(torch):
     rows, expected = trainers_scores("torch_cnn")
     assert_allclose(scores_of(ARCHIVE, rows)[EXPORT_WINDOW - 1 :], expected, atol=1e-5, rtol=0)
-
-
-def exported(torch, forward, *layers, shape=(2, 5, 3), is_dynamic=True, is_training=False, inputs=1):
-    class Model(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers = torch.nn.ModuleList(layers)
-
-        def forward(self, x, y=None):
-            return forward(x, *self.layers)
-
-    model, file = Model().train(is_training), io.BytesIO()
-    dynamic = ({0: torch.export.Dim.DYNAMIC},) if is_dynamic else None
-    examples = tuple(torch.zeros(shape) for _ in range(inputs))
-    torch.export.save(torch.export.export(model, examples, dynamic_shapes=dynamic), file)
-    return model, file.getvalue()
 
 
 @pytest.mark.slow

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from support.emulator import EmulatedCuda
 from support.events import DEVICES, assert_same_rows, collect, feature_set, new_engine, random_market
 from support.forests import awkward_rows, lightgbm_text, random_trees
+from support.models import score_rows_on
 from support.nvrtc import compile_cuda
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.gpu.source import COMPILER_OPTIONS
-from warptape.kernels.models.trees import gpu, scorer
+from warptape.kernels.models.trees import scorer
 from warptape.kernels.models.trees.forest import INPUTS_MAX, OUTPUTS_MAX, Link
+from warptape.kernels.models.trees.gpu import GpuTreeScorer
 from warptape.kernels.models.trees.reading import forest_for
 
 FEATURES = {"move": "100 * (price - lag(price, 3))", "lots": "size / 100", "lean": "imbalance"}
@@ -26,18 +27,7 @@ def spec_of(trees=150, width=3, outputs=1, seed=0, **options):
 
 @pytest.fixture(params=DEVICES[1:])
 def device(request, monkeypatch):
-    """Where the features are. A scorer that is opened for the GPU goes there too."""
-    if request.param == "emulated":
-        real = scorer.open_scorer
-
-        def open_scorer(spec, device):
-            if device == "cpu":
-                return real(spec, device)
-            return gpu.GpuTreeScorer(spec, scorer.describe(spec).outputs, EmulatedCuda(batch=gpu.BATCH))
-
-        monkeypatch.setattr(scorer, "open_scorer", open_scorer)
-        monkeypatch.setattr("warptape.stream.models.require_gpu", lambda _: None)
-    return request.param
+    return score_rows_on(request.param, scorer, GpuTreeScorer, monkeypatch)
 
 
 def both_scores(spec, rows):
@@ -47,7 +37,7 @@ def both_scores(spec, rows):
 
 @pytest.mark.parametrize("sizes", [(1, 1), (INPUTS_MAX, OUTPUTS_MAX)])
 def test_the_kernel_compiles(sizes):
-    assert compile_cuda(gpu.kernel_source(*sizes), COMPILER_OPTIONS)
+    assert compile_cuda(GpuTreeScorer.kernel_source(*sizes), COMPILER_OPTIONS)
 
 
 @pytest.mark.parametrize(("trees", "width", "outputs"), [(1, 3, 1), (300, 3, 1), (2, 200, 130)])
@@ -59,7 +49,7 @@ def test_sums_have_the_bits_of_the_cpus(device, trees, width, outputs):
 
 @pytest.mark.parametrize("count", [0, 1, 16, 17, 32, 75])
 def test_rows_from_the_host_go_in_parts(device, monkeypatch, count):
-    monkeypatch.setattr(gpu, "PART_BYTES", 16 * 8 * 5)
+    monkeypatch.setattr("warptape.kernels.models.gpu.rows.PART_BYTES", 16 * 8 * 5)
     assert_array_equal(*both_scores(spec_of(), awkward_rows(count, 3)))
 
 
@@ -73,7 +63,7 @@ def test_every_link_matches(device, monkeypatch, link):
 
 @pytest.mark.parametrize("features_are_there", [True, False])
 def test_an_engine_gives_the_cpus_rows_through_a_swap_and_a_restart(device, monkeypatch, features_are_there):
-    monkeypatch.setattr(gpu, "PART_BYTES", 16 * 8 * 7)
+    monkeypatch.setattr("warptape.kernels.models.gpu.rows.PART_BYTES", 16 * 8 * 7)
     spec = replace(spec_of(outputs=3, is_varied=True), inputs=tuple(FEATURES), symbols=("AAA", "CCC"))
     features = feature_set(FEATURES | {"after": "score_2 + 1"}, on="trade", models=(spec,))
     parts = np.array_split(random_market(0, 600), 3)

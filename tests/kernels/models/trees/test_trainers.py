@@ -14,6 +14,7 @@ from support.models import runtime_session
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.models.trees.scorer import describe, open_scorer
+from warptape.stream.models import serving_of
 
 WIDTH = 4
 RANDOM = np.random.default_rng(0)
@@ -279,6 +280,8 @@ def train_catboost(folder, kind, loss, target):
 def test_catboost_has_the_link_that_its_export_drops(check, tmp_path, loss):
     model, file = train_catboost(tmp_path, "Regressor", loss, TARGETS["positive"])
     check(file, HOLED, model.predict(HOLED), 1e-6)
+    with pytest.raises(WarptapeError, match=r"has the wrong link.*leave out its providers"):
+        serving_of(ModelSpec("score", file, ("x",) * WIDTH, providers=("CPUExecutionProvider",)))
 
 
 @pytest.mark.parametrize("target", ["two", "three"])

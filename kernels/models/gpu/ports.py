@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.array_types import Floats, Ints32
-from warptape.kernels.models.recurrent.gpu.program import address, compile_kernel, mapped
+from warptape.kernels.models.gpu.launching import address, compile_kernel, mapped
 from warptape.kernels.models.scoring import NOT_SCORED, DevicePorts
 
 _THREADS = (128,)
