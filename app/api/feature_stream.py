@@ -17,6 +17,8 @@ from warptape.kernels.records import END, EVENT, Records
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
 
 _READ_RECORDS_MIN = 16384
+_BATCH_OF_BARS = 65536
+"""A whole market's batch then has several bars for each instrument, whose state is fetched once."""
 
 
 class FeatureStream(AbstractContextManager["FeatureStream"]):
@@ -39,6 +41,9 @@ class FeatureStream(AbstractContextManager["FeatureStream"]):
         self._settings = read_arguments(config, features=features, **settings)
         everything = self._settings.feature_set()
         one_output = replace(everything, outputs=(pick_output(everything.outputs, output),))
+        is_free = self._settings.device != "gpu" and "max_batch" not in self._settings.model_fields_set
+        if is_free and one_output.outputs[0].on == "bar":
+            self._settings = self._settings.model_copy(update={"max_batch": _BATCH_OF_BARS})
         self._engine = open_engine(self._settings, one_output)
         self._engine.period = self._settings.period()
         self._zones = Zones().depend_on(self._engine.program)
@@ -91,4 +96,4 @@ class FeatureStream(AbstractContextManager["FeatureStream"]):
         for batch in self._engine.process(events):
             self.events += batch.events
             if len(batch.rows[0]):
-                yield to_arrow(batch.rows[0])
+                yield to_arrow(batch.rows[0], is_kept=True)

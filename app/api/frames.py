@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 
 from warptape.api import replay
 from warptape.api.arguments import Config, Data, read_arguments
 from warptape.api.research import dataset
+from warptape.kernels.array_types import Floats
 from warptape.kernels.errors import WarptapeError
 from warptape.research.labels.labeller import LABEL_END_TS
 
@@ -44,7 +46,28 @@ def frame(
     else:
         rows = dataset(paths, features, labels, config=config, **{"label_end": True} | settings).read_all()
     rows = _tidied(rows, given.timezone or "UTC")
-    return rows.to_pandas() if to == "pandas" else library.from_arrow(rows)
+    if to == "polars":
+        return library.from_arrow(rows)
+    places = [place for place, kind in enumerate(rows.schema.types) if kind == pa.float64()]
+    others = rows.select(sorted(set(range(rows.num_columns)) - set(places))).to_pandas()
+    names, batches = rows.column_names, rows.select(places).to_batches()
+    del rows
+    values = _emptied_into_block(batches, len(places), len(others))
+    whole = library.DataFrame(values.T, columns=[names[place] for place in places], copy=False)
+    for name in others:
+        whole.insert(names.index(name), name, others[name])
+    return whole
+
+
+def _emptied_into_block(batches: list[pa.RecordBatch], column_count: int, row_count: int) -> Floats:
+    """Columns by rows. Each batch is freed once it is copied, so the rows are never in memory twice."""
+    block, start = np.empty((column_count, row_count)), 0
+    while batches:
+        batch = batches.pop(0)
+        for target, column in zip(block, batch.columns, strict=True):
+            target[start : start + len(batch)] = column.to_numpy(zero_copy_only=False)
+        start += len(batch)
+    return block
 
 
 def _tidied(rows: pa.Table, zone: str) -> pa.Table:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from warptape.kernels.backend import plain_memory
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import NO_TIME, Records
@@ -19,6 +20,7 @@ from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows
 
 _INTEGER_FIELDS = ("ts", "received_ts", "seq", "flags", "bar_start")
+_KEPT_APART_BYTES = 8 << 20
 _TILE_ROWS = 8  # a tile's source lines stay in the cache while its columns are written
 
 _names: WeakKeyDictionary[Instruments, tuple[InstrumentTexts, InstrumentTexts]] = WeakKeyDictionary()
@@ -35,9 +37,9 @@ def arrow_schema(schema: RowSchema) -> pa.Schema:
     )
 
 
-def to_arrow(rows: Rows) -> pa.RecordBatch:
-    """A copy of the rows, with real nulls. Any thread may call."""
-    columns = [*_name_columns(rows), *_integer_columns(rows), *_value_columns(rows)]
+def to_arrow(rows: Rows, *, is_kept: bool = False) -> pa.RecordBatch:
+    """A copy of the rows, with real nulls. Any thread may call. Say if it `is_kept` along with later ones."""
+    columns = [*_name_columns(rows), *_integer_columns(rows), *_value_columns(rows, is_kept)]
     return pa.RecordBatch.from_arrays(columns, schema=arrow_schema(rows.schema))
 
 
@@ -69,16 +71,20 @@ def _integer_columns(rows: Rows) -> list[pa.Array]:
     return _columns(block, is_valid, len(rows))[: len(integer_fields(rows.schema))]
 
 
-def _value_columns(rows: Rows) -> list[pa.Array]:
-    block = _allocate(len(rows.schema.columns), len(rows), rows.values.dtype)
+def _value_columns(rows: Rows, is_kept: bool) -> list[pa.Array]:
+    block = _allocate(len(rows.schema.columns), len(rows), rows.values.dtype, is_kept)
     _transpose(rows.values, block)
     return _columns(block, block == block, len(rows))
 
 
-def _allocate(columns: int, rows: int, dtype: np.dtype) -> NDArray:
-    """Columns by rows, from Arrow's pool, which reuses pages. Each column's bitmap starts on a byte."""
+def _allocate(columns: int, rows: int, dtype: np.dtype, is_kept: bool = False) -> NDArray:
+    """Columns by rows. Each column's bitmap starts on a byte.
+
+    Arrow's pool reuses pages, but what is kept needs fresh ones, and huge pages take far fewer faults.
+    """
     stride = -(-rows // 8) * 8
-    memory = pa.allocate_buffer(columns * stride * dtype.itemsize)
+    size_bytes = columns * stride * dtype.itemsize
+    memory = (plain_memory if is_kept and size_bytes >= _KEPT_APART_BYTES else pa.allocate_buffer)(size_bytes)
     block = np.frombuffer(memory, dtype).reshape(columns, stride)
     block[:, rows:] = 0  # Arrow's IPC writer may send this padding
     return block
