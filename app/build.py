@@ -98,7 +98,7 @@ def open_inputs(paths: Any, settings: Settings, engine: Engine, zones: Zones | N
 
 def file_options(settings: Settings) -> dict[str, Any]:
     """How files are read."""
-    bar_ns = min((output.bar for output in settings.all_outputs().values()), default=settings.bar)
+    bar_ns = min((output.bar_ns for output in settings.all_outputs().values()), default=settings.bar_ns)
     return {key: getattr(settings, key) for key in FILE_KEYS} | {"bar_ns": bar_ns}
 
 

@@ -64,7 +64,12 @@ def run_sweep(inputs: Sequence[Any], settings: Settings, ray: str | None) -> pa.
         log.info(
             "sweeping %s sets over %s bars on the %s", f"{sweep.grid.size:,}", f"{bars:,}", device.upper()
         )
-        facts = {"version": _RESULTS_VERSION, "bar_ns": settings.bar, "bar_origin": settings.bar_origin}
+        facts: dict[str, object] = {
+            "version": _RESULTS_VERSION,
+            "bar_ns": settings.bar_ns,
+            "bar_origin": settings.bar_origin,
+        }
+        facts |= {"bar_rule": settings.bar_rule, "empty_bars": settings.empty_bars}
         results = sweep.run(cluster).replace_schema_metadata({"warptape": json.dumps(facts)})
     if not results["trades"].to_numpy().any():
         log.warning("no set ever traded")
@@ -123,8 +128,13 @@ def choose_sets(
     facts = json.loads(((results and results.schema.metadata) or {}).get(b"warptape", "{}"))
     if facts.get("version", _RESULTS_VERSION) != _RESULTS_VERSION:
         raise WarptapeError("the results are from a newer version of warptape")
-    if facts.get("bar_ns", settings.bar) != settings.bar:
-        raise WarptapeError(f"the results are of other bars: give --bar {length_text(facts['bar_ns'])}")
+    if "bar_ns" in facts and (bar := facts.get("bar_rule") or facts["bar_ns"]) != settings.bar:
+        text = repr(bar) if isinstance(bar, str) else length_text(bar)
+        raise WarptapeError(f"the results are of other bars: give --bar {text}")
+    if facts and facts.get("empty_bars", False) != settings.empty_bars:
+        raise WarptapeError(
+            f"the results are of other bars: set empty_bars to {str(not settings.empty_bars).lower()}"
+        )
     if facts.get("bar_origin", settings.bar_origin) != settings.bar_origin:
         raise WarptapeError(f"the results are of other bars: set bar_origin to {facts['bar_origin']!r}")
     grid = Grid(settings.strategy.grid)
@@ -141,16 +151,20 @@ def choose_sets(
 def live_configuration(
     config: str | os.PathLike[str] | Mapping[str, Any], settings: Settings, chosen: Mapping[str, Value]
 ) -> str:
-    """The strategy's configuration, with its rules as features on bars, and without what is for research."""
+    """The strategy's configuration, with its rules as features, and without what is for research."""
     import tomli_w
 
     data = open_recorded_data([], settings)
     features, functions = live_formulas(data, settings.strategy, chosen)
     if not isinstance(config, Mapping):
         config = tomllib.loads(Path(config).expanduser().read_text(encoding="utf-8-sig"))
-    for_research = ("strategy", "labels", "label_end", "start", "end", "conflate", "model")
+    for_research = ("strategy", "labels", "label_end", "start", "end", "conflate", "when", "model")
     tree = {key: deepcopy(value) for key, value in config.items() if key not in for_research}
-    tree |= {"on": "bar", "bar": length_text(settings.bar), "features": features}
+    tree |= {
+        "on": settings.strategy.decides_on(data.output),
+        "bar": data.output.bar_text,
+        "features": features,
+    }
     if functions:
         tree["functions"] = functions
     for name, model in settings.models.items():  # the new file has another trigger, and maybe folder

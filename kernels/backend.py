@@ -256,7 +256,7 @@ class Backend(ABC):
                     self._store(self._order_counts(side)[: len(counts)], counts)
             self._store(self.books[instrument][: book.BOOK_HEADER_WORDS], header)
 
-    def _make_room(self, step_count: int) -> None:
+    def make_room(self, step_count: int) -> None:
         if self.pool.make_room(step_count, self.instrument_count):
             self._point_at_state()
 

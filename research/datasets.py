@@ -16,9 +16,11 @@ from warptape.connectors.replacing import replacing
 from warptape.kernels import records
 from warptape.kernels.array_types import Ints, Mask
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.compiler import row_condition
 from warptape.kernels.features.expression import Expr, walk
 from warptape.kernels.features.needs import warn_of_unmoved
 from warptape.kernels.features.ports import CrossSection, LatestOfSymbol, OtherSymbol
+from warptape.kernels.features.scope import FeatureScope
 from warptape.kernels.features.spec import OutputSpec
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import KINDS, SECOND_NS, Records
@@ -58,7 +60,7 @@ class Dataset:
         zones = Zones()
         reads_others = any(isinstance(x.detail, LatestOfSymbol) for x in walk(read.values()))
         labeller = Labeller(labels, data.features, zones, data.period, reads_others) if self.labels else None
-        with closing(data.engine(self._outputs(labeller), self.device)) as engine:
+        with closing(data.engine(self._outputs(labeller, scope), self.device)) as engine:
             zones.depend_on(engine.program, read)
             yield pa.RecordBatch.from_pylist([], schema := self._schema(engine, labels))
             references = self._references(list(read.values()))
@@ -84,12 +86,13 @@ class Dataset:
                 count += len(batch)
         return count
 
-    def _outputs(self, labeller: Labeller | None) -> list[OutputSpec]:
+    def _outputs(self, labeller: Labeller | None, scope: FeatureScope) -> list[OutputSpec]:
         data = self.data
         own = data.output
         if not labeller:
             return [own]
-        beside = replace(data.output_of(labeller.of_rows, own.on, "labels"), conflate_ns=own.conflate_ns)
+        beside = data.output_of(labeller.of_rows, own.on, "labels")
+        beside = replace(beside, conflate_ns=own.conflate_ns, condition=row_condition(scope, own))
         watched = (
             data.output_of([x for series in group for x in series.columns], on, f"labels on {on}")
             for on, group in labeller.watched.items()
@@ -126,7 +129,7 @@ class Dataset:
         yield from labeller.release(engine.greatest_ts, is_end=True)
 
     def _is_own(self, rows: Rows) -> Mask:
-        return (rows.header["instrument"] % self.shards == self.shard) & self.data.period.holds(rows.header)
+        return (rows.header["instrument"] % self.shards == self.shard) & self.data.period.holds(rows)
 
     def _schema(self, engine: Engine, labels: Labels) -> pa.Schema:
         schema = arrow_schema(engine.schemas[0])

@@ -48,7 +48,7 @@ class Grid:
         return found
 
     def columns(self, sets: Ints) -> dict[str, pa.Array]:
-        places = np.unravel_index(sets, self.shape)
+        places = np.unravel_index(sets, self.shape) if self.shape else ()
         pairs = zip(self.values.items(), places, strict=True)
         return {name: pa.array(values).take(place) for (name, values), place in pairs}
 

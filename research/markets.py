@@ -1,35 +1,25 @@
 """What a strategy trades, bar by bar: one symbol, or the legs of a spread."""
 
 import logging
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import psutil
 
-from warptape.connectors.files.zones import Zones
-from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.array_types import Floats, Ints, Mask
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.builtins import raw_inputs
 from warptape.kernels.features.expression import Expr, ambient, walk
-from warptape.kernels.features.needs import warn_of_unmoved
 from warptape.kernels.features.ports import OtherSymbol
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS, WEEK_NS, length_text
 from warptape.kernels.primitives import readings
 from warptape.kernels.records import EASTMOST_NS, Records
+from warptape.research.costs import Costs
 from warptape.research.recorded_data import BAR_CLOSE, RecordedData
+from warptape.research.recorded_rows import RecordedRows, record_rows
 from warptape.research.strategy import Strategy
-from warptape.stream.period import kept
 
 log = logging.getLogger(__name__)
-
-BASIS_POINT = 1e-4
-_HEADER_FIELDS = ["instrument", "bar_start", "ts", "seen_ts"]
-_BAR = np.dtype([(name, "i8") for name in (*_HEADER_FIELDS, "paired_ts")])
 
 
 @dataclass(frozen=True)
@@ -39,12 +29,15 @@ class Market:
     legs: dict[str, float]
     ts: Ints
     """The end of each bar."""
+    marks_ts: Ints
+    fills_ts: Ints
+    """The times that are reported for its close and its open."""
     bars: dict[str, Floats]
-    """Legs by bars, for each field. Where a leg has no bar, its close is carried and the rest are null."""
+    """Legs by bars, for each field and cost. A leg with no bar has its last close and costs, and nulls."""
     columns: Floats
     """Bars by the columns that were asked for."""
     is_crypto: bool
-    first: int
+    first: int = 0
     """The first bar of the period. Those before it only warm the features."""
 
     @property
@@ -54,7 +47,8 @@ class Market:
     def in_period(self) -> "Market":
         rows = slice(self.first, None)
         bars = {field: values[:, rows] for field, values in self.bars.items()}
-        return replace(self, ts=self.ts[rows], bars=bars, columns=self.columns[rows], first=0)
+        by_bar = {name: getattr(self, name)[rows] for name in ("ts", "marks_ts", "fills_ts", "columns")}
+        return replace(self, bars=bars, first=0, **by_bar)
 
     def price(self, field: str) -> Floats:
         """Of one unit. An open is null, and nothing trades, unless every leg has a bar."""
@@ -64,14 +58,14 @@ class Market:
         """The value of one unit's legs, long and short together."""
         return abs(self._weighted(field)).sum(axis=0)
 
+    def unit_costs(self) -> Floats:
+        """Of trading one unit at each open, either way."""
+        costs = self.gross("half_spread") if "half_spread" in self.bars else 0.0
+        by_leg = self.bars["cost_per_unit"] + self.bars["cost_share"] * abs(self.bars["open"])
+        return costs + (np.abs([*self.legs.values()])[:, None] * by_leg).sum(axis=0)
+
     def _weighted(self, field: str) -> Floats:
         return np.array([*self.legs.values()])[:, None] * self.bars[field]
-
-
-def unit_cost(strategy: Strategy, leg_units: float, gross: Any) -> Any:
-    """Commission and slippage for that many units of legs, of that value in all."""
-    share = (strategy.commission_bps + strategy.slippage_bps) * BASIS_POINT
-    return (strategy.commission + strategy.slippage) * leg_units + share * gross
 
 
 def read_markets(
@@ -85,97 +79,81 @@ def read_markets(
 
     `features` are those that the columns come from, by the names that messages should give.
     """
-    inputs = raw_inputs(BAR_CLOSE)
+    output, costs, inputs = data.output, Costs(strategy, features), raw_inputs(BAR_CLOSE)
+    if output.bar_rule and len(strategy.legs) > 1:
+        raise WarptapeError(
+            f"strategy.legs: with bar = {output.bar_rule!r} the legs' bars never open together; "
+            "use fills = 'quotes'"
+        )
+    fields = list(dict.fromkeys([*fields, *["volume"] * output.empty_bars]))
+    of_legs = [*map(inputs.__getitem__, fields), *costs.columns]
     of_calendar = ambient(readings.session), ambient(readings.in_utc_session)
-    expressions = [*map(inputs.__getitem__, fields), *columns, *of_calendar]
-    names, heads, values = _bar_rows(data, features, expressions)
-    slots = heads["instrument"]
+    (rows,) = record_rows(data, features, [data.output_of([*of_legs, *columns, *of_calendar], "bar")])
+    heads, values = rows.heads, rows.values
+    if not len(heads):
+        needs = "enough trades" if output.bar_rule else "bars or trades"
+        raise WarptapeError(f"the input makes no bars: a strategy needs {needs}, before any `end`")
+    if not output.bar_rule:
+        _warn_of_longer_bars(int((heads["ts"] - heads["bar_start"]).max()), output.bar_ns)
+    check_named_symbols(rows, columns)
     # Files write one day's midnight in different zones.
     is_daily = abs(heads["ts"] - heads["bar_start"] - 3 * DAY_NS // 2) <= DAY_NS // 2 + HOUR_NS
     heads["paired_ts"] = np.where(is_daily, (values[:, -2].astype(np.int64) + 1) * DAY_NS, heads["ts"])
-    order = np.argsort(slots, kind="stable")
-    groups = np.split(order, np.cumsum(np.bincount(slots, minlength=len(names)))[:-1])
-    rows_by_name = {name: rows for name, rows in zip(names, groups, strict=True) if len(rows)}
-
-    def no_bars(name: str) -> WarptapeError:
-        return WarptapeError(f"strategy: there are no bars of {name}, only of {', '.join(rows_by_name):.200}")
-
-    def rows_of(symbol: str) -> Ints:
-        if (rows := rows_by_name.get(canonical_symbol(symbol))) is None:
-            raise no_bars(symbol)
-        return rows
-
-    symbols = {name.partition("@")[0] for name in rows_by_name}
-    for x in walk(columns):
-        if isinstance(x.detail, OtherSymbol) and x.detail.name.partition("@")[0] not in symbols:
-            raise no_bars(x.detail.name)
     markets = []
-    alone = [{name: 1.0} for name in dict.fromkeys(strategy.symbols or rows_by_name)]
-    for legs in [strategy.legs] if strategy.legs else alone:
-        first, *others = map(rows_of, legs)
+    for legs in legs_of(strategy, rows):
+        first, *others = map(rows.of, legs)
         own, own_heads = values.take(first, axis=0), heads.take(first)
         aligned = [
-            _aligned(values[rows, : len(fields)], heads.take(rows), own_heads, fields) for rows in others
+            _aligned(values[each, : len(of_legs)], heads.take(each), own_heads, fields) for each in others
         ]
-        own[_starts_too_soon(own_heads["bar_start"], own_heads), fields.index("open")] = np.nan
-        if not (has_begun := data.period.has_begun(own_heads)).any():
-            log.warning("%s has no bars from `start` on", "/".join(legs))
-            continue
-        own[: (start := int(has_begun.argmax())) + 1, fields.index("open")] = np.nan
+        is_too_soon = _starts_too_soon(own_heads["bar_start"], own_heads, may_be_days=not output.bar_rule)
+        own[is_too_soon, fields.index("open")] = np.nan
         bars = {
             field: np.array([leg[:, index] for leg in (own, *aligned)]) for index, field in enumerate(fields)
         }
-        is_crypto = bool(own[0, -1]) and "/" not in names[slots[first[0]]]
-        own_columns = np.ascontiguousarray(own[:, len(fields) : -len(of_calendar)])
-        markets.append(Market(dict(legs), own_heads["ts"].copy(), bars, own_columns, is_crypto, start))
-        if len(first) > start + 1 and np.isnan(markets[-1].price("open")[start + 1 :]).mean() > 0.5:
-            log.warning(
-                "%s cannot trade at most opens: a leg has no bar there, or it begins before the signal is "
-                "known. If its files are of one market, give --timezone",
-                markets[-1].name,
-            )
-    if not markets:
+        bars |= costs.of_fills(np.array([leg[:, len(fields) : len(of_legs)] for leg in (own, *aligned)]))
+        if output.empty_bars:  # nobody traded at their prices
+            bars["open"][(bars["volume"] == 0) & (bars["open"] == np.roll(bars["close"], 1, axis=1))] = np.nan
+            bars["close"] = np.nan_to_num(bars["close"])
+        is_crypto = bool(own[0, -1]) and "/" not in next(iter(legs))
+        given, ts = np.ascontiguousarray(own[:, len(of_legs) : -len(of_calendar)]), own_heads["ts"].copy()
+        markets.append((Market(legs, ts, ts, ts, bars, given, is_crypto), rows.period.has_begun(own_heads)))
+    obstacle = (
+        "a leg has no bar there, or it begins before the signal is known. If its files are of one market, "
+        "give --timezone"
+    )
+    return started(markets, obstacle)
+
+
+def legs_of(strategy: Strategy, rows: RecordedRows) -> list[dict[str, float]]:
+    """Of each market."""
+    alone = [{name: 1.0} for name in dict.fromkeys(strategy.symbols or rows.by_name)]
+    return [dict(strategy.legs)] if strategy.legs else alone
+
+
+def check_named_symbols(rows: RecordedRows, columns: Sequence[Expr]) -> None:
+    symbols = {name.partition("@")[0] for name in rows.by_name}
+    for x in walk(columns):
+        if isinstance(x.detail, OtherSymbol) and x.detail.name.partition("@")[0] not in symbols:
+            raise rows.absence_of(x.detail.name)
+
+
+def started(markets: Sequence[tuple[Market, Mask]], obstacle: str) -> list[Market]:
+    """Each comes with its bars in the period. Nothing is filled before them, or where a cost is null."""
+    found = []
+    for market, has_begun in markets:
+        if not has_begun.any():
+            log.warning("%s has no bars from `start` on", market.name)
+            continue
+        opens, first = market.bars["open"], int(has_begun.argmax())
+        opens[:, : first + 1] = np.nan
+        if len(market.ts) > first + 1 and np.isnan(market.price("open")[first + 1 :]).mean() > 0.5:
+            log.warning("%s cannot trade at most opens: %s", market.name, obstacle)
+        opens[np.isnan(market.bars["cost_per_unit"] + market.bars["cost_share"])] = np.nan
+        found.append(replace(market, first=first))
+    if not found:
         raise WarptapeError("there is nothing to trade from `start` on")
-    return markets
-
-
-def _bar_rows(
-    data: RecordedData, features: Mapping[str, Expr], expressions: Sequence[Expr]
-) -> tuple[list[str], Records, Floats]:
-    """The instruments' names, then each row's header and values."""
-    with closing(data.engine([data.output_of(expressions, "bar")])) as engine:
-        # Memory is taken only as it is written. The rows are copied again as they are grouped.
-        width = len(engine.schemas[0].columns)
-        count = 0
-        room = psutil.virtual_memory().available // 4 // (8 * width + _BAR.itemsize)
-        heads, values = np.empty(room, _BAR), np.empty((room, width))
-        zones = Zones().depend_on(engine.program, features)
-        for events in data.events(engine, needs_ordered_bars=True, zones=zones):
-            for (given,) in (batch.rows for batch in engine.process(events)):
-                rows = kept(given, data.period.has_not_ended(given.header))
-                if (count := count + len(rows)) > room:
-                    raise WarptapeError(
-                        f"{room:,} bars of {width:,} values fill the memory: use fewer or longer bars"
-                    )
-                new = slice(count - len(rows), count)
-                heads[_HEADER_FIELDS][new] = rows.header[_HEADER_FIELDS]
-                values[new] = rows.values
-    heads = heads[:count]
-    rejected = engine.rejects.counts()
-    if repeats := rejected.get("revised_bar"):
-        raise WarptapeError(f"{repeats:,} bars are repeated or out of order: do two of the files overlap?")
-    if rejected:
-        log.warning("rejected: %s", rejected)
-    if not count:
-        raise WarptapeError("the input makes no bars: a strategy needs bars or trades, before any `end`")
-    _warn_of_longer_bars(int((heads["ts"] - heads["bar_start"]).max()), data.output.bar_ns)
-    warn_of_unmoved(features, engine.triggers_seen)
-    venues = Counter(symbol for symbol, _ in engine.instruments.names)
-    names = [
-        f"{symbol}@{venue}" if venues[symbol] > 1 and venue else symbol
-        for symbol, venue in engine.instruments.names
-    ]
-    return names, heads, values[:count]
+    return found
 
 
 def _warn_of_longer_bars(longest_ns: int, bar_ns: int) -> None:
@@ -192,12 +170,12 @@ def _warn_of_longer_bars(longest_ns: int, bar_ns: int) -> None:
         )
 
 
-def _starts_too_soon(starts_ts: Ints, signals: Records) -> Mask:
+def _starts_too_soon(starts_ts: Ints, signals: Records, may_be_days: bool = True) -> Mask:
     """Which opens came before something that the last signal saw.
 
     Days may overlap when the clocks change, and a date alone stands for a midnight further west too.
     """
-    is_of_days = signals["ts"] - signals["bar_start"] >= DAY_NS - HOUR_NS
+    is_of_days = may_be_days & (signals["ts"] - signals["bar_start"] >= DAY_NS - HOUR_NS)
     overlap_ns = is_of_days * np.where(starts_ts % DAY_NS, HOUR_NS, DAY_NS - EASTMOST_NS)
     return np.append(False, starts_ts[1:] < (signals["seen_ts"] - overlap_ns)[:-1])
 
@@ -207,6 +185,7 @@ def _aligned(bars: Floats, heads: Records, wanted: Records, fields: Sequence[str
     found = bars.take(latest, axis=0)
     closes = np.where(latest < 0, 0.0, found[:, fields.index("close")])  # nothing is held before a first bar
     is_missing = heads["paired_ts"][latest] != wanted["paired_ts"]
-    found[is_missing | _starts_too_soon(heads["bar_start"][latest], wanted)] = np.nan
+    found[is_missing | _starts_too_soon(heads["bar_start"][latest], wanted), : len(fields)] = np.nan
+    found[latest < 0] = np.nan
     found[:, fields.index("close")] = closes
     return found

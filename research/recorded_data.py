@@ -53,7 +53,8 @@ class RecordedData:
         """Without a name, it takes the place of the user's output, and runs its models."""
         own = self.output
         models = () if name else self.output.models
-        return ReadOutput({}, name or own.name, on, own.bar_ns, 0, models, "float64", tuple(expressions))
+        bars: dict[str, Any] = {"bar_ns": own.bar_ns, "bar_rule": own.bar_rule, "empty_bars": own.empty_bars}
+        return ReadOutput({}, name or own.name, on, models=models, expressions=tuple(expressions), **bars)
 
     def engine(self, outputs: Sequence[OutputSpec], device: Device = "cpu") -> Engine:
         features = replace(self.features, outputs=tuple(outputs))

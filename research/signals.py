@@ -7,6 +7,7 @@ from functools import partial
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.expression import Axis, Expr, lanes_allowed
 from warptape.kernels.features.scope import FeatureScope
+from warptape.research.costs import read_costs
 from warptape.research.grid import SETS_MAX, Grid, Value
 from warptape.research.recorded_data import RecordedData, read_formula
 from warptape.research.strategy import POSITION, STOPS, Strategy
@@ -14,7 +15,7 @@ from warptape.research.strategy import POSITION, STOPS, Strategy
 
 def swept_position(data: RecordedData, strategy: Strategy, grid: Grid) -> tuple[dict[str, Expr], list[Axis]]:
     """The position and the features that it reads, by name, and the axis of each parameter."""
-    scope = data.scope(strategy.features(data.output.features))
+    scope = data.scope(strategy.features(data.output))
     parameters = grid.constants()
     for name in parameters:
         if name in scope.features or name in scope.others:
@@ -44,13 +45,14 @@ def swept_position(data: RecordedData, strategy: Strategy, grid: Grid) -> tuple[
         raise WarptapeError(
             "strategy: the position reads a list or range; make it a parameter in strategy.grid"
         )
-    return position_and_its_features(scope), axes
+    return position_and_its_features(scope, strategy), axes
 
 
-def position_and_its_features(scope: FeatureScope) -> dict[str, Expr]:
-    position = read_formula(scope, POSITION, "strategy")
+def position_and_its_features(scope: FeatureScope, strategy: Strategy) -> dict[str, Expr]:
+    """With the costs that are formulas."""
+    position, costs = read_formula(scope, POSITION, "strategy"), read_costs(scope, strategy)
     features = {name: x for owner in scope.names_read() for name, x in scope.columns(owner).items()}
-    return features | {POSITION: position}
+    return features | costs | {POSITION: position}
 
 
 def live_formulas(
@@ -65,6 +67,6 @@ def live_formulas(
         values = "".join(f"{name} = {value!r}; " for name, value in chosen.items() if name in names)
         return values + formula.strip()
 
-    features = {name: fixed(text) for name, text in strategy.features(data.output.features).items()}
+    features = {name: fixed(text) for name, text in strategy.features(data.output).items()}
     functions = {signature: fixed(text, signature) for signature, text in data.features.functions.items()}
     return features, functions

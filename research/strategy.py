@@ -1,18 +1,46 @@
 """`[strategy]`: the rules, their grid, what they trade and what that costs."""
 
+import math
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import OutputSpec, duration_ns
+from warptape.kernels.triggers import Trigger
 
 POSITION = "position"
 """The feature that a strategy becomes."""
 STOPS = ("stop_loss", "take_profit", "trailing_stop")
 RULES = (POSITION, "entry", "exit", "exit_long", "exit_short", *STOPS)
+COSTS = ("commission", "commission_bps", "slippage", "slippage_bps")
+_WITHIN_BARS = ("limit_bps", "order_bars", "stop_bps", "target_bps")
+_AT_ROWS = {"trade": "sample({}, price)", "event": "sample({}, fill_null(last, mid))"}
+
+
+def _read_cost(given: Any) -> float | str:
+    try:
+        cost = float(given)
+    except (TypeError, ValueError):
+        if isinstance(given, str):
+            return given
+        raise ValueError("write a number or a formula") from None
+    if not 0 <= cost < math.inf:
+        raise ValueError("a number must be finite, and greater than or equal to 0")
+    return cost
+
+
+def _read_delay(given: Any) -> int:
+    try:
+        return duration_ns(f"{given.total_seconds():f}s" if isinstance(given, timedelta) else str(given))
+    except WarptapeError as error:
+        raise ValueError(str(error)) from None
+
 
 Formula = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
+Cost = Annotated[float | str, BeforeValidator(_read_cost)]
 
 
 class _Table(BaseModel):
@@ -54,10 +82,13 @@ class Strategy(_Table):
 
     symbols: tuple[str, ...] = ()
     legs: dict[str, float] = Field(default_factory=dict)
-    commission: float = Field(default=0, ge=0)
-    commission_bps: float = Field(default=0, ge=0)
-    slippage: float = Field(default=0, ge=0)
-    slippage_bps: float = Field(default=0, ge=0)
+    fills: Literal["open", "quotes"] = "open"
+    delay: Annotated[int, BeforeValidator(_read_delay)] = 0
+    """In ns, from a decision to its fill."""
+    commission: Cost = 0.0
+    commission_bps: Cost = 0.0
+    slippage: Cost = 0.0
+    slippage_bps: Cost = 0.0
     bars_per_year: float | None = Field(default=None, gt=0)
 
     dtype: Literal["float64", "float32"] = "float64"
@@ -65,18 +96,22 @@ class Strategy(_Table):
     walk_forward: WalkForward = Field(default_factory=WalkForward)
     backtest: Execution = Field(default_factory=Execution)
 
-    def features(self, own: Mapping[str, str]) -> dict[str, str]:
+    def decides_on(self, output: OutputSpec) -> Trigger:
+        return output.on if self.fills == "quotes" else "bar"
+
+    def features(self, output: OutputSpec) -> dict[str, str]:
         """The user's features, then the rules as features, then `position`."""
         self._check()
+        own = output.features
         given = {key: getattr(self, key) for key in RULES}
         rules = {f"strategy_{key}": text for key, text in given.items() if text is not None}
         rules = {POSITION: rules["strategy_position"]} if [*rules] == ["strategy_position"] else rules
-        rules.setdefault(POSITION, self._held(rules))
+        rules.setdefault(POSITION, self._held(rules, self.decides_on(output)))
         for name in rules.keys() & own.keys():
             raise WarptapeError(f"features.{name}: the strategy needs this name; rename the feature")
         return {**own, **rules}
 
-    def _held(self, rules: Mapping[str, str]) -> str:
+    def _held(self, rules: Mapping[str, str], on: Trigger) -> str:
         if self.position is not None:
             entry = "strategy_position"
             exits = [f"fill_null({entry}, 0) <= 0", f"fill_null({entry}, 0) >= 0"]
@@ -84,9 +119,11 @@ class Strategy(_Table):
             entry = "strategy_entry"
             names = [("strategy_exit", f"strategy_exit_{side}") for side in ("long", "short")]
             exits = [" | ".join(f"fill_null({x}, 0)" for x in pair if x in rules) or "0" for pair in names]
-        legs = [f"{weight!r} * close[{symbol!r}]" for symbol, weight in self.legs.items()]
+        own = "close" if self.fills == "open" else "sample(mid, close)" if on == "bar" else "mid"
+        price = " + ".join(f"{weight!r} * {own}[{symbol!r}]" for symbol, weight in self.legs.items()) or own
+        price = _AT_ROWS.get(on, "{}").format(price)
         stops = [f"{key}=strategy_{key}" for key in STOPS if f"strategy_{key}" in rules]
-        return f"hold({', '.join([' + '.join(legs) or 'close', entry, *exits, *stops])})"
+        return f"hold({', '.join([price, entry, *exits, *stops])})"
 
     def _check(self) -> None:
         if (self.position is None) == (self.entry is None):
@@ -97,3 +134,15 @@ class Strategy(_Table):
             raise WarptapeError("[strategy] trades either symbols, each by itself, or legs, as one spread")
         if 0 in self.legs.values():
             raise WarptapeError("strategy.legs: a leg's weight cannot be 0")
+        if self.fills == "quotes" and "delay" not in self.model_fields_set:
+            raise WarptapeError(
+                "strategy.fills = 'quotes' needs a delay: the time that you take to act, as '50ms'"
+            )
+        if self.fills == "open" and self.delay:
+            raise WarptapeError("strategy.delay goes with fills = 'quotes'; other fills are at the next open")
+        for key in _WITHIN_BARS:
+            if self.fills == "quotes" and getattr(self.backtest, key) is not None:
+                raise WarptapeError(
+                    f"strategy.backtest.{key} is for orders that rest within bars, and fills on quotes never "
+                    "rest: use stop_loss, take_profit or a rule"
+                )

@@ -46,7 +46,10 @@ from warptape.stream.migration.meaning import Meanings
 from warptape.stream.models import PROMPT_STEPS_MAX, Model, device_for
 from warptape.stream.period import ALL_TIME
 from warptape.stream.rejects import Rejects
+from warptape.stream.row_filter import RowFilter
 from warptape.stream.rows import Rows
+from warptape.stream.sequencer.clocks.clocks import Clocks
+from warptape.stream.sequencer.layout import CONDITION_UNREADY
 from warptape.stream.sequencer.sequencer import Plan, Sequencer, steps_needed
 
 log = logging.getLogger(__name__)
@@ -107,13 +110,14 @@ class Engine:
         }
         self._score_counts = {key: model.scorer.outputs for key, model in self._models.items()}
         program = compile_features(features, self._score_counts)
-        self.schemas = tuple((output.kept_rows or output).schema for output in program.outputs)
+        self.schemas = tuple(output.published_schema for output in program.outputs)
         self.features, self.program, self.fingerprint = features, program, program.fingerprint
         tables = (
             node.detail for node in nodes_of(program.phases) if isinstance(node.detail, calendar.DayTable)
         )
         self._watches_calendar = any(table is not calendar.months() for table in tables) or any(
-            length.is_used and length.counting == FROM_OPEN for length in program.bar_lengths
+            length.is_filled or (length.is_used and length.counting == FROM_OPEN)
+            for length in program.bar_lengths
         )
         self._sessions_checked = (0, 0)
 
@@ -124,8 +128,14 @@ class Engine:
         self._host_ops = HostOps(
             features, self._backend, self._models, instruments, self._sequencer.boundaries
         )
+        self._clocks = Clocks(features, program, self._sequencer, instruments.limit)
+        self._filters = {
+            index: RowFilter(instruments.limit)
+            for index, each in enumerate(program.outputs)
+            if each.is_filtered
+        }
         self._conflaters = {
-            index: Conflater(output.schema, output.conflate_ns, features.grace_ns, instruments.limit)
+            index: Conflater(output.filtered_schema, output.conflate_ns, features.grace_ns, instruments.limit)
             for index, output in enumerate(program.outputs)
             if output.conflate_ns
         }
@@ -201,7 +211,8 @@ class Engine:
         if self._host_ops.triggers & ANY_TICK:
             row_count = min(row_count, PROMPT_STEPS_MAX)
         room = []
-        for schema, header, row_bytes in zip(self.schemas, headers, self._row_bytes, strict=True):
+        schemas = (output.schema for output in self.program.outputs)
+        for schema, header, row_bytes in zip(schemas, headers, self._row_bytes, strict=True):
             memory = self.allocate(row_count * row_bytes + 1)
             values = np.ndarray((row_count, len(schema.columns)), schema.dtype, memory)
             room.append(Rows(schema, self.instruments, header, values))
@@ -209,8 +220,8 @@ class Engine:
         return direct if direct.begin(self._weight_changes) else None
 
     @property
-    def is_conflated(self) -> bool:
-        return bool(self._conflaters)
+    def thins_rows(self) -> bool:
+        return bool(self._conflaters or self._filters)
 
     def begin_direct(self) -> None:
         assert self.direct
@@ -222,7 +233,7 @@ class Engine:
         direct, sequencer = self.direct, self._sequencer
         assert direct
         rows: Sequence[Rows] = direct.rows()
-        if self._conflaters or direct.has_overflowed:
+        if self.thins_rows or direct.has_overflowed:
             rows = self._finish(list(rows), sequencer.closed_ts(), False)
         return Batch(0, sequencer["event_count"], rows)
 
@@ -262,7 +273,7 @@ class Engine:
         for output, spec in zip(self.program.outputs, self.features.outputs, strict=True):
             warn_of_unmoved(output.features, self.triggers_seen)
             if spec.features and not output.triggers & self.triggers_seen:
-                warn_of_no_rows(spec.name, spec.on)
+                warn_of_no_rows(spec)
         self._host_ops.warn_of_absent_symbols(self.greatest_ts, is_end=True)
         for (_, name), model in self._models.items():
             if absent := model.absent_symbols():
@@ -345,9 +356,11 @@ class Engine:
     def _parts(self) -> list[tuple[str, Any]]:
         return [
             ("sequencer", self._sequencer),
+            ("clocks", self._clocks),
             ("doubts", self.doubts),
             ("backend", self._backend),
             ("exchanges", self._host_ops),
+            *((f"filter{index}", row_filter) for index, row_filter in self._filters.items()),
             *((f"conflater{index}", conflater) for index, conflater in self._conflaters.items()),
             *((f"model{index}", model) for index, model in enumerate(self._models.values())),
         ]
@@ -356,7 +369,7 @@ class Engine:
         """A model's meaning includes the weights that it has now."""
         versions = {key: model.scorer.version for key, model in self._models.items()}
         if (weights := tuple(versions.values())) not in self._described:
-            lengths = [(length.length_ns, length.counting) for length in self.program.bar_lengths]
+            lengths = [length.meaning for length in self.program.bar_lengths]
             meanings = Meanings(self.features, lengths, versions)
             self._described = {weights: (meanings, describe_program(meanings, self.features, self.program))}
         return self._described[weights]
@@ -365,6 +378,8 @@ class Engine:
         self._sequencer.raise_seq(slots, self._seq_floor)
         for conflater in self._conflaters.values():
             conflater.raise_seq(slots, self._seq_floor)
+        for row_filter in self._filters.values():
+            row_filter.raise_seq(slots, self._seq_floor)
 
     def _warm_up(self) -> None:
         self._sequencer.plan(np.empty(0, EVENT))
@@ -375,6 +390,7 @@ class Engine:
         if (count := len(self.instruments)) > (known := self._backend.instrument_count):
             self._backend.admit(count)
             self._sequencer.admit(count)
+            self._clocks.admit(count)
             self.doubts.admit(count)
             self._raise_seq(slice(known, count))
 
@@ -417,10 +433,18 @@ class Engine:
     def _finish(self, rows: list[Rows], clock_ts: int, is_end: bool) -> tuple[Rows, ...]:
         if (overflows := self._backend.take_overflows()) is not None:
             self._flag_overflows(rows, overflows)
-        for index, conflater in self._conflaters.items():
-            if plan := self.program.outputs[index].kept_rows:
-                mark_late_rows(rows[index].header)
-            header, values = conflater.pass_on(rows[index].header, rows[index].values, clock_ts, is_end)
+        for index in self._conflaters.keys() | self._filters.keys():
+            header, values, plan = (
+                rows[index].header,
+                rows[index].values,
+                self.program.outputs[index].kept_rows,
+            )
+            if row_filter := self._filters.get(index):
+                header, values = row_filter.pass_on(header, values)
+            if conflater := self._conflaters.get(index):
+                if plan:
+                    mark_late_rows(header)
+                header, values = conflater.pass_on(header, values, clock_ts, is_end)
             values = fill_in(plan, self._models, header, values) if plan else values
             rows[index] = Rows(self.schemas[index], self.instruments, header, values)
         return tuple(rows if self.period is ALL_TIME else map(self.period.select, rows))
@@ -448,6 +472,7 @@ class Engine:
 
     def _after_batch(self) -> None:
         self.doubts.note_closed_bars()
+        self._clocks.count_overflows(self.rejects)
         self._host_ops.warn_of_absent_symbols(self.greatest_ts)
         for model in self._models.values():
             model.scorer.keep_awake()
@@ -463,11 +488,14 @@ class Engine:
     def _interrupt(self, cause: int, event: Any) -> None:
         if cause == RESET:
             self._forget(int(event["instrument"]))
+        elif cause == CONDITION_UNREADY:
+            self._clocks.prepare_for(event)
         self._losses.heed(cause, event)
 
     def _forget(self, slot: int) -> None:
         self._backend.reset(slot, slot + 1)
         self._sequencer.forget_bars(slot)
+        self._clocks.forget(slot)
         for model in self._models.values():
             model.forget(slot)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from warptape.kernels.array_types import Mask
+from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS
 from warptape.kernels.records import EASTMOST_NS, NO_TIME, Records
 from warptape.stream.rows import Rows
@@ -41,13 +42,18 @@ class Period:
         return np.where(is_of_days(header), (header["ts"] + EASTMOST_NS) // DAY_NS <= self.end_day, by_time)
 
     def select(self, rows: Rows) -> Rows:
-        return kept(rows, self.holds(rows.header))
+        return kept(rows, self.holds(rows))
 
-    def holds(self, header: Records) -> Mask:
+    def for_rows(self, schema: RowSchema) -> "Period":
+        """A bar that a trade closes holds its `ts`, and has no date however long it is."""
+        return Period(self.start_ts, self.end_ts - 1) if schema.closes_with_trade else self
+
+    def holds(self, rows: Rows) -> Mask:
         """A bar must lie wholly within it."""
         if self == ALL_TIME:
-            return np.ones(len(header), bool)
-        return self.has_begun(header) & self.has_not_ended(header)
+            return np.ones(len(rows), bool)
+        period = self.for_rows(rows.schema)
+        return period.has_begun(rows.header) & period.has_not_ended(rows.header)
 
 
 ALL_TIME = Period()

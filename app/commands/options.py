@@ -35,7 +35,9 @@ FEATURE_OPTIONS = (
     ),
     # Not `Trigger` itself, whose module would make --help load NumPy.
     option("on", Literal["event", "trade", "quote", "book", "bar"], None, "When a row is emitted."),
-    option("bar", str, "LENGTH", "The length of a bar, such as 1s, 5m, 1d, 1w or 1mo. [default: 1m]"),
+    option("when", str, "EXPR", "Keep only the rows in which this is true."),
+    option("bar", str, "LENGTH", "A bar: 1s, 5m, 1d, 1w, 1mo, '500 trades' or '5e6 dollars'. [default: 1m]"),
+    option("empty_bars", bool, None, "Give intervals without a trade a flat bar.", "--empty-bars"),
     option("bar_origin", Literal["epoch", "open"], None, "Where hours are counted from. [default: epoch]"),
     option("conflate", str, "LENGTH", "Keep only each symbol's last row in each such interval."),
     option("model", str, "FILE", "A trained model, whose output is the column `score`.", "--model"),

@@ -25,6 +25,7 @@ Results = Annotated[
 Fixed = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="A parameter; repeatable.")]
 By = Annotated[Literal["sharpe", "pnl"], Option(help="What makes a set the best.")]
 _OPTION = {each.name: each for each in FEATURE_OPTIONS}
+_BAR_OPTIONS = (_OPTION["bar"], _OPTION["bar_origin"], _OPTION["empty_bars"])
 _INPUT_OPTIONS = (*FILE_OPTIONS, *PERIOD_OPTIONS)
 _DATASET_OPTIONS = (
     *(each for each in FEATURE_OPTIONS if each.name != "max_batch"),
@@ -64,7 +65,7 @@ def batch(
     log.info("wrote %s rows to %s", f"{run_batch(paths, settings, out, shards, ray):,}", out)
 
 
-@with_settings(_OPTION["bar"], _OPTION["bar_origin"], _OPTION["device"], *_INPUT_OPTIONS)
+@with_settings(*_BAR_OPTIONS, _OPTION["device"], *_INPUT_OPTIONS)
 def sweep(
     settings: "Settings",
     paths: Paths,
@@ -89,7 +90,7 @@ def sweep(
         log.info("best by %s: %s", subject, _described(row))
 
 
-@with_settings(_OPTION["bar"], _OPTION["bar_origin"], *_INPUT_OPTIONS)
+@with_settings(*_BAR_OPTIONS, *_INPUT_OPTIONS)
 def backtest(
     settings: "Settings",
     paths: Paths,

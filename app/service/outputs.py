@@ -34,7 +34,7 @@ def settings_for(epoch: Epoch, settings: Settings) -> Settings:
     outputs = {
         output.name: (
             named.get(output.name) or OutputSection.model_validate(epoch.destinations.get(output.name, {}))
-        ).model_copy(update={"bar": output.bar_ns})
+        ).model_copy(update={"bar": output.bar_rule or output.bar_ns})
         for output in features.outputs
     }
     timing = {"grace": features.grace_ns, "calendar": features.calendar, "bar_origin": features.bar_origin}

@@ -8,7 +8,7 @@ from warptape.settings.root import FILE_KEYS, Settings
 log = logging.getLogger(__name__)
 
 _OF_RUNS = ("out", "kafka", "topic", "format", "report", "http", "max_batch", "memory")
-_OF_ROWS = ("on", "conflate", "dtype", "labels", "label_end")
+_OF_ROWS = ("on", "when", "conflate", "dtype", "labels", "label_end")
 _IGNORED = {
     "run": (*FILE_KEYS, "start", "end"),
     "replay of a state folder": FILE_KEYS,
@@ -21,8 +21,9 @@ _IGNORED = {
 
 def warn_of_ignored(settings: Settings, command: str) -> None:
     ignored = [key for key in _IGNORED[command] if _is_given(settings, key)]
-    if "on" in ignored and (settings.on == "bar" or any(not model.on for model in settings.models.values())):
-        ignored.remove("on")  # a strategy decides at each bar, and its models may step by `on`
+    is_heeded = settings.on == "bar" or settings.strategy.fills == "quotes"
+    if "on" in ignored and (is_heeded or any(not model.on for model in settings.models.values())):
+        ignored.remove("on")  # a strategy's models may step by `on` while it decides at bars
     if command.startswith("replay") and "timezone" in ignored and (settings.start or settings.end):
         ignored.remove("timezone")
     if command in ("dataset", "batch"):

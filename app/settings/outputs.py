@@ -10,7 +10,7 @@ from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec, OutputSpec
 from warptape.kernels.triggers import Trigger
-from warptape.settings.values import BarLengthNs, DurationNs, FilePath, Names, Section, locate
+from warptape.settings.values import BarSetting, DurationNs, FilePath, Names, Section, locate
 
 MAIN_OUTPUT = "features"
 """The name of the output that the top of a file describes."""
@@ -73,16 +73,30 @@ class OutputSection(Section):
     features: dict[str, str] = Field(default_factory=dict)
     models: dict[str, ModelSection] = Field(default_factory=dict)
     on: Trigger = OutputSpec.on
-    bar: BarLengthNs = OutputSpec.bar_ns
+    when: str = OutputSpec.when
+    bar: BarSetting = OutputSpec.bar_ns
+    empty_bars: bool = OutputSpec.empty_bars
     conflate: DurationNs = OutputSpec.conflate_ns
     dtype: Literal["float64", "float32"] = OutputSpec.dtype
     out: Annotated[str, BeforeValidator(_locate_file)] = NO_FILE
     topic: Topic = f"warptape.{MAIN_OUTPUT}"
     format: Literal["json", "arrow", "avro"] = "json"
 
+    @property
+    def bar_ns(self) -> int:
+        """Where trades close the bars, it is the default, for vendors' bars that state no length."""
+        return OutputSpec.bar_ns if isinstance(self.bar, str) else self.bar
+
+    @property
+    def bar_rule(self) -> str:
+        return self.bar if isinstance(self.bar, str) else ""
+
     def spec(self, name: str) -> OutputSpec:
         models = tuple(model.spec(model_name) for model_name, model in self.models.items())
-        return OutputSpec(self.features, name, self.on, self.bar, self.conflate, models, self.dtype)
+        clocks = self.bar_rule, self.empty_bars, self.when.strip()
+        return OutputSpec(
+            self.features, name, self.on, self.bar_ns, self.conflate, models, self.dtype, *clocks
+        )
 
 
 SHARED_KEYS = OutputSection.model_fields.keys() - {"features", "models"}

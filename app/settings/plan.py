@@ -17,7 +17,7 @@ def validate_with_plan(tree: dict[str, Any]) -> Settings:
     is_on_by_plan = tree.get("on") == "plan"
     settings = Settings.model_validate(tree | {"on": "trade"} if is_on_by_plan else tree)
     check_feeds(settings.feed, settings.feeds)
-    needs_seconds = any(output.bar % _MINUTE_NS for output in settings.all_outputs().values())
+    needs_seconds = any(output.bar_ns % _MINUTE_NS for output in settings.all_outputs().values())
     chosen: dict[str, Any] = {"feed": _by_its_plan(settings.feed, needs_seconds)}
     chosen["feeds"] = {name: _by_its_plan(feed, needs_seconds) for name, feed in settings.feeds.items()}
     feeds = by_name(chosen["feed"], chosen["feeds"]).values()

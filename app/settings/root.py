@@ -138,7 +138,7 @@ class Settings(OutputSection):
 
     def connections(self) -> dict[str, FeedSettings]:
         """Every feed by name, with its key."""
-        bars = self.warm_up_bars() if self.all_outputs() else (self.bar, 1)
+        bars = self.warm_up_bars() if self.all_outputs() else (self.bar_ns, 1)
         return {name: feed.connection(*bars) for name, feed in self.all_feeds().items()}
 
     def all_outputs(self) -> dict[str, OutputSection]:
@@ -167,7 +167,7 @@ class Settings(OutputSection):
         if self.bar_origin == "open":
             units_ns[FROM_OPEN] = math.gcd(HOUR_NS, usual_hours_s(self.calendar)[0] * SECOND_NS)
         parts_ns = {}
-        for length_ns in (output.bar for output in self.all_outputs().values()):
+        for length_ns in (output.bar_ns for output in self.all_outputs().values()):
             counting = counting_of(length_ns, features)
             parts_ns[length_ns] = DAY_NS if counting == IN_MONTHS else math.gcd(length_ns, units_ns[counting])
         return math.gcd(*parts_ns.values()), max(

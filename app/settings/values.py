@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 from pydantic_settings import NoDecode
 
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.bar_rules import read_bar_rule
 from warptape.kernels.features.spec import bar_length_ns, duration_ns
 
 
@@ -62,12 +63,19 @@ def _above_zero(length_ns: int) -> int:
     return length_ns
 
 
+def _read_bar(text: Any) -> int | str:
+    try:
+        rule = read_bar_rule(str(text))
+    except WarptapeError as error:
+        raise ValueError(str(error)) from None
+    return str(rule) if rule else _above_zero(_read_length(bar_length_ns, text))
+
+
 FilePath = Annotated[Path, BeforeValidator(locate)]
 DurationNs = Annotated[int, BeforeValidator(partial(_read_length, duration_ns))]
 """Written as '30s', and held in nanoseconds."""
 PositiveDurationNs = Annotated[DurationNs, AfterValidator(_above_zero)]
-BarLengthNs = Annotated[
-    int, BeforeValidator(partial(_read_length, bar_length_ns)), AfterValidator(_above_zero)
-]
+BarSetting = Annotated[int | str, BeforeValidator(_read_bar)]
+"""A length in nanoseconds, or the text of a rule such as '500 trades'."""
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_at_commas)]
 """A list, or one string with commas."""

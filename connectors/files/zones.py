@@ -32,7 +32,9 @@ class Zones:
         """Take in what the program's bars and features need, or its bars and the features given."""
         named = features or {name: x for output in program.outputs for name, x in output.features.items()}
         used = [length for length in program.bar_lengths if length.is_used]
-        self.feature = first_on_wall_clock(named)
+        self.feature = first_on_wall_clock(named) or next(
+            ("empty_bars" for each in used if each.is_filled), None
+        )
         self.longest_bar_ns = max((length.length_ns for length in used), default=0)
         self.is_from_open = any(length.counting == FROM_OPEN for length in used)
         return self

@@ -80,7 +80,7 @@ class CpuBackend(Backend):
         meanwhile: Callable[[], None] | None = None,
         keeps_steps: bool = False,
     ) -> None:
-        self._make_room(count)
+        self.make_room(count)
         if self.books or len(self._queries) or not count:
             run_books(self._book_fields.address, count)
         self.aim_stages(results)

@@ -18,7 +18,14 @@ from warptape.kernels.native.addresses import (
 )
 from warptape.kernels.native.jit import callback, subroutine
 from warptape.kernels.native.pointers import at
-from warptape.kernels.primitives import families, readings, recurrences, timed, windows  # noqa: F401 (cache key)
+from warptape.kernels.primitives import (  # noqa: F401 (cache key)
+    families,
+    periods,
+    readings,
+    recurrences,
+    timed,
+    windows,
+)
 from warptape.kernels.primitives.portable import History, Primitive
 from warptape.kernels.records import WATCHED
 

@@ -16,8 +16,9 @@ from warptape.kernels.primitives import arithmetic, readings
 class AsOf:
     """Rewrites whole expressions, once they have been read. Doing so twice changes nothing."""
 
-    def __init__(self, length_index: int) -> None:
-        self._length_index = length_index
+    def __init__(self, length_index: int, closes_at_once: bool) -> None:
+        """A bar that a trade closes has no later ticks to keep clear of."""
+        self._length_index, self._closes_at_once = length_index, closes_at_once
         self._closes = triggers.bar_close(length_index)
         self.in_tick_rows = cache(self._in_tick_rows)
         self._at_close = cache(self._seen_from_bar)
@@ -62,5 +63,7 @@ class AsOf:
         return not x.moves & triggers.built_bar(self._length_index)
 
     def _as_of_end(self, x: Expr) -> Expr:
+        if self._closes_at_once:
+            return x
         length = constant(self._length_index)
         return derive(readings.as_of_end, x, length, moves=triggers.BAR_END, changes=triggers.EVERY_STEP)

@@ -50,12 +50,18 @@ class Setting:
     bar_triggers: int
     calendar: str
     window_bytes_max: int
+    bar_ns: int = 0
+    """0 where a trade closes a bar."""
+    is_from_open: bool = False
+    is_filled: bool = False
 
 
-def raw_inputs(bar_triggers: int) -> dict[str, Expr]:
+def raw_inputs(bar_triggers: int, is_filled: bool = False) -> dict[str, Expr]:
+    """Empty bars have no prices until an instrument's first trade."""
+
     def field(mask: int, index: int, name: str) -> Expr:
         own = mask if name in AMOUNTS else 0
-        is_never_null = mask != triggers.TOP_OF_BOOK
+        is_never_null = mask != triggers.TOP_OF_BOOK and not (is_filled and mask == bar_triggers)
         return source(readings.field, mask, detail=index, is_never_null=is_never_null, counts_once=own)
 
     def fields(mask: int, *names: str) -> dict[str, Expr]:

@@ -13,19 +13,30 @@ from numpy.typing import NDArray
 
 from warptape.kernels import triggers
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features import kept_rows
+from warptape.kernels.features import kept_rows, operators
 from warptape.kernels.features.as_of import AsOf
+from warptape.kernels.features.bar_rules import read_bar_rule
 from warptape.kernels.features.builtins import Setting
-from warptape.kernels.features.expression import Expr, Form, lane_count, lane_labels, pick, source, walk
-from warptape.kernels.features.intervals import BarLength, counting_of, open_bars_max
+from warptape.kernels.features.expression import (
+    Expr,
+    Form,
+    lane_count,
+    lane_labels,
+    pick,
+    pulse,
+    source,
+    walk,
+)
+from warptape.kernels.features.extra_columns import columns_read
+from warptape.kernels.features.intervals import FROM_1970, BarLength, counting_of, open_bars_max
 from warptape.kernels.features.lowering import Lowering
 from warptape.kernels.features.parser import Value
-from warptape.kernels.features.ports import KeptRowScores, ModelScores
+from warptape.kernels.features.ports import CrossSection, KeptRowScores, ModelScores
 from warptape.kernels.features.program import Node, Op, Output, Phase, Program, nodes_of
 from warptape.kernels.features.reach import ReachFinder, flag_of
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.features.scope import FeatureScope, LibraryScope
-from warptape.kernels.features.spec import DAY_NS, FeatureSet, ModelSpec, OutputSpec
+from warptape.kernels.features.spec import DAY_NS, Bars, FeatureSet, ModelSpec, OutputSpec
 from warptape.kernels.primitives import readings
 from warptape.kernels.primitives.book import QUERY_WORDS
 from warptape.kernels.primitives.portable import Primitive
@@ -42,6 +53,7 @@ RULES_VERSION = 2
 ScoreCounts = Mapping[tuple[str, str], int]
 """How many outputs each model has, by the names of its output and itself."""
 Columns = list[tuple[str, Expr]]
+_CONDITION = "the condition of a row"
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,8 @@ class ReadOutput(OutputSpec):
     """An output of expressions that were read from its `output_scope`, as research needs."""
 
     expressions: tuple[Expr, ...] = ()
+    condition: Expr | None = None
+    """Stands for `when`."""
 
 
 def compile_features(features: FeatureSet, score_counts: ScoreCounts) -> Program:
@@ -104,7 +118,9 @@ def _compile_output(
     own: Columns,
     in_rows: Callable[[Expr], Expr],
 ) -> Output:
-    spec = features.outputs[index]
+    spec, mask = features.outputs[index], _row_triggers(features, features.outputs[index])
+    conditions = [(stem, _when_it_moves(in_rows(x), mask)) for stem, x in own if stem == _CONDITION]
+    own = own[: len(own) - len(conditions)]
     is_split = kept_rows.reads_kept_scores(*(x for _, x in own))
     is_unfilled = [is_split and kept_rows.reads_kept_scores(x) for _, x in own]
     if is_split and isinstance(spec, ReadOutput):
@@ -114,13 +130,14 @@ def _compile_output(
         (stem, kept_rows.placeholder(x) if is_later else in_rows(x))
         for (stem, x), is_later in zip(own, is_unfilled, strict=True)
     ] + [(f"operand {place}", in_rows(x)) for place, x in enumerate(operands)]
+    written += conditions
     schema = lower_output(lowering, features, index, written)
     spans = [
         range(*edge) for edge in pairwise(accumulate((lane_count(x.axes) for _, x in written), initial=0))
     ]
     reaches = tuple((span, finder.of(x)) for span, (_, x) in zip(spans, written, strict=True))
     named = {} if isinstance(spec, ReadOutput) else dict(own)
-    output = Output(schema, _row_triggers(features, spec), spec.conflate_ns, named, reaches)
+    output = Output(schema, mask, spec.conflate_ns, named, reaches, is_filtered=bool(conditions))
     if not is_split:
         return output
 
@@ -134,7 +151,7 @@ def _compile_output(
     plan = kept_rows.KeptRows(
         replace(schema, columns=schema.columns[: spans[len(own) - 1].stop]),
         unfilled,
-        dict(zip(operands, spans[len(own) :], strict=True)),
+        dict(zip(operands, spans[len(own) :], strict=False)),
         {x: flag_of_model(x) for x in walk(unfilled.values()) if isinstance(x.detail, KeptRowScores)},
     )
     # Operands are not published values, so rounding waits until the scores are filled in.
@@ -189,44 +206,77 @@ def _naming_output(features: FeatureSet, spec: OutputSpec) -> Iterator[None]:
         raise WarptapeError(f"{where}{error}") from None
 
 
-def _lengths_ns(features: FeatureSet) -> list[int]:
-    return list(dict.fromkeys(spec.bar_ns for spec in features.outputs))
-
-
 def _bar_span_ns(features: FeatureSet, mask: int) -> int:
     """The longest that a bar among these triggers can be. Days and months vary by under a tenth."""
-    lengths_ns = enumerate(_lengths_ns(features))
+    lengths_ns = ((index, bars.length_ns) for index, bars in enumerate(features.all_bars) if not bars.rule)
     longest_ns = max((each for index, each in lengths_ns if mask & triggers.bar_close(index)), default=0)
     return longest_ns + longest_ns // 10 * (longest_ns >= DAY_NS)
 
 
 def _row_triggers(features: FeatureSet, spec: OutputSpec) -> int:
-    return triggers.trigger_mask(spec.on, _lengths_ns(features).index(spec.bar_ns))
+    return triggers.trigger_mask(spec.on, features.length_index(spec))
 
 
 def _bar_lengths(features: FeatureSet, phases: Sequence[Phase]) -> tuple[BarLength, ...]:
     nodes = nodes_of(phases)
     host_ops = [host_op for phase in phases for host_op in phase.host_ops]
     shared = [each.triggers for each in host_ops if not isinstance(each.operation, ModelScores)]
-    return tuple(
-        BarLength(
-            length_ns,
-            counting_of(length_ns, features),
-            is_used=any(node.domain & triggers.built_bar(index) for node in nodes),
-            is_shared=triggers.bar_close(index) in shared,
-            reads_ticks=any(
-                node.op is readings.as_of_end and node.inputs[1].detail[0] == index for node in nodes
-            ),
+    of_cross_sections = [each for each in host_ops if isinstance(each.operation, CrossSection)]
+    lengths = []
+    for index, bars in enumerate(features.all_bars):
+        is_read = any(node.domain & triggers.built_bar(index) for node in nodes)
+        rule = read_bar_rule(bars.rule)
+        if rule and bars.are_filled:
+            raise WarptapeError(f"empty_bars is for bars of time, and not for bar = {bars.rule!r}")
+        is_compared = (each.triggers == triggers.bar_close(index) for each in of_cross_sections)
+        if rule and any(is_compared):
+            raise WarptapeError(
+                f"with bar = {bars.rule!r} each symbol's bars close at times of their own, so rank and the "
+                "cross_ and group_ functions would find nothing to compare: use bars of time"
+            )
+        is_filled = bars.are_filled and is_read
+        lengths.append(
+            BarLength(
+                bars.length_ns,
+                FROM_1970 if rule else counting_of(bars.length_ns, features),
+                is_used=is_read and not rule,
+                is_shared=triggers.bar_close(index) in shared or is_filled,
+                reads_ticks=any(
+                    node.op is readings.as_of_end and node.inputs[1].detail[0] == index for node in nodes
+                ),
+                is_filled=is_filled,
+                rule=rule if is_read else None,
+                clock=_clock_of(features, bars),
+            )
         )
-        for index, length_ns in enumerate(_lengths_ns(features))
-    )
+    return tuple(lengths)
+
+
+def compile_condition(features: FeatureSet, formula: str) -> Program:
+    """Of bar = 'when FORMULA'. Its bar inputs are those of the bars that it has closed."""
+    output = OutputSpec({"bar": formula}, on="trade", bar_rule="1 trades")
+    try:
+        program = compile_features(replace(features, outputs=(output,)), {})
+    except WarptapeError as error:
+        raise WarptapeError(f"bar: {str(error).removeprefix('feature bar: ')}") from None
+    reads_more = columns_read(program) or any(phase.host_ops for phase in program.phases)
+    if reads_more or len(program.outputs[0].schema.columns) > 1:
+        raise WarptapeError("bar: a condition is one series, and cannot read other symbols or a `column`")
+    return program
+
+
+def _clock_of(features: FeatureSet, bars: Bars) -> str:
+    """Names what closes these bars. It is empty for plain bars of time."""
+    if (rule := read_bar_rule(bars.rule)) and rule.condition:
+        return compile_condition(features, rule.condition).outputs[0].schema.feature_set
+    return str(rule or f"filled in {features.calendar}" * bars.are_filled)
 
 
 def _as_of_rows(features: FeatureSet, spec: OutputSpec, columns: list[Columns]) -> Callable[[Expr], Expr]:
     """An event's row is also a bar's where the vendor's bars close, which they do if anything reads them."""
-    length_index = _lengths_ns(features).index(spec.bar_ns)
-    as_of = AsOf(length_index)
-    if spec.on != "event":
+    length_index = features.length_index(spec)
+    as_of = AsOf(length_index, bool(spec.bar_rule))
+    if spec.on != "event" or spec.bar_rule:
         return as_of.in_bar_rows if spec.on == "bar" else as_of.in_tick_rows
     moving = [x.moves for x in walk(x for own in columns for _, x in own)]
     moving += [_row_triggers(features, other) for other in features.outputs]
@@ -236,8 +286,29 @@ def _as_of_rows(features: FeatureSet, spec: OutputSpec, columns: list[Columns]) 
 
 def _read_columns(features: FeatureSet, spec: OutputSpec, score_counts: ScoreCounts) -> Columns:
     if isinstance(spec, ReadOutput):
-        return [(f"x{index}", x) for index, x in enumerate(spec.expressions)]
-    return output_scope(features, spec, score_counts).all_columns()
+        columns, condition = [(f"x{index}", x) for index, x in enumerate(spec.expressions)], spec.condition
+    else:
+        scope = output_scope(features, spec, score_counts)
+        columns, condition = scope.all_columns(), row_condition(scope, spec)
+    return [*columns, (_CONDITION, condition)] if condition else columns
+
+
+def row_condition(scope: FeatureScope, spec: OutputSpec) -> Expr | None:
+    if not spec.when:
+        return None
+    x = scope.read(spec.when, "when")
+    if x.axes or x.is_duration:
+        raise WarptapeError("when: it must be one series, and not a grid or a duration")
+    if kept_rows.reads_kept_scores(x):
+        raise WarptapeError(
+            "when: it cannot read a model that steps on the rows that it keeps; give that its own `on`"
+        )
+    return operators.is_true(x)
+
+
+def _when_it_moves(condition: Expr, row_triggers: int) -> Expr:
+    """Or a crossing would be true again in each row until the next value."""
+    return pulse(condition, condition.moves) if condition.moves & row_triggers else condition
 
 
 def output_scope(
@@ -247,8 +318,15 @@ def output_scope(
     library: type[LibraryScope] = LibraryScope,
 ) -> FeatureScope:
     """What names mean in an output's formulas."""
-    length_index = _lengths_ns(features).index(spec.bar_ns)
-    setting = Setting(triggers.bar_close(length_index), features.calendar, features.window_bytes_max)
+    length_index = features.length_index(spec)
+    setting = Setting(
+        triggers.bar_close(length_index),
+        features.calendar,
+        features.window_bytes_max,
+        0 if spec.bar_rule else spec.bar_ns,
+        features.bar_origin == "open",
+        spec.empty_bars,
+    )
     scope = FeatureScope(library(setting, features.groups), spec.features, features.functions)
     names = [*spec.features, *(model.name for model in spec.models)]
     if not names:
@@ -303,8 +381,10 @@ def lower_output(lowering: Lowering, features: FeatureSet, index: int, columns: 
         if len(names) - len(HEADER_COLUMNS) > COLUMNS_MAX:
             raise WarptapeError(f"there are more than {COLUMNS_MAX:,} columns")
     settings = (RULES_VERSION, features.bar_origin, features.window_bytes_max)
-    meaning = digest(*meaning_of(features, spec, columns), settings)
-    return RowSchema(spec.name, tuple(names)[len(HEADER_COLUMNS) :], spec.on == "bar", spec.dtype, meaning)
+    clocks = [clock] if (clock := _clock_of(features, spec.bars)) else []
+    meaning = digest(*meaning_of(features, spec, columns), settings, *clocks)
+    own, on_bars = tuple(names)[len(HEADER_COLUMNS) :], spec.on == "bar"
+    return RowSchema(spec.name, own, on_bars, spec.dtype, meaning, on_bars and bool(spec.bar_rule))
 
 
 def meaning_of(features: FeatureSet, spec: OutputSpec, columns: Columns) -> tuple[object, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.bar_rules import BarRule
 from warptape.kernels.features.spec import DAY_NS, MONTH_NS, FeatureSet
 
 # Intervals are counted ...
@@ -20,11 +21,21 @@ class BarLength:
     length_ns: int
     counting: int
     is_used: bool
-    """Some feature or output needs its bars."""
+    """Its bars are of time, and some feature or output needs them."""
     is_shared: bool
     """Features look across symbols, so all bars of an interval close together."""
     reads_ticks: bool
     """Something at its close reads tick features, which must be kept as they stood at its end."""
+    is_filled: bool
+    """Its intervals without a trade have bars too."""
+    rule: BarRule | None
+    """If trades close its bars, and they are needed."""
+    clock: str
+    """Names what closes them, unless they are plain bars of time."""
+
+    @property
+    def meaning(self) -> tuple[int, int | str]:
+        return self.length_ns, f"{self.counting} {self.clock}" if self.clock else self.counting
 
 
 def counting_of(length_ns: int, features: FeatureSet) -> int:

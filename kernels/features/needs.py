@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from functools import cache
 
 from warptape.kernels.features.expression import Expr, walk
-from warptape.kernels.primitives import arithmetic, readings, recurrences
+from warptape.kernels.features.spec import OutputSpec
+from warptape.kernels.primitives import arithmetic, periods, readings, recurrences
 from warptape.kernels.primitives.feedback import Feedback
 from warptape.kernels.triggers import (
     ANY_TRADE,
@@ -38,8 +39,11 @@ def first_on_wall_clock(features: Mapping[str, Expr]) -> str | None:
     return None
 
 
-def warn_of_no_rows(output: str, on: str) -> None:
-    log.warning("the output %r has no rows: with on = %r, a row needs %s", output, on, _ROWS_NEED[on])
+def warn_of_no_rows(output: OutputSpec) -> None:
+    need = _ROWS_NEED[output.on]
+    if output.on == "bar" and output.bar_rule:
+        need = f"trades that close a bar of {output.bar_rule!r}"
+    log.warning("the output %r has no rows: with on = %r, a row needs %s", output.name, output.on, need)
 
 
 def warn_of_unmoved(features: Mapping[str, Expr], triggers_seen: int) -> None:
@@ -55,6 +59,7 @@ def warn_of_unmoved(features: Mapping[str, Expr], triggers_seen: int) -> None:
         if x.op is arithmetic.where:
             return has_value(x.inputs[0]) and any(map(has_value, x.inputs[1:]))
         needed = x.inputs[:1] if x.op is recurrences.hold or isinstance(x.op, Feedback) else x.inputs
+        needed = x.inputs[:2] if x.op is periods.in_period else needed
         return bool(x.is_arithmetic or not x.moves or x.moves & seen) and all(map(has_value, needed))
 
     unmoved = {name: x for name, x in features.items() if x.moves and not (x.moves & seen and has_value(x))}

@@ -6,7 +6,7 @@ ones through ports. Between phases come the host operations: models, and operati
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import reduce
 from operator import or_
@@ -132,13 +132,23 @@ class Output:
     """Each feature's columns, with what they remember."""
     kept_rows: KeptRows | None = None
     """If there is one, `schema` and `reaches` include its operands."""
+    is_filtered: bool = False
+    """If so, their last column is the output's `when`."""
+
+    @property
+    def filtered_schema(self) -> RowSchema:
+        return replace(self.schema, columns=self.schema.columns[:-1]) if self.is_filtered else self.schema
+
+    @property
+    def published_schema(self) -> RowSchema:
+        return self.kept_rows.schema if self.kept_rows else self.filtered_schema
 
     def flags(self) -> dict[str, int]:
         """The one that covers each feature."""
         flags = [flag_of(reaches) for _, reaches in self.reaches]
         if not (plan := self.kept_rows):
             return dict(zip(self.features, flags, strict=False))
-        of_parts = dict(zip(plan.operands, flags[len(self.features) :], strict=True)) | plan.model_flags
+        of_parts = dict(zip(plan.operands, flags[len(self.features) :], strict=False)) | plan.model_flags
         return {
             name: max([flag, *(of_parts.get(part, 0) for part in walk([x]) if span in plan.unfilled)])
             for (name, x), (span, _), flag in zip(self.features.items(), self.reaches, flags, strict=False)

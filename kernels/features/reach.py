@@ -14,7 +14,7 @@ from warptape.kernels.features.builtins import extent_of, longest, over_period
 from warptape.kernels.features.expression import Expr, Form, Timelike, apply, constant, pick, series_of, walk
 from warptape.kernels.features.ports import BookQuery, GroupNumber, LatestOfSymbol, ModelScores, OtherSymbol
 from warptape.kernels.features.spec import ModelSpec
-from warptape.kernels.primitives import arithmetic, readings, recurrences, timed, weighted, windows
+from warptape.kernels.primitives import arithmetic, periods, readings, recurrences, timed, weighted, windows
 from warptape.kernels.primitives.families import BUFFERED, ITEM_WORDS
 from warptape.kernels.records import AFTER_GAP, PARTIAL_SESSION, PARTIAL_TOTAL, SECOND_NS
 from warptape.kernels.triggers import ANY_BAR, ANY_TICK, EVERY_STEP
@@ -144,6 +144,8 @@ class ReachFinder:
             return self._over_duration(x, sum(extent_of(x)), inputs, is_held=x.op is timed.timed_lag)
         if x.op is recurrences.kept:
             return self._add(x, STEPS, 1, inputs, gate=series_of(x))
+        if x.op is periods.in_period:
+            return self._of_long_bar(x, inputs)
         if x.op is recurrences.smooth:
             return self._of_smooth(x, inputs)
         if x.op in (weighted.decayed, weighted.timed_decayed):
@@ -205,6 +207,14 @@ class ReachFinder:
         is_first = operators.equal(over_period(recurrences.accumulate, one_each, period), operators.ONE)
         begins = operators.divide(one_each, is_first)  # null unless it is
         return self._add(x, STEPS, 1, stepped, gate=begins, own_flag=PARTIAL_SESSION)
+
+    def _of_long_bar(self, x: Expr, inputs: Reaches) -> Reaches:
+        """A bar so far is a session's. A past one is sound once the bar with the gap has been replaced."""
+        if not longest(x.inputs[4]):
+            return self._add(x, SESSION, 0, inputs, own_flag=PARTIAL_SESSION)
+        # The first step after a gap may only seem to begin a period.
+        stepped = self._add(x, STEPS, 2, inputs)
+        return self._add(x, STEPS, 2, stepped, gate=pick(x, 0), own_flag=PARTIAL_SESSION)
 
     def _of_host_op(self, x: Expr, inputs: Reaches) -> Reaches:
         if isinstance(x.detail, GroupNumber):

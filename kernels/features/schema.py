@@ -1,6 +1,6 @@
 """The shape of an output's rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,6 +19,8 @@ class RowSchema:
     dtype: str
     feature_set: str
     """A short hash of all that decides the columns' values."""
+    closes_with_trade: bool = field(default=False, repr=False, compare=False)
+    """Whether rows are of bars whose `ts` is that of their last trade, and not a time after it."""
 
     @property
     def values_bytes(self) -> int:

@@ -12,6 +12,7 @@ from warptape.kernels.features import across_symbols, builtins
 from warptape.kernels.features.catalogue import Entry, catalogue
 from warptape.kernels.features.expression import ArgumentError, Expr, lane_labels, one_lane
 from warptape.kernels.features.parser import TAKING_NAMES, Formula, FormulaError, Value, parse, suggestion
+from warptape.kernels.features.resampling import resampling_functions
 from warptape.kernels.features.spec import Groupings
 from warptape.kernels.features.weighting import weighting_functions
 from warptape.kernels.features.windowing import window_functions
@@ -34,8 +35,9 @@ class LibraryScope:
         for entry in catalogue():
             for name in entry.names if entry.is_function else ():
                 self.functions.setdefault(name, []).append(entry)
-        self._values: dict[str, Value] = dict(builtins.raw_inputs(setting.bar_triggers))
+        self._values: dict[str, Value] = dict(builtins.raw_inputs(setting.bar_triggers, setting.is_filled))
         self._builtins = builtins.builtins(setting) | window_functions(setting) | weighting_functions()
+        self._of_records = resampling_functions(setting)
         self._builtins |= across_symbols.cross_sections(setting.bar_triggers)
 
     def look_up(self, name: str) -> Value:
@@ -57,6 +59,8 @@ class LibraryScope:
             raise ArgumentError("previous is written in lower case")
         if name in TAKING_NAMES:
             raise ArgumentError(f"{name} is written in lower case, and takes a name in quotes")
+        if entry.name in self._of_records:
+            return self._of_records[entry.name](*bound.args)
         if not entry.formula:
             return self._builtins[entry.name](*bound.args)
         is_timed = entry.timed and any(argument.is_duration for argument in bound.args)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import SECOND_NS
@@ -97,6 +97,14 @@ class ModelSpec:
         return not self.window and self.mode != "carried"
 
 
+class Bars(NamedTuple):
+    """Outputs with equal ones share their bars."""
+
+    length_ns: int
+    rule: str
+    are_filled: bool
+
+
 @dataclass(frozen=True)
 class OutputSpec:
     """One stream of rows."""
@@ -109,10 +117,23 @@ class OutputSpec:
     """Keep only each instrument's last row in each interval of this length; 0 keeps all."""
     models: tuple[ModelSpec, ...] = ()
     dtype: Literal["float64", "float32"] = "float64"
+    bar_rule: str = ""
+    """What closes a bar in place of `bar_ns`, such as '500 trades'."""
+    empty_bars: bool = False
+    when: str = ""
+    """Keep only the rows in which this formula is true."""
+
+    @property
+    def bars(self) -> Bars:
+        return Bars(self.bar_ns, self.bar_rule, self.empty_bars)
+
+    @property
+    def bar_text(self) -> str:
+        return self.bar_rule or length_text(self.bar_ns)
 
     def steps_on_kept_rows(self, model: ModelSpec) -> bool:
         """A model with no memory gives a kept row the same score by stepping on every event."""
-        return bool(self.conflate_ns and not model.on and not model.is_stateless)
+        return bool((self.conflate_ns or self.when) and not model.on and not model.is_stateless)
 
 
 @dataclass(frozen=True)
@@ -132,3 +153,10 @@ class FeatureSet:
     window_bytes_max: int = 64 << 20
     """For one window of a duration, of one instrument."""
     groups: Groupings = field(default_factory=dict)
+
+    @property
+    def all_bars(self) -> list[Bars]:
+        return list(dict.fromkeys(output.bars for output in self.outputs))
+
+    def length_index(self, output: OutputSpec) -> int:
+        return self.all_bars.index(output.bars)

@@ -111,7 +111,7 @@ class GpuBackend(Backend):
         meanwhile: Callable[[], None] | None = None,
         keeps_steps: bool = False,
     ) -> None:
-        self._make_room(count)
+        self.make_room(count)
         launcher = self._launcher_address
         total_bytes = 0
         for _, size_bytes in results:

@@ -76,6 +76,11 @@ def hop_end(instant: float, hop_ns: float) -> float:
 
 
 @primitive()
+def hop_number(instant: float, hop_ns: float) -> float:
+    return float(time_of(instant) // int(hop_ns))
+
+
+@primitive()
 def as_of_end(buffer: Pointer, step: Step, x: float, length_index: float) -> float:
     """x; but when a bar closes after later events, x as it stood at the bar's end."""
     if BAR_END >> step.trigger & 1 and step.values[LENGTH_INDEX] == length_index:

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from plotly.offline import get_plotlyjs
 
 from warptape.kernels.array_types import Ints
-from warptape.kernels.features.spec import OutputSpec, duration_ns, length_text
+from warptape.kernels.features.spec import OutputSpec, duration_ns
 from warptape.research.backtest.portfolio import Backtest
 from warptape.research.grid import Measure, best_of_folds, ranked
-from warptape.research.strategy import RULES, Strategy
+from warptape.research.strategy import COSTS, RULES, Strategy
 
 _CELLS_MAX, _STRETCHES_MAX = 200, 1500
 _STYLE = """
@@ -54,13 +54,15 @@ def _facts(backtest: Backtest, strategy: Strategy, output: OutputSpec) -> str:
         return "\n".join(f"{key} = {value}" for key, value in values.items())
 
     first, last = backtest.equity["ts"].to_numpy()[[0, -1]].astype("M8[ns]").astype("M8[s]")
-    costs = {"commission", "commission_bps", "slippage", "slippage_bps"}
+    on, is_quoted = strategy.decides_on(output), strategy.fills == "quotes"
     facts = {
         "Symbols": listed(strategy.legs) or ", ".join(backtest.markets),
-        "Bars": f"{length_text(output.bar_ns)}, closing from {first} to {last} UTC",
+        "Bars": f"{output.bar_text}, closing from {first} to {last} UTC" * (on == "bar"),
+        "Decisions": f"at each {on}, from {first} to {last} UTC" * (on != "bar"),
+        "Fills": f"at the bid or the ask, {strategy.delay / 1e6:g} ms after each decision" * is_quoted,
         "Strategy": listed(strategy.model_dump(include=set(RULES), exclude_none=True)),
         "Features": listed(output.features),
-        "Costs": listed(strategy.model_dump(include=costs, exclude_defaults=True)) or "none",
+        "Costs": listed(strategy.model_dump(include=set(COSTS), exclude_defaults=True)) or "none",
         "Execution": listed(strategy.backtest.model_dump(exclude_none=True)),
     }
     rows = (f"<tr><th>{name}</th><td>{escape(text)}</td></tr>" for name, text in facts.items() if text)

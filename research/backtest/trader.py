@@ -8,7 +8,8 @@ import numpy as np
 
 from warptape.kernels.array_types import Floats
 from warptape.kernels.errors import WarptapeError
-from warptape.research.markets import BASIS_POINT, Market, unit_cost
+from warptape.research.costs import BASIS_POINT
+from warptape.research.markets import Market
 from warptape.research.strategy import Strategy
 
 FIELDS = ("open", "high", "low", "close", "volume")
@@ -18,7 +19,7 @@ class Fill(NamedTuple):
     """Of one leg."""
 
     ts: int
-    """The end of the bar that it fell in."""
+    """Its time, on quotes; otherwise the end of the bar that it fell in."""
     symbol: str
     reason: str
     units: float
@@ -43,35 +44,45 @@ class Trader:
     def __init__(self, market: Market, signals: Floats, strategy: Strategy, fills: list[Fill]) -> None:
         self.pnl = self.exposure = 0.0
         self.trades = 0
-        self._market, self._strategy, self._fills = market, strategy, fills
+        self._market, self._fills = market, fills
         self._rules = strategy.backtest
         self._signals = signals
         self._weights = list(market.legs.values())
         self._opens = market.price("open")
         self._closes = market.price("close")
         self._gross = market.gross("close")
+        self._is_quoted = is_quoted = strategy.fills == "quotes"
+        self._signal_gross = market.gross("signal") if is_quoted else self._gross
         # The legs' highs and lows do not say where their spread went, so it trades only at opens.
-        ends = [self._opens] * 2 if len(market.legs) > 1 else [market.price("low"), market.price("high")]
+        has_range = len(market.legs) == 1 and not is_quoted
+        ends = [market.price("low"), market.price("high")] if has_range else [self._opens] * 2
         self._lows, self._highs = ends if self._weights[0] > 0 else ends[::-1]
         self._bar = -1
         self._order = _Order(0.0)
         self._held = self._cash = self._signal = self._volume_left = 0.0
         self._entries = [0.0] * len(market.legs)
-        self._volumes = np.nan_to_num(market.bars["volume"])  # an unknown volume fills nothing
-        for symbol, volumes in zip(market.legs, self._volumes, strict=True):
+        # What can be sold, and what can be bought. An unknown volume fills nothing.
+        fields = ("bid_size", "ask_size") if is_quoted else ("volume", "volume")
+        self._volumes = [np.nan_to_num(market.bars[field]) for field in fields]
+        for symbol, volumes in zip(market.legs, self._volumes[0], strict=True):
             if self._rules.volume_share and not volumes.any():
-                raise WarptapeError(f"strategy.backtest.volume_share: the bars of {symbol} have no volume")
+                lack = f"quotes of {symbol} have no size" if is_quoted else f"bars of {symbol} have no volume"
+                raise WarptapeError(f"strategy.backtest.volume_share: the {lack}")
 
     def trade(self, exposure_allowed: float) -> None:
         """Work the order, and then the stop and the target, through the next bar."""
         self._bar += 1
-        if math.isnan(opening := self._opens[self._bar]):
+        if self._bar == len(self._opens) or math.isnan(opening := self._opens[self._bar]):
             return
         if (share := self._rules.volume_share) is None:
             self._volume_left = math.inf
         else:
-            volumes = zip(self._volumes[:, self._bar], self._weights, strict=True)
-            self._volume_left = self._in_lots(min(share * volume / abs(weight) for volume, weight in volumes))
+            wanted = self._order.target - self._held
+            units = (
+                share * self._volumes[int(wanted * weight > 0)][leg, self._bar] / abs(weight)
+                for leg, weight in enumerate(self._weights)
+            )
+            self._volume_left = self._in_lots(min(units))
         price = self._work_order(opening, exposure_allowed) if self._order.target != self._held else opening
         if self._held and (self._rules.stop_bps or self._rules.target_bps):
             self._protect(price, may_take_profit=price == opening)
@@ -85,7 +96,7 @@ class Trader:
         if (signal := self._signals[self._bar]) == self._signal:
             return
         rules = self._rules
-        gross = self._gross[self._bar]
+        gross = self._signal_gross[self._bar]
         self._signal = target = signal
         if rules.equity_share:
             target = signal * rules.equity_share * max(equity, 0.0) / gross if gross else 0.0
@@ -145,14 +156,18 @@ class Trader:
         self.exposure = abs(self._held) * self._gross_of(self._leg_prices(price))
         self.trades += 1
         closed = math.copysign(min(abs(change), abs(before)), before) if change * before < 0 else 0.0
+        bars = self._market.bars
         legs = zip(self._market.legs.items(), self._leg_prices(price), strict=True)
         for leg, ((symbol, weight), leg_price) in enumerate(legs):
-            cost = abs(change) * unit_cost(self._strategy, abs(weight), abs(weight * leg_price))
+            per_unit, share = (bars[field][leg, self._bar] for field in ("cost_per_unit", "cost_share"))
+            cost = abs(change * weight) * (per_unit + share * abs(leg_price))
+            if self._is_quoted:
+                leg_price += math.copysign(bars["half_spread"][leg, self._bar], change * weight)
             self._cash -= change * weight * leg_price + cost
             realised = closed * weight * (leg_price - self._entries[leg])
             if self._held:
                 self._entries[leg] += (leg_price - self._entries[leg]) * (change + closed) / self._held
-            ts = int(self._market.ts[self._bar])
+            ts = int(self._market.fills_ts[self._bar])
             amounts = change * weight, leg_price, cost, realised + 0.0, self._held * weight + 0.0
             self._fills.append(Fill(ts, symbol, self._order.reason, *amounts))
 

@@ -81,7 +81,7 @@ class Horizon:
         end = self._advance(start, look.horizon)
         if look.horizon.duration_ns or look.horizon.days:
             end = self._if_open(end, settled_ts)
-        reached_ts = min(settled_ts, end_ts if self._series.is_of_bars else end_ts - 1)
+        reached_ts = min(settled_ts, end_ts if self._series.is_of_intervals else end_ts - 1)
         is_known = (end.needed_ts <= reached_ts) & np.logical_not(end.is_void)
         before, last = (np.where(is_known, self._step_indices(each), 0) for each in (start, end))
         has_start_step = steps.take(self._slots, before)[1]
@@ -103,7 +103,9 @@ class Horizon:
         last = steps.index_at(self._slots, points.ts)
         earliest = steps.index_at(self._slots, points.ts - 1)
         own = (last - (steps.values["step"][last] - step_counts)).clip(earliest, last)
-        is_before_last = (self._stands["is_on_its_event"] > 0) & (own < last) & (not self._series.is_of_bars)
+        is_before_last = (
+            (self._stands["is_on_its_event"] > 0) & (own < last) & (not self._series.is_of_intervals)
+        )
         values = np.where(is_before_last, steps.take(self._slots, own)[0]["value"], points.values)
         return replace(points, values=values, step_indices=np.where(is_before_last, own, last))
 

@@ -42,7 +42,10 @@ class Labeller:
         self._reads_others = reads_others
         self._labels, self._features, self._zones, self._period = labels, features, zones, period
         self._looks = list(dict.fromkeys(labels.looks.values()))
-        self.series = {look.series: WatchedSeries(look.series) for look in self._looks}
+        self.series = {
+            look.series: WatchedSeries(look.series, bool(features.outputs[0].bar_rule))
+            for look in self._looks
+        }
         self.watched: dict[Trigger, list[WatchedSeries]] = {}
         for series in self.series.values():
             self.watched.setdefault("bar" if series.is_of_bars else "event", []).append(series)
@@ -69,7 +72,8 @@ class Labeller:
         stands["session"] = columns[:, 0]
         round_the_clock = np.where(self._is_forex[stands["slot"]], FOREX, CRYPTO)
         stands["market"] = np.where(columns[:, 1], round_the_clock, EXCHANGE)
-        stands["bar_ns"] = np.where(header["bar_start"] == NO_TIME, 0, header["ts"] - header["bar_start"])
+        is_of_event = (header["bar_start"] == NO_TIME) | beside.schema.closes_with_trade
+        stands["bar_ns"] = np.where(is_of_event, 0, header["ts"] - header["bar_start"])
         stands["ts"] = header["seen_ts"]
         if self._features.outputs[0].conflate_ns:  # it is known by the grace after its interval's end
             stands["ts"] = np.maximum(header["seen_ts"], header["known_ts"] - self._features.grace_ns)

@@ -45,8 +45,10 @@ class Timeline:
 
 
 class WatchedSeries:
-    def __init__(self, x: Expr) -> None:
+    def __init__(self, x: Expr, trades_close_bars: bool) -> None:
         self.is_of_bars = x.moves == BAR_CLOSE
+        self.is_of_intervals = self.is_of_bars and not trades_close_bars
+        """Otherwise it steps with events, of which several may share a time."""
         self.step_count = counted(x)
         at_steps = apply(arithmetic.when, gated(x), self.step_count)
         self.columns = (x, pulse(at_steps, at_steps.moves), ambient(readings.session))

@@ -140,7 +140,7 @@ class _Chunk:
         self._device = device
         self._bars_max = bars_max
         self._count = len(sets)
-        self._places = np.unravel_index(sets, job.program.shape)
+        self._places = np.unravel_index(sets, job.program.shape) if job.program.shape else ()
         self._lanes = {stage: self._lanes_of(stage) for stage in job.program.stages}
         widths = [len(examples) * stage.tiles for stage, (examples, _) in self._lanes.items()]
         self._first_columns = dict(zip(self._lanes, np.cumsum([0, *widths]), strict=False))

@@ -17,7 +17,8 @@ from warptape.kernels.features.as_of import AsOf
 from warptape.research.annualising import bars_per_year
 from warptape.research.cluster import Cluster
 from warptape.research.grid import METRICS, SETS_MAX, Grid
-from warptape.research.markets import Market, read_markets, unit_cost
+from warptape.research.markets import Market, read_markets
+from warptape.research.quoted_markets import read_quoted_markets
 from warptape.research.recorded_data import RecordedData
 from warptape.research.signals import swept_position
 from warptape.research.strategy import POSITION, Strategy, WalkForward
@@ -41,12 +42,17 @@ class Sweep:
         self.grid = Grid(strategy.grid)
         self.device = device
         self._folds = strategy.walk_forward.folds
-        if not self.grid.values:
-            raise WarptapeError("the grid is empty: list some parameters under [strategy.grid]")
+        if (on := strategy.decides_on(data.output)) != "bar":
+            raise WarptapeError(
+                f"a sweep decides at bars, not on = {on!r}: use `backtest` for one set, or bar = '1 trades'"
+            )
         shares = device == "cpu" or self.grid.size >= GPU_SHARING_SETS_MIN
         features, axes = swept_position(data, strategy, self.grid)
-        cutting = partial(cut, AsOf(0).in_bar_rows(features[POSITION]), axes, strategy.dtype, shares)
-        markets = read_markets(data, strategy, features, cutting([])[1], ("open", "close"))
+        position = AsOf(0, bool(data.output.bar_rule)).in_bar_rows(features[POSITION])
+        cutting = partial(cut, position, axes, strategy.dtype, shares)
+        is_quoted = strategy.fills == "quotes"
+        read = read_quoted_markets if is_quoted else partial(read_markets, fields=("open", "close"))
+        markets = read(data, strategy, features, cutting([])[1])
         program, _ = cutting([market.ts for market in markets])
         if (rows := self.grid.size * len(markets) * max(self._folds, 1)) > SETS_MAX:
             raise WarptapeError(
@@ -136,8 +142,7 @@ def _job(program: SweepProgram, market: Market, strategy: Strategy, cuts_ts: lis
             "strategy.dtype: float32 cannot count over 16 million bars, "
             "nor hold times or other values over 1e9; use float64"
         )
-    costs = unit_cost(strategy, sum(map(abs, market.legs.values())), market.gross("open"))
-    prices = np.column_stack([market.price("open"), market.price("close"), costs])
+    prices = np.column_stack([market.price("open"), market.price("close"), market.unit_costs()])
     edges = [0, market.first, *np.searchsorted(market.ts, cuts_ts).clip(market.first).tolist(), count]
     given = market.columns.astype(strategy.dtype, copy=False)
     yearly = strategy.bars_per_year or bars_per_year(market.ts[market.first :], market.is_crypto)

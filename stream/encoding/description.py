@@ -36,7 +36,8 @@ def describe(schema: RowSchema, features: FeatureSet | None = None) -> dict[str,
         column |= origins.get(name, {})
     return description | {
         "on": spec.on,
-        "bar": length_text(spec.bar_ns),
+        "bar": spec.bar_text,
+        **{key: getattr(spec, key) for key in ("empty_bars", "when") if getattr(spec, key)},
         "conflate": length_text(spec.conflate_ns) if spec.conflate_ns else None,
         "calendar": features.calendar,
         "fields": fields,

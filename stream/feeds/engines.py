@@ -61,6 +61,11 @@ class MultiFeedEngine(FeedEngine):
                     f"with several feeds, what comes before [{reach.operator.detail.name!r}] cannot itself "
                     "look across symbols: index each of its parts, or read one feed"
                 )
+        if self.names_symbols and any(length.rule or length.is_filled for length in self.program.bar_lengths):
+            raise WarptapeError(
+                "with several feeds, features that name other symbols need plain bars of time: leave out "
+                "`empty_bars` and bars of an amount or a condition, or read one feed"
+            )
         for model in (model for output in self.features.outputs for model in output.models):
             if model.resident:
                 raise WarptapeError(

@@ -91,9 +91,14 @@ def describe_program(meanings: Meanings, features: FeatureSet, program: Program)
             for reach in program.reaches
         },
     )
-    for output in program.outputs:
+    for place, length in enumerate(program.bar_lengths):
+        if length.rule or length.is_filled:
+            layout.parts[f"clocks/{place}"] = digest(meanings.lengths[place])
+    for spec, output in zip(features.outputs, program.outputs, strict=True):
         for x in output.kept_rows.model_flags if output.kept_rows else ():
-            meaning = digest(meanings.of(x), output.conflate_ns, features.grace_ns)
+            meaning = digest(
+                meanings.of(x), output.conflate_ns, features.grace_ns, *filter(None, [spec.when])
+            )
             layout.parts[_part_of_model(features, x.detail)] = meaning
     return layout
 
@@ -118,7 +123,6 @@ def describe(
         if isinstance(scores := each.operation, ModelScores)
     }
     parts |= {f"exchanges/{name}": each for _, own in latest_of_symbols(phases) for name, each in own.items()}
-    lengths_ns = list(dict.fromkeys(output.bar_ns for output in features.outputs))
     windows = {
         name: node for node in nodes if is_window_of_bars(node) for name, _ in copies_of(node, meanings)
     }
@@ -131,7 +135,9 @@ def describe(
         {
             f"conflater{at}": (
                 digest(
-                    meanings.clock(trigger_mask(spec.on, lengths_ns.index(spec.bar_ns))), spec.conflate_ns
+                    meanings.clock(trigger_mask(spec.on, features.length_index(spec))),
+                    spec.conflate_ns,
+                    *filter(None, [spec.when]),
                 ),
                 [name for x in columns[at] for name in meanings.lanes(x, x.axes)],
             )

@@ -31,7 +31,7 @@ class Meanings:
     """Unlike `Expr.digest`, it is blind to names, to limits, to the order of lengths of bar and to grids."""
 
     def __init__(
-        self, features: FeatureSet, lengths: Sequence[tuple[int, int]], versions: ModelVersions
+        self, features: FeatureSet, lengths: Sequence[tuple[int, int | str]], versions: ModelVersions
     ) -> None:
         """Each of the `lengths` is a bar's, in ns, and how its intervals are counted."""
         self._calendar = features.calendar

@@ -66,7 +66,7 @@ def add_trade(sequencer: Any, length: int, event: Any, flags: int) -> bool:
     interval = interval_of(sequencer, length, event.ts, flags)
     if interval.end_ts <= max(sequencer.clock_ts, series.closed_ts):
         return False
-    bar = _open_bar(sequencer, interval, event)
+    bar = open_bar(sequencer, interval, event.instrument, event.flags)
     price = event.values[PRICE]
     if flags & ADDS_VOLUME:
         bar.values[VOLUME] += event.values[SIZE]
@@ -120,7 +120,8 @@ def is_unfit_history(setting: Any, event: Any) -> bool:
     """Whether it is a past bar that ours cannot be joined from, as when it was fetched for other features."""
     span_ns = max(event.ts - event[BAR_START_TS], 1)
     straddles = setting.counting == FROM_1970 and setting.length_ns % span_ns != 0
-    return bool(event.flags & WARM_UP and (straddles or _grade(span_ns, setting) == FROM_LONGER_BARS))
+    is_unfit = straddles or setting.is_filled or _grade(span_ns, setting) == FROM_LONGER_BARS
+    return bool(event.flags & WARM_UP and is_unfit)
 
 
 @rare_subroutine
@@ -142,7 +143,7 @@ def use_of_stand_in(sequencer: Any, length: int, event: Any) -> int:
     if interval.start_ts <= event[BAR_START_TS] and interval.end_ts > sequencer.clock_ts:
         return AS_PART
     is_whole = _grade(event.ts - event[BAR_START_TS], setting) == FROM_SAME_BARS
-    return AS_HISTORY if is_whole and event.flags & WARM_UP else UNUSABLE
+    return AS_HISTORY if is_whole and event.flags & WARM_UP and not setting.is_filled else UNUSABLE
 
 
 @rare_subroutine
@@ -248,7 +249,7 @@ def _interval_for(sequencer: Any, length: int, event: Any, grade: int) -> Any:
 @subroutine
 def _hold(sequencer: Any, length: int, interval: Any, event: Any, is_whole: bool) -> None:
     """Keep a vendor's bar, whole or as a part, until the clock closes its interval."""
-    bar = _open_bar(sequencer, interval, event)
+    bar = open_bar(sequencer, interval, event.instrument, event.flags)
     bar.values[VOLUME] += event.values[VOLUME]
     _widen(bar, event.values[HIGH], event.values[LOW])
     _set_ends(bar, event.ts, event.values[OPEN], event.values[CLOSE])
@@ -336,8 +337,8 @@ def _void_bars(sequencer: Any, slot: int, length: int) -> None:
 
 
 @subroutine
-def _open_bar(sequencer: Any, interval: Any, event: Any) -> Any:
-    bar = open_bar_of(sequencer, event.instrument, interval.place)
+def open_bar(sequencer: Any, interval: Any, slot: int, flags: int) -> Any:
+    bar = open_bar_of(sequencer, slot, interval.place)
     due_ts = interval.due_ts
     if bar.due_ts == NO_TIME:
         _empty(bar)
@@ -345,15 +346,15 @@ def _open_bar(sequencer: Any, interval: Any, event: Any) -> Any:
         bar.next = NOBODY
         due = due_at(sequencer.due, interval.place)
         if due.first == NOBODY:
-            due.due_ts, due.first = due_ts, event.instrument
+            due.due_ts, due.first = due_ts, slot
             sequencer.next_due_ts = min(sequencer.next_due_ts, due_ts)
         else:
-            open_bar_of(sequencer, due.last, interval.place).next = event.instrument
-        due.last = event.instrument
+            open_bar_of(sequencer, due.last, interval.place).next = slot
+        due.last = slot
         if due_ts > due.due_ts:  # vendors in different zones end one day at different times
             due.due_ts = due_ts
             _find_next_due(sequencer)
-    bar.flags = event.flags | bar.flags & STAND_IN
+    bar.flags = flags | bar.flags & STAND_IN
     return bar
 
 

@@ -14,10 +14,10 @@ BOOKS_MAX = 8192
 
 COUNTED = (
     *("late_trade", "late_bar", "revised_bar", "time_ahead", "too_many_books", "duplicate_trade"),
-    *("unknown_order", "level_beside_orders"),
+    *("unknown_order", "level_beside_orders", "bar_off_grid"),
 )
 LATE_TRADE, LATE_BAR, REVISED_BAR, TIME_AHEAD, TOO_MANY_BOOKS, DUPLICATE_TRADE = range(6)
-UNKNOWN_ORDER, LEVEL_BESIDE_ORDERS = range(6, len(COUNTED))
+UNKNOWN_ORDER, LEVEL_BESIDE_ORDERS, BAR_OFF_GRID = range(6, len(COUNTED))
 NO_FAULT = -1
 
 # An instrument's bars lie on one of these grids of intervals.
@@ -30,6 +30,8 @@ BARS_LOST = -4  # it belongs in a bar that it can no longer enter
 BOOK_UNKNOWN = -5  # it changes a book that has had no snapshot, or that does not agree with it
 STAND_INS_BEGIN = -6
 ORDERS_UNFIT = -7  # its instrument's table of orders must grow or shrink first
+CONDITION_UNREADY = -20  # a bar's condition needs memory for it
+BATCH_FULL = 1  # as the other clocks say it; the engine sees 0
 
 LASTING = np.dtype(
     [
@@ -82,6 +84,9 @@ SEQUENCER = np.dtype(
         ("length_count", "i8"),
         ("open_bars_max", "i8"),  # for one instrument, length and grid: those that the grace keeps open
         ("place_count", "i8"),  # the same for all lengths and grids
+        ("clocks", "i8"),  # the address of the other clocks, or 0; then those of their kernels
+        ("before_event", "i8"),
+        ("after_event", "i8"),
         # Addresses of arrays.
         ("steps", "i8"),
         ("step_slots", "i8"),
@@ -126,8 +131,10 @@ INSTRUMENT = np.dtype(
 LAST_WORD = 0  # when a halt was last announced or ended
 QUOTES_RESUME_FROM = 1  # from then on, a firm quote ends it
 
-LENGTH = np.dtype([(name, "i8") for name in ("length_ns", "counting", "is_used", "is_shared", "reads_ticks")])
-"""The fields of a `BarLength`."""
+LENGTH = np.dtype(
+    [(name, "i8") for name in ("length_ns", "counting", "is_used", "is_shared", "reads_ticks", "is_filled")]
+)
+"""The first fields of a `BarLength`."""
 
 INTERVAL = np.dtype([(name, "i8") for name in ("start_ts", "end_ts", "due_ts", "number", "grid", "place")])
 """The one last looked up for a length and grid, with its place among an instrument's open bars."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from warptape.kernels import records
 from warptape.kernels.features.calendar import DAY_S
-from warptape.kernels.native.addresses import event_at, ints_at, prefetch
+from warptape.kernels.native.addresses import call, event_at, ints_at, prefetch
 from warptape.kernels.native.jit import kernel, rare_subroutine, subroutine
 from warptape.kernels.records import ADDS_VOLUME, CROSSED, HALTED, LATE, NO_TIME, SETS_HIGH_LOW, SETS_LAST
 from warptape.kernels.triggers import (
@@ -96,6 +96,10 @@ def _plan(sequencer: Any, events: int, count: int) -> tuple[int, int, int]:
         elif event.flags & records.ENDS_GAP and ends_gap(sequencer, event):
             return index, market_events, GAP_ENDS
         is_timely = traits.tells_time and advance_clock(sequencer, event)
+        if sequencer.clocks and traits.tells_time:
+            cause = call(sequencer.before_event, (sequencer.clocks, events + index * EVENT_BYTES))
+            if cause:
+                return index, market_events, min(cause, 0)
         has_due_bars = traits.tells_time and sequencer.next_due_ts <= sequencer.clock_ts
         if has_due_bars and not close_due_bars(sequencer, event):
             return index, market_events, 0
@@ -124,6 +128,10 @@ def _plan(sequencer: Any, events: int, count: int) -> tuple[int, int, int]:
             _add_cell(sequencer, event, is_timely)
         else:
             return index, market_events, NO_SUCH_KIND
+        if sequencer.clocks:
+            call(
+                sequencer.after_event, (sequencer.clocks, events + index * EVENT_BYTES, first_step, is_timely)
+            )
         if event.ts - sequencer.grace_ns < sequencer.idle_until_ts and early_end(sequencer, event):
             for step_index in range(first_step, sequencer.step_count):
                 doubt_rows(sequencer, step_index)
@@ -137,7 +145,7 @@ def _is_ordinary(sequencer: Any, event: Any) -> bool:
         (event.kind == records.TRADE or event.kind == records.QUOTE)
         and not event.flags & records.WARM_UP
         and is_believed(event)
-        and not sequencer.gap_open_until_ts
+        and not sequencer.gap_open_until_ts | sequencer.clocks
         and event.ts - sequencer.grace_ns >= sequencer.idle_until_ts
         and max(sequencer.clock_ts, event.ts - sequencer.grace_ns) < sequencer.next_due_ts
         and sequencer.step_count < sequencer.batch_max

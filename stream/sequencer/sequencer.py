@@ -43,7 +43,9 @@ class Plan(NamedTuple):
 def steps_needed(program: Program, batch_max: int, instruments_max: int) -> int:
     """Bars that features compare across symbols must all close in one batch, whatever its cap."""
     lengths = program.bar_lengths
-    one_event = sum(1 + length.reads_ticks * (2 * program.open_bars_max + 2) for length in lengths)
+    one_event = sum(
+        1 + bool(length.rule) + length.reads_ticks * (2 * program.open_bars_max + 2) for length in lengths
+    )
     return batch_max + one_event + instruments_max * any(length.is_shared for length in lengths)
 
 
@@ -101,7 +103,9 @@ class Sequencer:
             "zone_offsets_s": zone_offsets_s,
             "month_starts": calendar.month_starts(),
             "opens_s": calendar.hours_on_any_day(features.calendar)[0] if counts_from_open else np.zeros(0),
-            "lengths": np.array(list(map(astuple, program.bar_lengths)), layout.LENGTH),
+            "lengths": np.array(
+                [astuple(each)[: layout.LENGTH.itemsize // 8] for each in program.bar_lengths], layout.LENGTH
+            ),
             "intervals": np.zeros(lengths * layout.GRIDS, layout.INTERVAL),
             "due": np.array([(layout.NEVER, layout.NOBODY, layout.NOBODY)] * place_count, layout.DUE),
         }
@@ -131,6 +135,10 @@ class Sequencer:
     def __getitem__(self, name: str) -> int:
         """One of the sequencer's lasting values, such as `clock_ts`."""
         return self._integers[_WORD[name]]
+
+    def call_around_events(self, clocks: int, before_event: int, after_event: int) -> None:
+        """The address of the other clocks' record, and those of their kernels."""
+        self._state[["clocks", "before_event", "after_event"]] = clocks, before_event, after_event
 
     def settled_ts(self) -> int:
         """A week of a vendor's days is due a little after its end."""

@@ -246,14 +246,13 @@ def test_nvidias_compiler_takes_the_source(config, dtype):
     features, axes = swept_position(
         open_recorded_data([], settings), settings.strategy, Grid(settings.strategy.grid)
     )
-    program, _ = cut(AsOf(0).in_bar_rows(features["position"]), axes, dtype, True, [])
+    program, _ = cut(AsOf(0, False).in_bar_rows(features["position"]), axes, dtype, True, [])
     assert compile_cuda(running.cuda_source(program), COMPILER_OPTIONS)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"grid": {}}, "the grid is empty"),
         ({"grid": {"fast": [], "slow": [9]}}, "grid.fast: it has no values"),
         ({"grid": {"fast": [2], "slow": {"start": 9, "stop": 3}}}, "grid.slow: it has no values"),
         ({"grid": {"fast": [2], "slow": {"stop": 3, "step": 0}}}, "grid.slow: write a range"),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from support.clocks import CLOCKS, features_on
 from support.emulator import EmulatedCuda
 from support.events import (
     DEVICES,
@@ -75,6 +76,15 @@ def test_other_symbols_ticks_are_read_within_the_call():
     rows, outcomes = collect_directly(new_engine(features), MARKET)
     assert_same_rows(rows, collect(new_engine(features), MARKET))
     assert outcomes.count("done") > 0.8 * len(outcomes) and np.isfinite(rows["basis"]).mean() > 0.5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_other_clocks_give_the_rows_of_the_engine(device, clock):
+    features = features_on(clock, {name: FEATURES[name] for name in ("trend", "flow", "deep")})
+    rows, outcomes = collect_directly(new_engine(features, device=device), MARKET[:1500])
+    assert_same_rows(rows, collect(new_engine(features), MARKET[:1500]))
+    assert outcomes.count("done") > 0.8 * len(outcomes)
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
@@ -151,7 +161,7 @@ def test_trees_score_within_the_call_unless_that_would_be_slow(monkeypatch, walk
 
 @pytest.mark.parametrize(("products_max", "outcome"), [(10**6, "done"), (0, "begun")])
 def test_an_mlp_scores_within_the_call_unless_that_would_be_slow(monkeypatch, products_max, outcome):
-    monkeypatch.setattr("warptape.kernels.models.dense.scorer._PROMPT_PRODUCTS_MAX", products_max)
+    monkeypatch.setattr("warptape.kernels.models.dense.cpu._PROMPT_PRODUCTS_MAX", products_max)
     spec = ModelSpec("score", mlp_model(2, activation="Tanh"), MODEL.inputs)
     features = feature_set(FEATURES, on="trade", models=(spec,))
     rows, outcomes = collect_directly(new_engine(features), MARKET)

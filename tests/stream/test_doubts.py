@@ -95,7 +95,7 @@ EXAMPLES += ["side", "ema(price, '3s')", "wilder(close, '5s')", "wma(mid, '5s')"
 EXAMPLES += ["accumulate(size, floor(local_time() / 60))", "accumulate(volume, floor(local_time() / 60))"]
 EXAMPLES += ["ema(where(size > 700, price, null), 3)", "rank(close - cross_mean(close))"]
 NEVER_FORGET = re.compile(
-    r"^(counted|obv|accumulation_distribution|\w*vpin|bucket_imbalance|hold)|(past|day|month)_mean|previous\("
+    r"^(counted|obv|accumulation_distribution|\w*vpin|bucket_imbalance|hold|cusum|sum_reaches)|(past|day|month)_mean|previous\("
 )
 
 

@@ -85,7 +85,7 @@ class Turns:
             self._engine = engines.of_feed(recorder.feed)
         self._direct = self._engine.direct if pipeline.can_publish_now and not spans_feeds else None
         self._outlets: Outlets | None = None
-        if self._direct and not self._engine.is_conflated:
+        if self._direct and not self._engine.thins_rows:
             self._outlets = pipeline.open_outlets(self._direct.room)
         if not self._direct:
             self._wire["spin_ns"] = 0  # it would take the interpreter from the thread that computes

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from support.clocks import CLOCKS, features_on
 from support.events import (
     SYMBOLS,
     assert_same_rows,
@@ -78,11 +79,21 @@ def rows_of(symbol, rows, engine):
 @pytest.mark.parametrize("settings", [{"on": "event"}, {"on": "bar"}, {"on": "trade", "conflate": "700ms"}])
 def test_each_symbols_rows_are_those_of_one_engine(seed, grace_ns, settings):
     features, events = feature_set(FEATURES, bar="5s", grace_ns=grace_ns, **settings), rough_market(seed)
+    routed = assert_partitions_agree(features, events)
+    assert grace_ns or routed["detail"][routed["kind"] == records.CLOCK].any()
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+@pytest.mark.parametrize("seed", range(2))
+def test_so_are_those_on_other_clocks(clock, seed):
+    assert_partitions_agree(features_on(clock, FEATURES), rough_market(seed))
+
+
+def assert_partitions_agree(features, events):
     whole, router = new_engine(features), new_router(features)
     expected = collect(whole, events)
     assert expected["flags"].any() and np.isfinite(expected["ratio"]).any()
     routed, targets = router.route(events)
-    assert grace_ns or routed["detail"][routed["kind"] == records.CLOCK].any()
     for partition in range(PARTITIONS):
         engine = new_engine(features, symbols=())
         body = encode_events(routed[np.isin(targets, [partition, EVERY])], router.instruments)
@@ -91,6 +102,7 @@ def test_each_symbols_rows_are_those_of_one_engine(seed, grace_ns, settings):
         assert own and {symbol for symbol, _ in engine.instruments.names} == {*own, "BBB", "CCC"}
         for symbol in own:
             assert_same_rows(rows_of(symbol, rows, engine), rows_of(symbol, expected, whole))
+    return routed
 
 
 def test_records_and_positions_do_not_depend_on_grouping_or_restarts():

@@ -97,7 +97,10 @@ def test_every_example_in_the_library_gives_values():
     entries = (entry for entry in catalogue() if not entry.is_talib)
     features = {f"x{index}": entry.example or entry.name for index, entry in enumerate(entries)}
     engine = new_engine(feature_set(features, bar="1s"), ("SPY", *SYMBOLS))
-    events = ended([order(0, records.ADD, 1, 1, 50, 100, slot=5), *random_market(0, 3000).tolist()])
+    later_days = [trade(86_400 * day, 50) for day in (1, 2, 3)]
+    events = ended(
+        [order(0, records.ADD, 1, 1, 50, 100, slot=5), *random_market(0, 3000).tolist(), *later_days]
+    )
     has_value = np.any([np.isfinite(batch.rows[0].values).any(axis=0) for batch in engine.process(events)], 0)
     assert [features[name] for name in np.array(engine.schemas[0].columns)[~has_value]] == ["null"]
 

@@ -1,0 +1,170 @@
+"""Sessions, the opening range and longer bars, against pandas."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import talib
+from numpy.testing import assert_allclose, assert_array_equal
+
+import warptape
+from support import lean
+from support.events import (
+    DEVICES,
+    assert_same_rows,
+    bar,
+    collect,
+    ended,
+    feature_set,
+    new_engine,
+    quote,
+    random_market,
+    run,
+)
+from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import DAY_NS
+from warptape.kernels.records import ROUND_THE_CLOCK
+
+JOIN = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}
+
+
+def fields_of(rows, name):
+    return rows[[f"{name}_{field}" for field in JOIN]]
+
+
+def before_each(longer, keys):
+    """For each key, the last of those longer bars that has an earlier one."""
+    return longer.reset_index(drop=True).reindex(longer.index.searchsorted(keys) - 1)
+
+
+@pytest.fixture(scope="module")
+def minutes(real_data):
+    import exchange_calendars
+
+    bars = pd.read_parquet(real_data / "bars/SPY_1m.parquet").drop(columns="bar_index").assign(symbol="SPY")
+    times = pd.to_datetime(bars["timestamp"], utc=True).dt.tz_convert(lean.ZONE)
+    dates = times.dt.tz_localize(None).dt.normalize()
+    hours = (
+        exchange_calendars.get_calendar("XNYS", start="2024-01-01")
+        .schedule.reindex(dates)
+        .set_axis(bars.index)
+    )
+    is_regular = (times >= hours["open"]) & (times < hours["close"])
+    return bars.assign(timestamp=times), dates, is_regular, times - hours["open"]
+
+
+def test_daily_context_from_real_minutes(minutes):
+    bars, dates, is_regular, since_open = minutes
+    features = {
+        "past": "daily()",
+        "whole": "daily(extended=1)",
+        "week": "resample('1w')",
+        "now": "today()",
+        "first": "opening_range('30m')",
+        "usual": "sma(daily().volume, 20)",
+        "range": "day = daily(); atr(day.high, day.low, day.close, 14)",
+    }
+    rows = warptape.replay(bars, features, on="bar").to_pandas()
+    days = bars[is_regular].groupby(dates).agg(JOIN)
+    assert len(days) > 250 and not is_regular.all()
+    assert_array_equal(fields_of(rows, "past"), before_each(days, dates))
+    assert_array_equal(fields_of(rows, "whole"), before_each(bars.groupby(dates).agg(JOIN), dates))
+    mondays = dates - pd.to_timedelta(dates.dt.day_of_week, "D")
+    assert_array_equal(fields_of(rows, "week"), before_each(bars.groupby(mondays).agg(JOIN), mondays))
+    assert_allclose(rows["usual"], before_each(days["volume"].rolling(20).mean(), dates), 1e-12)
+    assert_allclose(
+        rows["range"], before_each(talib.ATR(days["high"], days["low"], days["close"]), dates), 1e-9
+    )
+    assert_array_equal(
+        rows["now_high"], bars["high"].where(is_regular).groupby(dates).cummax().groupby(dates).ffill()
+    )
+    opening = (
+        bars[is_regular & (since_open < "30min")].groupby(dates).agg(JOIN).reindex(dates).set_axis(bars.index)
+    )
+    assert_array_equal(fields_of(rows, "first"), opening.where(since_open >= "29min"))
+
+
+@pytest.mark.parametrize(("origin", "offset"), [("epoch", "0min"), ("open", "30min")])
+def test_minutes_read_an_indicator_of_hours(minutes, origin, offset):
+    bars = minutes[0]
+    rows = warptape.replay(
+        bars, {"x": "rsi(resample('1h').close, 14)"}, on="bar", bar_origin=origin
+    ).to_pandas()
+    hours = (bars["timestamp"].dt.tz_convert("UTC") - pd.Timedelta(offset)).dt.floor("1h")
+    assert_allclose(rows["x"], before_each(talib.RSI(bars.groupby(hours)["close"].last(), 14), hours), 1e-9)
+
+
+def test_a_vendors_daily_bars_are_sessions(minutes):
+    days = minutes[0].groupby(minutes[1].rename("date")).agg(JOIN)
+    rows = warptape.replay(days.reset_index(), {"past": "daily()"}, symbol="SPY", on="bar").to_pandas()
+    assert_array_equal(fields_of(rows, "past"), days.shift())
+
+
+@pytest.mark.parametrize(
+    "rows", [{"on": "trade"}, {"on": "quote"}, {"on": "bar"}, {"on": "bar", "bar": "50 trades"}]
+)
+def test_daily_context_from_real_ticks(real_data, rows):
+    trades, quotes = lean.trades(real_data, "IBM"), lean.quotes(real_data, "IBM")
+    features = {"past": "daily()", "first": "opening_range('5m')"}
+    found = warptape.replay([trades, quotes], features, **rows).to_pandas()
+    ends = pd.to_datetime(found["ts"], utc=True).dt.tz_convert(lean.ZONE)
+    ticks = trades.set_index("timestamp").rename(columns={"size": "volume"})
+
+    def joined(day, until):
+        own = ticks.loc[day].between_time("09:30", until, inclusive="left")
+        return [
+            *own["price"].iloc[[0, own["price"].argmax(), own["price"].argmin(), -1]],
+            own["volume"].sum(),
+        ]
+
+    is_second_day = ends > pd.Timestamp("2013-10-08", tz=lean.ZONE)
+    assert fields_of(found, "past")[~is_second_day].isna().all(axis=None)
+    assert (fields_of(found, "past")[is_second_day] == joined("2013-10-07", "16:00")).all(axis=None)
+    is_over = ends >= pd.Timestamp("2013-10-08 09:35", tz=lean.ZONE)
+    assert fields_of(found, "first")[is_second_day & ~is_over].isna().all(axis=None)
+    assert is_over.any() and (fields_of(found, "first")[is_over] == joined("2013-10-08", "09:35")).all(
+        axis=None
+    )
+
+
+def test_a_quote_does_not_end_a_day_whose_last_bar_is_yet_to_come():
+    crypto, midnight_s = {"flags": ROUND_THE_CLOCK}, 10 * 3600
+    events = [
+        bar(midnight_s - 120, 1, **crypto),
+        quote(midnight_s, 1, 2, **crypto),
+        bar(midnight_s - 60, 2, **crypto),
+    ]
+    events += [bar(midnight_s, 3, **crypto), quote(midnight_s + 61, 1, 2, **crypto)]
+    assert_array_equal(run({"x": "daily().close"}, events, on="quote")["x"], [np.nan, 2])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("on", ["event", "bar"])
+def test_they_depend_on_no_batch_size_restart_device_or_later_event(on, device):
+    events = random_market(2, 1500)
+    events["ts"] += np.arange(len(events)) // 300 * DAY_NS
+    formulas = {"past": "daily()", "now": "today(1)", "first": "opening_range('1810s')"}
+    formulas |= {"mean": "sma(daily().close, [2, 3])", "longer": "ema(resample('5s').high, 3) - mid"}
+    features = feature_set(formulas, on=on, bar="1s")
+    whole = collect(new_engine(features), ended(events))
+    assert all(np.isfinite(column).any() for column in whole.values())
+    first, second = new_engine(features, device=device, batch_max=97), new_engine(features, batch_max=1)
+    before = collect(first, events[:700])
+    second.restore(first.snapshot())
+    after = collect(second, ended(events[700:]))
+    assert_same_rows({name: np.append(before[name], after[name]) for name in whole}, whole)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("resample('90s')", "cannot be joined from bars of 60s"),
+        ("resample('36h')", "whole number of days"),
+        ("resample(5)", "takes a duration"),
+        ("resample(['5m', '1h'])", "not a grid"),
+        ("daily(close)", "extended is 0 or 1"),
+        ("opening_range('1d')", "shorter than a day"),
+    ],
+)
+def test_mistakes_are_refused(formula, message):
+    with pytest.raises(WarptapeError, match=message):
+        new_engine(feature_set({"x": formula}))
