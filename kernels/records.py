@@ -93,7 +93,7 @@ MEAN_PRICE = 0  # of a repair, by volume. It also has HIGH, LOW and VOLUME
 # Actions. A modification gives the order's new price and size, and the others the size that they concern.
 NO_CHANGE = 0  # the record is there for its flags
 ADD = 1
-RESTORE = 2  # a snapshot's order, which is no flow
+RESTORE = 2  # a snapshot's order, which is no flow. The first of a run empties the book
 MODIFY = 3
 CANCEL = 4
 DELETE = 5  # cancel all that is left
@@ -142,7 +142,9 @@ ENDS_GAP = 1 << 14  # of a relayed CLOCK: it stands for the first live event aft
 UNFIT = ADDS_VOLUME  # nobody can trade at this quote
 HALTS = SETS_LAST
 RESUMES = SETS_HIGH_LOW
-AFTER_LOSS = ADDS_VOLUME  # of an order: its book has missed some before it
+AFTER_LOSS = (
+    ADDS_VOLUME  # of an order: its book has missed some before it, even if STARTS_SNAPSHOT empties it
+)
 ENDS_BARS_ROW = ADDS_VOLUME  # of a cell: the last of a bar's row
 
 EASTMOST_NS = 13 * 3600 * SECOND_NS
@@ -170,6 +172,7 @@ LATENESS_NS = 4  # of a tick: how far it is behind its instrument's greatest tim
 # How a level changes. All but the first are of a book of orders.
 SET, EMPTIED, JOINED, RESTORED, RESIZED, LEFT = range(6)
 UNMOVED = 6  # the book lacks the order, so the step tells only of flow
+DROPPED = 7  # the book had the order wrong, so it leaves with no flow
 
 # Marks of a step.
 OF_LEVEL = 1  # it changes a book. Features see only a message's last level

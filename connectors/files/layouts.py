@@ -48,6 +48,7 @@ class Layout(BaseModel):
     sideless_actions: tuple[str, ...] = ()
     order_actions: dict[str, OrderAction] = Field(default_factory=dict)
     sides_are_makers: bool = False
+    starts_afresh: bool = False
 
     # Cells.
     words: dict[Column, dict[str, str]] = Field(default_factory=dict)

@@ -20,6 +20,7 @@ from warptape.kernels.records import (
     BID_SIZE,
     BOOK_OVERFLOW,
     CROSSED,
+    DROPPED,
     EMPTIED,
     EXECUTED_SIZE,
     LEFT,
@@ -171,9 +172,9 @@ def apply_order(book: Pointer, step: Step) -> None:
     if change == EMPTIED:
         empty_book(book)
     elif change != UNMOVED:
-        orders = -1.0 if change == LEFT else 0.0 if change == RESIZED else 1.0
+        orders = -1.0 if (change == LEFT) | (change == DROPPED) else 0.0 if change == RESIZED else 1.0
         add_to_level(book, side_of(book, sign), -sign * step.values[PRICE], gained, orders)
-    if change != RESTORED:
+    if (change != RESTORED) & (change != DROPPED):
         flows, placed = flows_of(book, sign), gained + step.values[EXECUTED_SIZE]
         flows[ADDED if placed > 0.0 else CANCELLED] += abs(placed)
         flows[EXECUTED] += step.values[EXECUTED_SIZE]

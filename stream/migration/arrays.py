@@ -17,7 +17,7 @@ from warptape.stream.sequencer.layout import LASTING
 Own = dict[str, NDArray[Any]]
 _BOOKS = (
     *(f"backend/{part}/" for part in ("book", "bids", "asks", "bid_orders", "ask_orders")),
-    "sequencer/orders/",
+    *("sequencer/orders/", "sequencer/order_table/"),
 )
 
 

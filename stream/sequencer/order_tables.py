@@ -8,7 +8,7 @@ from warptape.kernels.native.addresses import address_of
 from warptape.kernels.records import Records
 from warptape.stream.sequencer.orders import LIVE_ORDER, ORDER_TABLE, ROOM_MIN, fill_table
 
-_PREFIX = "orders/"
+_LASTING = ["is_begun", "is_mid_event", "snapshot_received_ts"]
 
 
 class OrderTables:
@@ -23,17 +23,17 @@ class OrderTables:
         return sum(memory.nbytes for memory in self._memory.values())
 
     def snapshot(self) -> dict[str, Records]:
-        return {
-            f"{_PREFIX}{slot}": self._live(slot) for slot in self._memory if self.tables["is_begun"][slot]
+        arrays = {f"orders/{slot}": self._live(slot) for slot in self._memory}
+        return arrays | {
+            f"order_table/{slot}": np.array(self.tables[_LASTING][slot].item()) for slot in self._memory
         }
 
     def restore(self, arrays: Mapping[str, Records]) -> None:
         self.tables[list(self._memory)] = 0
         self._memory.clear()
-        for name in arrays:
-            if name.startswith(_PREFIX):
-                self._hold(slot := int(name.removeprefix(_PREFIX)), np.ascontiguousarray(arrays[name]))
-                self.tables["is_begun"][slot] = True
+        for slot in (int(name.removeprefix("orders/")) for name in arrays if name.startswith("orders/")):
+            self._hold(slot, np.ascontiguousarray(arrays[f"orders/{slot}"]))
+            self.tables[_LASTING][slot] = tuple(arrays[f"order_table/{slot}"])
 
     def _live(self, slot: int) -> Records:
         memory = self._memory.get(slot, np.zeros(0, LIVE_ORDER))

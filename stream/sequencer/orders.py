@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from warptape.kernels import records
+from warptape.kernels.features.spec import HOUR_NS
 from warptape.kernels.native.addresses import integers, prefetch, record_of
 from warptape.kernels.native.jit import kernel, subroutine
-from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE
+from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE, ties
 from warptape.kernels.records import ACTION, ORDER_ID, PRICE, SIZE, STALE_BOOK, STARTS_SNAPSHOT
 from warptape.stream.sequencer.layout import BOOK_UNKNOWN, BOOKS_MAX, ORDERS_UNFIT, UNKNOWN_ORDER
 
@@ -23,8 +24,8 @@ LIVE_ORDER = np.dtype(
         ("filled", "f8"),  # what has traded, and is yet to be taken off
     ]
 )
-ORDER_TABLE = integers("orders", "room", "count", "is_begun")
-"""Its room is a power of two."""
+ORDER_TABLE = integers("orders", "room", "count", "is_begun", "is_mid_event", "snapshot_received_ts")
+"""Its room is a power of two. The last is 0 unless its latest order was of a snapshot."""
 live_order_at, order_table_at = record_of(LIVE_ORDER), record_of(ORDER_TABLE)
 
 ROOM_MIN = 256
@@ -44,10 +45,12 @@ def interruption_by_order(sequencer: Any, instrument: Any, event: Any) -> int:
     table = order_table_at(sequencer.order_tables, event.instrument)
     if 4 * table.count > table.room or not table.room or table.room > max(32 * table.count, ROOM_MIN):
         return ORDERS_UNFIT
-    if instrument.flags & STALE_BOOK or event.flags & STARTS_SNAPSHOT:
+    if instrument.flags & STALE_BOOK:
         return 0
-    is_whole = table.is_begun and not event.flags & records.AFTER_LOSS
-    return 0 if is_whole and _agrees(_find(table, event[ORDER_ID]), event) else BOOK_UNKNOWN
+    is_known = _starts_snapshot(table, event) or (
+        table.is_begun and _agrees(_find(table, event[ORDER_ID]), event)
+    )
+    return 0 if is_known and not event.flags & records.AFTER_LOSS else BOOK_UNKNOWN
 
 
 @subroutine
@@ -59,26 +62,34 @@ def fetch_order_ahead(sequencer: Any, event: Any) -> None:
 
 @subroutine
 def take_order(sequencer: Any, instrument: Any, event: Any) -> tuple[Change, Change]:
-    """Two changes of levels, of which the first may be NO_LEVEL."""
+    """Two changes of levels, which may be NO_LEVEL. An event that has changed no order makes none."""
     table = order_table_at(sequencer.order_tables, event.instrument)
-    first = NO_LEVEL, _NOTHING
-    if event.flags & STARTS_SNAPSHOT or not table.is_begun:
+    action, price, size = int(event.values[ACTION]), event.values[PRICE], event.values[SIZE]
+    is_idle = action == records.NO_CHANGE or action == records.FILL
+    first, starts_snapshot = (NO_LEVEL, _NOTHING), _starts_snapshot(table, event)
+    if starts_snapshot or not (table.is_begun or is_idle):
         for place in range(table.room if table.count else 0):
             live_order_at(table.orders, place).signed_size = 0.0
         table.count, table.is_begun, first = 0, True, (records.EMPTIED, _NOTHING)
-        if event.flags & STARTS_SNAPSHOT:
+        table.is_mid_event = True
+        if starts_snapshot and not event.flags & records.AFTER_LOSS:
             instrument.flags &= ~STALE_BOOK
+    has_changed = table.is_mid_event or not is_idle
+    table.is_mid_event = has_changed and not event.flags & records.ENDS_MESSAGE
+    table.snapshot_received_ts = (event.received_ts or 1) if action == records.RESTORE else 0
     place = _place_of(table, event[ORDER_ID])
     order = live_order_at(table.orders, place)
-    sequencer.counted[UNKNOWN_ORDER] += not _agrees(order, event)
-    action, price, size = int(event.values[ACTION]), event.values[PRICE], event.values[SIZE]
+    agrees = _agrees(order, event)
+    sequencer.counted[UNKNOWN_ORDER] += not agrees
     side, held = float(event.side), abs(order.signed_size)
-    if action == records.NO_CHANGE or action == records.FILL:
+    if is_idle:
         order.filled += size if action == records.FILL and held else 0.0
-        return first, (records.UNMOVED, _NOTHING)
+        return first, (records.UNMOVED if has_changed else NO_LEVEL, _NOTHING)
     if action >= records.CANCEL:
         executed = size if action == records.EXECUTE else 0.0
-        if not held:
+        if not agrees:
+            if held:
+                first = records.DROPPED, _resize(table, place, 0.0, 0.0)[1]
             return first, (records.UNMOVED, (price, -size, side, executed))
         return first, _resize(table, place, 0.0 if action == records.DELETE else held - size, executed)
     if held and order.price == price and order.signed_size * side > 0.0:
@@ -104,6 +115,13 @@ def fill_table(table_address: int, orders: int, count: int) -> None:
 
 
 @subroutine
+def _starts_snapshot(table: Any, event: Any) -> bool:
+    """Early files of Databento's have no record that clears the book first."""
+    goes_on = table.snapshot_received_ts and event.received_ts <= table.snapshot_received_ts + HOUR_NS
+    return bool(event.flags & STARTS_SNAPSHOT or (event.values[ACTION] == records.RESTORE and not goes_on))
+
+
+@subroutine
 def _agrees(order: Any, event: Any) -> bool:
     """Whether the book has the order as the event supposes. Hidden orders have fills, but are in no book."""
     action, held = int(event.values[ACTION]), abs(order.signed_size)
@@ -111,7 +129,10 @@ def _agrees(order: Any, event: Any) -> bool:
         return not held
     if action == records.NO_CHANGE or action == records.FILL:
         return True
-    return bool(held and (action == records.MODIFY or held >= event.values[SIZE] * (1 - TIE_TOLERANCE)))
+    size = event.values[SIZE]
+    if action == records.DELETE:  # its size may be left at 0
+        return bool(held and (not size or ties(held, size)))
+    return bool(held and (action == records.MODIFY or held > size or ties(held, size)))
 
 
 @subroutine

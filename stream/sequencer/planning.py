@@ -324,7 +324,7 @@ def _add_order(sequencer: Any, event: Any, is_timely: bool) -> None:
     is_late = not is_timely or event.ts < sequencer.clock_ts
     instrument.flags &= ~CROSSED
     first, last = take_order(sequencer, instrument, event)
-    for index in range(first[0] == NO_LEVEL, 2):
+    for index in range(first[0] == NO_LEVEL, 2 - (last[0] == NO_LEVEL)):
         change, values = last if index else first
         trigger_bit = BOOK_MESSAGE if index and event.flags & records.ENDS_MESSAGE else 0
         step = _add_event_step(sequencer, event, trigger_bit, values, event.flags, is_timely, is_late)

@@ -113,7 +113,9 @@ class TableEvents:
         return self._reading.extra_columns.of_kind(self._kind)
 
     def blocks(self, is_reversed: bool) -> Blocks:
-        orders = OrderLog(self._table.name, self._reading.instruments.limit) if self.has_orders else None
+        orders = None
+        if self.has_orders:
+            orders = OrderLog(self._table.name, self._reading.instruments.limit, self.layout.starts_afresh)
         extra_names = self.extra_names()
         for chunk, columns in self._chunks(self.names, self._extras):
             self._reject_malformed(chunk)

@@ -12,9 +12,8 @@ from warptape.connectors.files.tables.naming import UNWANTED
 from warptape.connectors.files.tables.rows import TableRows
 from warptape.kernels import records
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import HOUR_NS
 from warptape.kernels.native.jit import lean_kernel
-from warptape.kernels.records import ACTION, ENDS_MESSAGE, EVENT, NO_TIME, ORDER, STARTS_SNAPSHOT, Records
+from warptape.kernels.records import ACTION, ENDS_MESSAGE, EVENT, ORDER, STARTS_SNAPSHOT, Records
 
 _CLEAR, _UNKNOWN = -1, -2
 _ACTIONS = {
@@ -30,16 +29,16 @@ _ACTIONS = {
 # The bits of `order_flags`, which are Databento's.
 _LAST, _TOP_OF_BOOK, _SNAPSHOT, _LEVEL, _AFTER_GAP = 128, 64, 32, 16, 4
 _INSTANT_EVENTS_MAX = 2_000_000
-
-_BOOK = np.dtype([(name, "i8") for name in ("is_mid_event", "snapshot_ts", "losses_seen")])
+# In place of the count of losses that a book has seen.
+_OWN_LOSS, _FORGOTTEN = -1, -2
 
 
 class OrderLog:
     """One pass over a table's rows, in their own order. A row that is given up spoils its book."""
 
-    def __init__(self, where: str, instruments_max: int) -> None:
+    def __init__(self, where: str, instruments_max: int, starts_afresh: bool) -> None:
         self._where = where
-        self._books = np.zeros(instruments_max, _BOOK)
+        self._losses_seen = np.full(instruments_max, _FORGOTTEN * starts_afresh)
         self._losses = 0  # of rows whose instrument is not known
         self._malformed = np.empty(0, np.int64)
 
@@ -57,7 +56,9 @@ class OrderLog:
             self._losses += int(is_nameless.sum())
         events = np.empty(len(rows) + len(trades), EVENT)
         orders = rows.events(events[len(trades) :])
-        return events[: _weave(orders, rows.kept, flags, losses, trades, trade_rows, self._books, events)]
+        return events[
+            : _weave(orders, rows.kept, flags, losses, trades, trade_rows, self._losses_seen, events)
+        ]
 
     def _fill(self, rows: TableRows, markets: Records) -> Records:
         """Returns the rows' flags."""
@@ -78,7 +79,7 @@ class OrderLog:
         rows.fields |= {"kind": ORDER, "side": sides * (abs(sides) == 1), records.ORDER_ID: ids}
         rows.values = [prices, sizes, actions]
         if "order_flags" not in columns:
-            return np.full(len(rows), _LAST, np.uint8)
+            return (actions != records.NO_CHANGE) * np.uint8(_LAST)
         numbers = rows.numbers("order_flags")
         rows.reject("bad_flags", ~((numbers >= 0) & (numbers < 256)), "order_flags")
         with np.errstate(invalid="ignore"):
@@ -120,10 +121,10 @@ def _weave(
     losses: Records,
     trades: Records,
     trade_rows: Records,
-    books: Records,
+    losses_seen: Records,
     events: Records,
 ) -> int:
-    """`orders` are the last of `events`. An event of the venue that has changed no order ends no message."""
+    """`orders` are the last of `events`."""
     count = trade = 0
     for row in range(len(orders)):
         is_trade = trade < len(trades) and trade_rows[trade] == row
@@ -133,36 +134,26 @@ def _weave(
         order = orders[row]
         if order.instrument < 0:
             continue
-        book, action = books[order.instrument], order.values[ACTION]
+        action, seen = order.values[ACTION], losses_seen[order.instrument]
         if not kept[row]:
-            book.losses_seen = -1
+            losses_seen[order.instrument] = min(seen, _OWN_LOSS)
             continue
-        starts_snapshot = action == _CLEAR
+        if action == records.NO_CHANGE and not flags[row] & (_LAST | _AFTER_GAP):
+            continue
+        losses_seen[order.instrument] = losses[row]
+        if (seen != losses[row] and action != _CLEAR) or flags[row] & _AFTER_GAP:
+            order.flags |= records.AFTER_LOSS
+        order.flags |= STARTS_SNAPSHOT * (action == _CLEAR or seen == _FORGOTTEN)
+        order.flags |= ENDS_MESSAGE * (flags[row] & _LAST != 0)
         if flags[row] & _SNAPSHOT:
-            # Its orders bear the times of their last changes, and early files have no row that clears.
-            order.ts = order.received_ts or order.ts
-            starts_snapshot |= not book.snapshot_ts or order.received_ts > book.snapshot_ts + HOUR_NS
-            book.snapshot_ts = order.ts
+            order.ts = order.received_ts or order.ts  # its orders bear the times of their last changes
             order.values[ACTION] = records.RESTORE if action == records.ADD else action
-        else:
-            book.snapshot_ts = NO_TIME
         if action == _CLEAR:
             order.values[ACTION] = records.NO_CHANGE
-        is_after_loss = book.losses_seen != losses[row] or flags[row] & _AFTER_GAP != 0
-        book.losses_seen = losses[row]
-        book.is_mid_event |= starts_snapshot or (action != records.NO_CHANGE and action != records.FILL)
-        ends_message = book.is_mid_event and flags[row] & _LAST != 0
-        book.is_mid_event &= not ends_message
-        if is_trade and action == records.NO_CHANGE:  # so that `with_true_ends` doubts its end
+        elif is_trade and action == records.NO_CHANGE:  # so that `with_true_ends` doubts its end
             order.values[ACTION], order.values[records.SIZE] = records.FILL, 0.0
-        if action != records.NO_CHANGE or starts_snapshot or ends_message or is_after_loss:
-            order.flags |= (
-                starts_snapshot * STARTS_SNAPSHOT
-                | ends_message * ENDS_MESSAGE
-                | is_after_loss * records.AFTER_LOSS
-            )
-            events[count] = order
-            count += 1
+        events[count] = order
+        count += 1
     return count
 
 

@@ -91,6 +91,7 @@ def test_lobsters_flows_are_those_of_its_messages_and_its_book_is_never_whole(re
         assert (
             rows[f"added_{side}"].tolist() == (sizes * (table.Type == 1)).groupby(table.Time).sum().tolist()
         )
+        assert rows[f"cancelled_{side}"].sum() == sizes[table.Type.isin([2, 3])].sum()
     assert rejected["unknown_order"] >= (~table.OrderId.isin(table.OrderId[table.Type == 1])).sum() > 0
 
 
@@ -170,6 +171,21 @@ def test_a_layout_of_ones_own_may_have_words_for_ids_and_no_flags(tmp_path):
     rows, rejected = books(path, TOP, layouts={"own": layout})
     np.testing.assert_allclose(rows[["best", "all", "flags"]], [[10, 0.3, 0], [10, 1.2, 0], [9, 1, 0]])
     assert not rejected
+
+
+def test_a_snapshot_or_an_event_may_be_cut_between_files(tmp_path):
+    snapshot = "A,B,10.5,5,1,32,A", "A,B,9.5,5,2,160,A"
+    table = pd.read_csv(mbo(tmp_path, *snapshot, "C,B,10.5,2,1,0,A", "N,N,,0,0,128,A", "N,N,,0,0,128,A"))
+    rows, _ = books([table[:1], table[1:3], table[3:]], TOP)
+    assert rows[["all", "flags"]].to_numpy().tolist() == [[10, 0], [8, 0]]
+
+
+def test_lobsters_orders_do_not_outlast_their_day(tmp_path):
+    days = {"10": "34200.1,1,11,100,500000,1", "11": "34200.1,1,11,30,490000,1"}
+    paths = [write(tmp_path / f"Z_2026-03-{day}_1_2_message_1.csv", row) for day, row in days.items()]
+    rows, rejected = books(paths, TOP | FLOWS)
+    assert rows[["all", "added_BID", "cancelled_BID"]].to_numpy().tolist() == [[100, 100, 0], [30, 30, 0]]
+    assert (rows["flags"] & STALE_BOOK).all() and not rejected
 
 
 def test_rows_that_are_not_a_log_of_orders_are_refused(tmp_path):

@@ -166,7 +166,8 @@ def test_memory_follows_the_live_orders():
     ("news", "size", "cancelled"),
     [
         ((CANCEL, 2, 1, 10, 3), 5, 3),
-        ((CANCEL, 1, 1, 10, 6), nan, 5),
+        ((CANCEL, 1, 1, 10, 6), nan, 6),
+        ((DELETE, 1, 1, 10, 4), nan, 4),
         ((MODIFY, 2, 1, 10, 3), 8, 0),
         ((ADD, 1, 1, 10, 3), 3, 2),
     ],
@@ -177,12 +178,12 @@ def test_an_unknown_order_is_counted_and_flags_its_book_until_a_snapshot(device,
     events = [
         *(cleared(), order(1, ADD, 1, 1, 10, 5), order(2, *news), cleared(2, slot=1)),
         *(order(3, ADD, 1, 1, 10, 5, slot=1), order(4, FILL, 77, 1, 10, 1, slot=1)),
-        order(9, RESTORE, 1, 1, 10, 4, flags=STARTS_SNAPSHOT | ENDS_MESSAGE),
+        order(9, RESTORE, 1, 1, 10, 4),
     ]
     rows = collect(engine, events)
-    np.testing.assert_array_equal(rows["size"], [5, size, 5, 5, 4])
+    np.testing.assert_array_equal(rows["size"], [5, size, 5, 4])
     assert (rows["gone"][1], rows["added"][-1]) == (cancelled, 0)
-    assert (rows["flags"] & STALE_BOOK).tolist() == [0, STALE_BOOK, 0, 0, 0]
+    assert (rows["flags"] & STALE_BOOK).tolist() == [0, STALE_BOOK, 0, 0]
     assert engine.rejects.counts() == {"unknown_order": 1}
 
 
