@@ -72,7 +72,7 @@ class HostOps:
                 case GroupNumber(groups):
                     self._operations[host_op] = GroupNumbers(groups, instruments)
         self._latest = {
-            id(phase): LatestValues(own, features, instruments, backend.steps)
+            id(phase): LatestValues(own, features, instruments, backend)
             for phase, own in latest_of_symbols(backend.program.phases)
         }
         self._absent_from_ts: int | None = 0 if self._latest else None

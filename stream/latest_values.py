@@ -12,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.array_types import Floats
+from warptape.kernels.backend import Backend
 from warptape.kernels.features.ports import LatestOfSymbol
 from warptape.kernels.features.program import HostOp, Phase
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.native.stages import FINISHED, Stage, stage_over
-from warptape.kernels.records import LATENESS_NS, OF_BAR, SECOND_NS, Records
-from warptape.kernels.triggers import ANY_TICK
+from warptape.kernels.records import LATENESS_NS, OF_BAR, SECOND_NS
+from warptape.kernels.triggers import ANY_TICK, bar_close
 from warptape.stream.instruments import Instruments
 
 CELLS_AFTER_GRACE = 64
@@ -43,9 +44,12 @@ class LatestValues:
         host_ops: Mapping[str, HostOp],
         features: FeatureSet,
         instruments: Instruments,
-        steps: Records,
+        backend: Backend,
     ) -> None:
-        self._instruments, self._steps = instruments, steps
+        self._instruments, self._steps = instruments, backend.steps
+        lengths = enumerate(backend.program.bar_lengths)
+        self._closed_by_trades = sum(bar_close(index) for index, length in lengths if length.rule)
+        """Such a bar stands with its last trade in the order of events."""
         self._names: dict[str, int] = {}
         self._spans: dict[str, slice] = {}
         lanes: list[tuple[int, int, int]] = []
@@ -108,12 +112,13 @@ class LatestValues:
     def _parts(self, ports: Floats) -> tuple[Any, ...]:
         self._admit()
         rings = self._newest, self._times, self._values, self._cell_ns
-        return self._steps, ports, self._lanes, self._is_read, self._is_named, self._latest, rings
+        names = self._is_read, self._is_named
+        return self._steps, ports, self._lanes, names, self._latest, rings, self._closed_by_trades
 
 
 @lean_kernel
 def _exchange(parts: Any, step_count: int) -> int:
-    steps, ports, lanes, is_read, is_named, latest, rings = parts[0]
+    steps, ports, lanes, (is_read, is_named), latest, rings, closed_by_trades = parts[0]
     for index in range(step_count):
         step = steps[index]
         if is_read[step.instrument] and ANY_TICK >> step.trigger & 1:
@@ -122,7 +127,7 @@ def _exchange(parts: Any, step_count: int) -> int:
                 if is_named[step.instrument, lanes[lane, 0]]:
                     latest[lane] = ports[index, lanes[lane, 1]]
                     _keep(rings, lane, reached_ts, latest[lane])
-        if step.marks & OF_BAR:
+        if step.marks & OF_BAR and not closed_by_trades >> step.trigger & 1:
             for lane in range(len(lanes)):
                 ports[index, lanes[lane, 2]] = _value_before(rings, lane, step.ts)
         else:

@@ -78,7 +78,8 @@ class Labeller:
         if self._features.outputs[0].conflate_ns:  # it is known by the grace after its interval's end
             stands["ts"] = np.maximum(header["seen_ts"], header["known_ts"] - self._features.grace_ns)
         if self._reads_others:
-            stands["ts"] = np.where(stands["bar_ns"], stands["ts"], header["known_ts"])
+            is_of_time = (header["bar_start"] != NO_TIME) & (not self._features.outputs[0].bar_rule)
+            stands["ts"] = np.where(is_of_time, stands["ts"], header["known_ts"])
         stands["is_on_its_event"] = (stands["ts"] == header["ts"]) & (stands["bar_ns"] == 0)
         self._waiting.append(_Waiting(table, stands, columns[:, 2:]))
 

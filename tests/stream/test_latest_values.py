@@ -21,6 +21,7 @@ from support.events import (
     trade,
 )
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.features.spec import FeatureSet, OutputSpec
 from warptape.kernels.records import SECOND_NS
 from warptape.stream.feeds.engines import MultiFeedEngine
 from warptape.stream.instruments import Instruments
@@ -70,6 +71,29 @@ def test_a_bar_reads_the_value_before_its_end_even_of_a_symbol_that_has_no_bars(
     expected = of_symbol(ticks, "BBB", rows, "ts", allow_exact_matches=False)["mid"]
     np.testing.assert_array_equal(rows["other"], expected)
     np.testing.assert_array_equal(rows["before"], expected.groupby(rows["instrument"]).shift())
+
+
+def test_a_bar_that_a_trade_closes_reads_what_that_trade_would():
+    output = OutputSpec({"other": "mid['BBB']"}, on="bar", bar_rule="2 trades")
+    events = [
+        trade(1, 5),
+        quote(2, 1, 3, slot=1),
+        trade(2, 5),
+        trade(3, 5),
+        quote(5, 3, 5, slot=1),
+        trade(4, 5),
+    ]
+    assert collect(new_engine(FeatureSet((output,))), ended(events))["other"].tolist() == [2, 4]
+
+
+def test_a_label_starts_after_the_ticks_that_its_row_has_read():
+    """B's trade at 5 s comes before A's at 4 s, whose row has therefore seen the fifth second."""
+    trades = pd.DataFrame({"symbol": [*"ABAAAA"], "price": [1.0, 2, 3, 4, 5, 6], "size": 1})
+    trades["timestamp"] = T0 + np.array([1, 5, 4, 5, 6, 7]) * SECOND_NS
+    trades["received_ts"] = T0 + np.arange(10, 16) * SECOND_NS
+    for formula, expected in (("last", 4), ("last['B']", 5)):
+        rows = warptape.frame(trades, {"x": formula}, {"then": "forward_value(last, '1s')"})
+        assert rows["then"][2] == expected
 
 
 def test_a_vendors_bar_whose_end_is_no_longer_kept_reads_null_and_not_a_later_tick():
