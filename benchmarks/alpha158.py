@@ -39,6 +39,13 @@ def check(ours: pd.DataFrame, theirs: pd.DataFrame) -> None:
         np.testing.assert_allclose(ours[name], theirs[name], 1e-6, 1e-6, err_msg=name)
 
 
+def check_in_parts(ours: pd.DataFrame, bars: pd.DataFrame) -> None:
+    """Some symbols at a time, so that two whole results are never in memory."""
+    for symbols in np.array_split(np.array(bars["symbol"].unique()), 10):
+        is_chosen = bars["symbol"].isin(symbols).to_numpy()
+        check(ours[is_chosen], alpha158(bars[is_chosen]))
+
+
 def median_seconds(work: Callable[[], object]) -> float:
     timings_s = []
     for _ in range(ROUNDS):
@@ -54,7 +61,7 @@ def main() -> None:
     subjects = {"pandas": lambda: alpha158(bars)}
     for device in ("cpu",) if gpu_obstacle() else ("cpu", "gpu"):
         subjects[f"warptape, {device}"] = lambda on=device: warptape.frame(bars, config="alpha158", device=on)
-        check(subjects[f"warptape, {device}"](), alpha158(bars))
+        check_in_parts(subjects[f"warptape, {device}"](), bars)
     measure = f"{SYMBOLS:,} symbols by {DAYS} days"
     figures = [Figure(measure, name, median_seconds(work), "s") for name, work in subjects.items()]
     publish("alpha158", figures, gpu=len(subjects) > 2)

@@ -89,20 +89,19 @@ def short_quantile(state: Pointer, buffer: Pointer, x: float, n: float, least: f
     if math.isnan(x):
         return state[2]
     slot, count, ordered = int(state[0]), int(state[1]), at(buffer, int(n))
-    place = count
-    if count < n:
-        count += 1
-    else:  # x takes the place of the value that leaves
-        place = 0
-        for index in range(count):
-            place += int(ordered[index] < buffer[slot])
-    while place > 0 and ordered[place - 1] > x:
-        ordered[place] = ordered[place - 1]
-        place -= 1
-    while place + 1 < count and ordered[place + 1] < x:
-        ordered[place] = ordered[place + 1]
-        place += 1
-    ordered[place], buffer[slot] = x, x
+    leaving = buffer[slot]
+    if count < n:  # a value that is greater than all the others stands in for the one that leaves
+        ordered[count] = inf
+        leaving, count = inf, count + 1
+    # One pass takes that out and puts x in. It has no branch, as no processor could predict where x goes.
+    before = -inf
+    for index in range(count - 1):
+        own, following = ordered[index], ordered[index + 1]
+        staying = own if own < leaving else following
+        least_fit = before if before > x else x
+        ordered[index] = staying if staying < least_fit else least_fit
+        before = staying
+    ordered[count - 1], buffer[slot] = before if before > x else x, x
     state[0], state[1] = float(slot + 1 if slot + 1 < n else 0), float(count)
     position = q * (state[1] - 1.0)
     rank = int(position)
