@@ -99,7 +99,8 @@ def run_sets(job: Job, sets: Ints, device: Cpu | Gpu, advance: Callable[[int], o
     for ring, column in zip(rings, job.program.histories, strict=True):
         series = job.given[:, column][~np.isnan(job.given[:, column])]
         ring[: len(series)] = series
-    arrays = {"prices": job.prices, "given": job.given, "rings": rings}
+    prices, given = (np.pad(array, ((0, 1), (0, 0))) for array in (job.prices, job.given))  # the spare bar
+    arrays = {"prices": prices, "given": given, "rings": rings}
     shared = {name: device.put(array) for name, array in arrays.items()}
     fields = {"width": job.given.shape[1], "ring_words": rings.shape[1]}
     fields |= {name: device.address(array) for name, array in shared.items()}
@@ -144,7 +145,7 @@ class _Chunk:
         self._lanes = {stage: self._lanes_of(stage) for stage in job.program.stages}
         widths = [len(examples) * stage.tiles for stage, (examples, _) in self._lanes.items()]
         self._first_columns = dict(zip(self._lanes, np.cumsum([0, *widths]), strict=False))
-        self._arrays = [device.put(np.zeros(bars_max * sum(widths), job.given.dtype))]
+        self._arrays = [device.put(np.zeros((bars_max + 1) * sum(widths), job.given.dtype))]
         fields = fields | dict.fromkeys(("tiles", "earlier"), device.address(self._arrays[0]))
         fields["stride"] = sum(widths) if device.tiles_are_by_bar else 1
         self._launches = np.zeros((len(self._lanes), 1), LAUNCH)

@@ -21,6 +21,8 @@ from warptape.kernels.primitives.portable import History, Real
 from warptape.research.sweep.account import account
 from warptape.research.sweep.stages import ALWAYS_FLOAT64, SweepProgram, SweepStage
 
+_UNROLLED_LINES_MAX = 16
+"""A short loop spends a third of its time on addresses, unless it is unrolled."""
 _NUMBERS = ("lanes", "start", "stop", "width", "stride", "ring_words")
 _ARRAYS = {
     **{"offsets": "const long long"},
@@ -50,6 +52,7 @@ def cuda_source(program: SweepProgram) -> str:
             *(f"{kind}* __restrict__ {name} = ({kind}*)launch.{name};" for name, kind in _ARRAYS.items()),
             "const long long lane = (long long)blockIdx.x * blockDim.x + threadIdx.x;",
             f"if (lane >= lanes) return;\n{before}",
+            "#pragma unroll 4" if len(stage.lines) <= _UNROLLED_LINES_MAX else "",
             f"for (int bar = start; bar < int(stop); ++bar) {{\n{each_bar}\n}}\n{after}\n}}",
         ]
     return "\n".join([*parts, "}}"])
@@ -92,8 +95,9 @@ def _statements(
             homes[f"money[{row}]"] = f"accounts[{row} * lanes + lane]"
     before += [f"{word} = {home}" for word, home in homes.items()]
     # Each bar's values are asked for a bar early. A GPU thread would otherwise wait for memory at every step.
+    # So arrays have a spare bar at their end.
     before += [f"next_{name} = {place.format(bar='start')}" for name, place in stage.loads.items()]
-    each_bar = ["ahead = bar + (bar + 1 < stop)"]
+    each_bar = ["ahead = bar + 1"]
     for name, place in stage.loads.items():
         each_bar += [f"{name} = next_{name}", f"next_{name} = {place.format(bar='ahead')}"]
     return before, each_bar + stage.lines, [f"{home} = {word}" for word, home in homes.items()]
