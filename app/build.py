@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,19 +11,20 @@ from warptape.connectors.files.replay import FileReplay, open_files
 from warptape.connectors.files.zones import Zones
 from warptape.connectors.shared_memory.address import Address, is_shared_memory
 from warptape.connectors.sinks import open_file_sink
-from warptape.devices import MARKET_SYMBOLS, choose_device, model_devices, symbol_count
+from warptape.devices import MARKET_SYMBOLS, awaits_a_trial, choose_device, model_devices, symbol_count
 from warptape.kernels.errors import NoRoom, WarptapeError
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.features.spec import FeatureSet
 from warptape.settings import Settings
 from warptape.settings.outputs import NO_FILE, STDOUT
 from warptape.settings.root import FILE_KEYS
-from warptape.stream.device import nvtx_range
-from warptape.stream.engine import Engine, Watch
+from warptape.stream.device import Device
+from warptape.stream.engine import Engine
 from warptape.stream.feeds.engines import MultiFeedEngine
 from warptape.stream.instruments import Instruments
 from warptape.stream.protocols import Sink
 from warptape.stream.rejects import Rejects
+from warptape.stream.trial import on_quicker_device
 
 log = logging.getLogger(__name__)
 
@@ -32,28 +34,21 @@ def open_engine(
     features: FeatureSet | None = None,
     instruments: Instruments | None = None,
     rejects: Rejects | None = None,
-    watch: Watch = nvtx_range,
+    **options: Any,
 ) -> MultiFeedEngine:
-    """Choose a device, say which and why, and compile the features: by default, those of the settings."""
-    if features is None and settings.fallback:
-        log.info("no features were named, so those of %s.toml are used", settings.fallback)
-    features = features or settings.feature_set()
+    """Choose a device, say which and why, and compile the features: by default, those of the settings.
+
+    `options` are the engine's, in place of those that the settings give.
+    """
+    features = features or _features_of(settings)
     devices = model_devices(settings, features)
     device, reason = choose_device(settings, features, devices)
     log.info("using the %s: %s", device.upper(), reason)
     for name in (name for name in devices if devices[name] != device):
         log.info("the model %r asks for the %s", name, devices[name].upper())
-    engine_on = partial(
-        MultiFeedEngine,
-        features,
-        Instruments(settings.limits.instruments) if instruments is None else instruments,
-        rejects or Rejects(),
-        model_devices=devices,
-        batch_max=settings.max_batch,
-        memory=settings.memory,
-        gpu_memory_share=settings.limits.gpu_memory_share,
-        watch=watch,
-    )
+    instruments = Instruments(settings.limits.instruments) if instruments is None else instruments
+    options = _engine_options(settings, devices) | options
+    engine_on = partial(MultiFeedEngine, features, instruments, rejects or Rejects(), **options)
     if device == "cpu" or settings.device == "gpu":
         return engine_on(device=device)
     try:  # the measurement had fewer symbols and smaller batches
@@ -64,6 +59,57 @@ def open_engine(
     except NoRoom as error:
         log.warning("using the CPU after all, as on the GPU %s", error)
     return engine_on(device="cpu")
+
+
+class RecordingEngine:
+    """An engine for files and tables. Under `--device auto`, the first of them settle its device."""
+
+    def __init__(self, settings: Settings, features: FeatureSet | None = None) -> None:
+        features = features or _features_of(settings)
+        devices = model_devices(settings, features)
+        self._settings, self._awaits_trial = settings, awaits_a_trial(settings, devices)
+        options: dict[str, Any] = {"threads": settings.recording_threads}
+        options |= {} if "max_batch" in settings.model_fields_set else {"batch_max": None}
+        instruments = Instruments(settings.limits.instruments)
+        self._open_on = lambda device, rejects: MultiFeedEngine(
+            features, instruments, rejects, device=device, **_engine_options(settings, devices) | options
+        )
+        if self._awaits_trial:
+            self.engine = self._open_on("cpu", Rejects())
+        else:
+            self.engine = open_engine(settings, features, **options)
+        self._zones = Zones().depend_on(self.engine.program)
+
+    def open_inputs(self, paths: Any) -> FileReplay:
+        """This may replace `engine`, the first time."""
+        source = open_inputs(paths, self._settings, self.engine, self._zones)
+        if self._awaits_trial:
+            self._awaits_trial = False
+            with ExitStack() as on_failure:
+                on_failure.callback(source.close)
+                self.engine = on_quicker_device(self.engine, self._open_on, source)
+                on_failure.pop_all()
+        self.engine.period = self._settings.period()
+        return source
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+def _features_of(settings: Settings) -> FeatureSet:
+    if settings.fallback:
+        log.info("no features were named, so those of %s.toml are used", settings.fallback)
+    return settings.feature_set()
+
+
+def _engine_options(settings: Settings, devices: dict[str, Device]) -> dict[str, Any]:
+    return {
+        "model_devices": devices,
+        "batch_max": settings.max_batch,
+        "threads": settings.threads or 1,
+        "memory": settings.memory,
+        "gpu_memory_share": settings.limits.gpu_memory_share,
+    }
 
 
 def check_for_feeds(engine: MultiFeedEngine, settings: Settings) -> None:
@@ -99,7 +145,10 @@ def open_inputs(paths: Any, settings: Settings, engine: Engine, zones: Zones | N
 def file_options(settings: Settings) -> dict[str, Any]:
     """How files are read."""
     bar_ns = min((output.bar_ns for output in settings.all_outputs().values()), default=settings.bar_ns)
-    return {key: getattr(settings, key) for key in FILE_KEYS} | {"bar_ns": bar_ns}
+    return {key: getattr(settings, key) for key in FILE_KEYS} | {
+        "bar_ns": bar_ns,
+        "threads": settings.recording_threads,
+    }
 
 
 def open_sinks(

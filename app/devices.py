@@ -1,4 +1,7 @@
-"""`--device auto`: time the user's own features on each device, once, and keep the quicker."""
+"""`--device auto`: time the user's own features on each device, once, and keep the quicker.
+
+This is for live runs, which are judged by latency. `stream.trial` chooses for a recording.
+"""
 
 import hashlib
 import json
@@ -55,6 +58,11 @@ def choose_device(settings: Settings, features: FeatureSet, devices: dict[str, D
     device: Device = "gpu" if waits_s["gpu"] < waits_s["cpu"] else "cpu"
     cpu, gpu = (_spoken(waits_s[name]) for name in ("cpu", "gpu"))
     return device, f"in a simulated burst, these features take {cpu} on the CPU and {gpu} on the GPU"
+
+
+def awaits_a_trial(settings: Settings, devices: dict[str, Device]) -> bool:
+    """Whether a recording's own first events should choose the device."""
+    return settings.device == "auto" and "gpu" not in devices.values() and not gpu_obstacle()
 
 
 def model_devices(settings: Settings, features: FeatureSet) -> dict[str, Device]:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from warptape.connectors.journal.reader import is_state_folder
-from warptape.devices import choose_device, model_devices
+from warptape.devices import awaits_a_trial, choose_device, model_devices
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import length_text
 from warptape.research.cluster import open_cluster
@@ -49,7 +49,8 @@ def open_recorded_data(inputs: Sequence[Any], settings: Settings) -> RecordedDat
         spec = replace(spec, on="bar")  # or a model swept on bars would step at every tick once live
     reading = {key: getattr(settings, key) for key in FILE_KEYS}
     features = settings.feature_set_of(spec)
-    return RecordedData(inputs, features, reading, settings.limits.instruments, settings.period())
+    limit, threads = settings.limits.instruments, settings.recording_threads
+    return RecordedData(inputs, features, reading, limit, settings.period(), threads=threads)
 
 
 def run_sweep(inputs: Sequence[Any], settings: Settings, ray: str | None) -> pa.Table:
@@ -82,7 +83,10 @@ def open_dataset(inputs: Sequence[Any], settings: Settings, device: Device | Non
     data = open_recorded_data(inputs, settings)
     on_cluster = settings.model_copy(update={"device": device}) if device else settings
     devices = model_devices(on_cluster, data.features)
-    device, _ = choose_device(on_cluster, data.features, devices)
+    data = replace(data, threads=settings.threads or 1) if device else data  # a cluster's task has one core
+    device = (
+        None if awaits_a_trial(on_cluster, devices) else choose_device(on_cluster, data.features, devices)[0]
+    )
     return Dataset(replace(data, model_devices=devices), settings.labels, device, settings.label_end)
 
 

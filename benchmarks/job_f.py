@@ -14,7 +14,6 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -79,12 +78,14 @@ class Arena:
         return claimed
 
 
-def run_warptape(engine: Engine, paths: list[Path]) -> list[tuple[Rows, ...]]:
-    batches, arena, events = [], Arena(), np.empty(engine.batch_max, EVENT)
-    with closing(open_files(paths, engine.instruments, engine.rejects)) as source:
-        while count := source.read_into(events):
-            batches += [batch.rows for batch in engine.process(events[:count], arena.claim)]
-    return batches
+def new_engine(threads: int = 1) -> Engine:
+    return Engine(JOB, Instruments(), Rejects(), threads=threads, batch_max=65_536 if threads > 1 else 16_384)
+
+
+def run_warptape(engine: Engine, paths: list[Path], threads: int = 1) -> list[tuple[Rows, ...]]:
+    source, arena = open_files(paths, engine.instruments, engine.rejects, threads=threads), Arena()
+    blocks = source.blocks(engine.batch_max)
+    return [batch.rows for events in blocks for batch in engine.process(events, arena.claim)]
 
 
 def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
@@ -99,7 +100,7 @@ def race(paths: list[Path], peer: Callable[..., Any]) -> tuple[list[float], list
     for _ in range(ROUNDS):
         ours = theirs = None  # free the last round's rows off the clock
         gc.collect()
-        seconds, ours = timed(run_warptape, Engine(JOB, Instruments(), Rejects()), paths)
+        seconds, ours = timed(run_warptape, new_engine(), paths)
         our_seconds.append(seconds)
         seconds, theirs = timed(peer, *paths)
         their_seconds.append(seconds)

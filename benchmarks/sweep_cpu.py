@@ -19,6 +19,7 @@ from benchmarks.common.sweep_data import CROSSOVER, simulated_bars
 from benchmarks.harness import Figure, publish
 
 BARS = 100_000
+THREADS = ("WARPTAPE_THREADS", "NUMBA_NUM_THREADS")  # ours, and the peer's
 GRID = {"fast": range(5, 105, 5), "slow": range(110, 410, 10)}
 
 
@@ -29,7 +30,7 @@ def run_own() -> None:
     table = warptape.sweep(bars, strategy, device="cpu")
     seconds, peak_kb = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     results = [column.to_pylist() for column in table.columns[2:]]
-    name = f"warptape, {os.environ['NUMBA_NUM_THREADS']} of the cores"
+    name = f"warptape, {os.environ['WARPTAPE_THREADS']} of the cores"
     print(json.dumps({"name": name, "s": seconds, "kb": peak_kb, "results": results}))
 
 
@@ -40,7 +41,9 @@ def main() -> None:
         own = [sys.executable, "-m", "benchmarks.sweep_cpu", "own"]
         peer = ["uv", "run", "-q", Path(__file__).parent / "peers/sweep_vectorbt.py", given]
         runs = [
-            json.loads(subprocess.check_output(command, env=os.environ | {"NUMBA_NUM_THREADS": str(threads)}))
+            json.loads(
+                subprocess.check_output(command, env=os.environ | dict.fromkeys(THREADS, str(threads)))
+            )
             for command, threads in [(own, 1), (own, os.cpu_count()), (peer, os.cpu_count())]
         ]
     case, figures = f"{len(GRID['fast']) * len(GRID['slow'])} sets over {BARS:,} bars", []

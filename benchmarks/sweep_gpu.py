@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import numba
 import numpy as np
 
 import warptape
@@ -35,7 +34,7 @@ def measure(name: str, bars: list[Any], config: dict[str, Any], rounds: int) -> 
     sweep_s = best_seconds(prepared("gpu").run, rounds, time.perf_counter)
     yield Figure(name, "GPU, from bars in host memory", sweep_s, "s")
 
-    (job,), threads = prepared("cpu").jobs.values(), numba.config.NUMBA_NUM_THREADS
+    (job,), threads = prepared("cpu").jobs.values(), load_settings().recording_threads
     sets = np.arange(CPU_SETS) + len(results) // 2
     run_checked(job, sets[:1], "cpu", threads)
     start = time.perf_counter()

@@ -21,6 +21,7 @@ from warptape.kernels.records import STEP, Records
 
 RESERVED_STATE_BYTES = 1 << 30
 """Room for this much state is set aside at the start. Beyond it, state moves to a larger block."""
+THREADS_MAX = 256
 _HUGE_FROM_BYTES = 4 << 20
 SMALLER_STATE = "use fewer symbols, shorter windows, smaller grids or fewer book levels"
 SMALLER_WINDOWS = "give long windows a step, as in rolling_sum(size, '1d', step='1m'), or lower --max-batch"
@@ -57,6 +58,8 @@ class Backend(ABC):
 
     POOL_SHARE = 1 / 8
     """Of the spare memory, for windows at the start. The host's costs nothing until it is touched."""
+    threads = 1
+    """How many the CPU may use for a large batch. Set it before `warm_up`."""
     overflow_address: int
     """Of a byte that is set while `take_overflows` has something to give."""
 

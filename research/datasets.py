@@ -3,16 +3,17 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from warptape.connectors.files.zones import Zones
 from warptape.connectors.replacing import replacing
+from warptape.connectors.sinks.parquet import ParquetGroups
 from warptape.kernels import records
 from warptape.kernels.array_types import Ints, Mask
 from warptape.kernels.errors import WarptapeError
@@ -44,7 +45,8 @@ _DELAY_MAX_NS = 3600 * SECOND_NS
 class Dataset:
     data: RecordedData
     labels: Mapping[str, str]
-    device: Device = "cpu"
+    device: Device | None = "cpu"
+    """None leaves it to a trial on the first events."""
     has_label_ends: bool = False
     shard: int = 0
     shards: int = 1
@@ -60,11 +62,15 @@ class Dataset:
         zones = Zones()
         reads_others = any(isinstance(x.detail, LatestOfSymbol) for x in walk(read.values()))
         labeller = Labeller(labels, data.features, zones, data.period, reads_others) if self.labels else None
-        with closing(data.engine(self._outputs(labeller, scope), self.device)) as engine:
+        with ExitStack() as stack:
+            engine = data.engine(self._outputs(labeller, scope), self.device or "cpu")
+            stack.callback(lambda: engine.close())  # whichever it is by then
             zones.depend_on(engine.program, read)
             yield pa.RecordBatch.from_pylist([], schema := self._schema(engine, labels))
             references = self._references(list(read.values()))
-            blocks = data.events(engine, zones=zones)
+            source = stack.enter_context(closing(data.source(engine, zones=zones)))
+            engine = engine if self.device else data.on_quicker_device(engine, source)
+            blocks = stack.enter_context(closing(data.events(source)))
             own = (self._own_events(events, engine, references) for events in blocks)
             for rows in self._labelled(engine, own, labeller) if labeller else self._unlabelled(engine, own):
                 yield rows.select(schema.names)
@@ -77,13 +83,12 @@ class Dataset:
         """To Parquet. Returns the number of rows."""
         batches = self.batches()
         count = 0
-        with (
-            replacing(path) as unfinished,
-            pq.ParquetWriter(unfinished, next(batches).schema, use_dictionary=["symbol", "venue"]) as file,
-        ):
+        with replacing(path) as unfinished, unfinished.open("wb") as file:
+            groups = ParquetGroups(file.write, next(batches).schema, self.data.threads, ["symbol", "venue"])
             for batch in batches:
-                file.write_batch(batch)
+                groups.add(partial(pa.record_batch, batch))
                 count += len(batch)
+            groups.finish()
         return count
 
     def _outputs(self, labeller: Labeller | None, scope: FeatureScope) -> list[OutputSpec]:

@@ -1,21 +1,17 @@
 """Recorded data and the features to compute on it, by the readers and the engine of a replay."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from warptape.connectors.files.reading import BLOCK_EVENTS
-from warptape.connectors.files.replay import open_files
+from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks
+from warptape.connectors.files.replay import FileReplay, open_files
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.compiler import ReadOutput, output_scope
 from warptape.kernels.features.expression import Expr
 from warptape.kernels.features.scope import FeatureScope
 from warptape.kernels.features.spec import FeatureSet, OutputSpec
-from warptape.kernels.records import EVENT, Records
 from warptape.kernels.triggers import Trigger, bar_close
 from warptape.stream.device import Device
 from warptape.stream.engine import Engine
@@ -23,6 +19,7 @@ from warptape.stream.instruments import INSTRUMENTS_MAX, Instruments
 from warptape.stream.models import count_scores
 from warptape.stream.period import ALL_TIME, Period
 from warptape.stream.rejects import Rejects
+from warptape.stream.trial import on_quicker_device
 
 BAR_CLOSE = bar_close(0)
 """Research has one length of bar."""
@@ -39,6 +36,7 @@ class RecordedData:
     instruments_max: int = INSTRUMENTS_MAX
     period: Period = ALL_TIME
     model_devices: Mapping[str, Device] = field(default_factory=dict)
+    threads: int = 1
 
     @property
     def output(self) -> OutputSpec:
@@ -58,22 +56,30 @@ class RecordedData:
 
     def engine(self, outputs: Sequence[OutputSpec], device: Device = "cpu") -> Engine:
         features = replace(self.features, outputs=tuple(outputs))
-        instruments = Instruments(self.instruments_max)
-        return Engine(features, instruments, Rejects(), device=device, model_devices=self.model_devices)
+        return self._open(features, Instruments(self.instruments_max), device, Rejects())
 
-    def events(self, engine: Engine, **options: Any) -> Iterator[Records]:
-        """Blocks that last until the next is asked for, which is read meanwhile."""
-        options = {"bar_ns": self.output.bar_ns, **self.reading, **options}
-        source = open_files(
+    def source(self, engine: Engine, **options: Any) -> FileReplay:
+        options = {"bar_ns": self.output.bar_ns, "threads": self.threads, **self.reading, **options}
+        return open_files(
             self.inputs, engine.instruments, engine.rejects, self.period.read_until_ts, **options
         )
-        block, spare = np.empty((2, BLOCK_EVENTS), EVENT)
-        with ThreadPoolExecutor(1, "read") as thread, closing(source):
-            reading = thread.submit(source.read_into, block)
-            while count := reading.result():
-                reading = thread.submit(source.read_into, spare)
-                yield block[:count]
-                block, spare = spare, block
+
+    def events(self, source: FileReplay) -> Blocks:
+        """Blocks that last until the next is asked for."""
+        return source.blocks(BLOCK_EVENTS)
+
+    def on_quicker_device(self, on_cpu: Engine, source: FileReplay) -> Engine:
+        return on_quicker_device(on_cpu, partial(self._open, on_cpu.features, on_cpu.instruments), source)
+
+    def _open(
+        self, features: FeatureSet, instruments: Instruments, device: Device, rejects: Rejects
+    ) -> Engine:
+        options: dict[str, Any] = {
+            "model_devices": self.model_devices,
+            "threads": self.threads,
+            "batch_max": None,
+        }
+        return Engine(features, instruments, rejects, device=device, **options)
 
 
 def read_formula(scope: FeatureScope, formula: str, subject: str) -> Expr:

@@ -61,7 +61,7 @@ def record_rows(
         counts = [0] * len(widths)
         periods = [data.period.for_rows(schema) for schema in engine.schemas]
         zones = Zones().depend_on(engine.program, features)
-        for events in data.events(engine, needs_ordered_bars=True, zones=zones):
+        for events in data.events(data.source(engine, needs_ordered_bars=True, zones=zones)):
             for batch in engine.process(events):
                 for index, given in enumerate(batch.rows):
                     rows = kept(given, periods[index].has_not_ended(given.header))

@@ -55,6 +55,8 @@ from warptape.stream.sequencer.sequencer import Plan, Sequencer, steps_needed
 log = logging.getLogger(__name__)
 
 BATCH_MAX = 1 << 20
+_RECORDING_BATCH, _RECORDING_BATCH_BYTES = (16_384, 65_536), 256 << 20
+"""Its fewest and most events, and the most that their rows should take."""
 DIRECT_BYTES_MAX = 8 << 20
 """Of the rows of a batch that is computed by one compiled call."""
 ALIGNMENT_BYTES, ROW_BYTES = 64, ROW.itemsize
@@ -90,15 +92,19 @@ class Engine:
         *,
         device: Device = "cpu",
         model_devices: Mapping[str, Device] | None = None,
-        batch_max: int = 16_384,
+        batch_max: int | None = 16_384,
+        threads: int = 1,
         memory: Literal["auto", "pinned", "unified", "plain"] = "auto",
         gpu_memory_share: float = 0.8,
         watch: Watch = nvtx_range,
     ) -> None:
-        """A model runs on the features' device, if it can, unless `model_devices` has its name."""
-        if not 1 <= batch_max <= BATCH_MAX:
+        """A model runs on the features' device, if it can, unless `model_devices` has its name.
+
+        With no `batch_max`, batches are as large as suits a recording.
+        """
+        if batch_max is not None and not 1 <= batch_max <= BATCH_MAX:
             raise WarptapeError(f"max-batch must be from 1 to {BATCH_MAX:,}, not {batch_max}")
-        self.instruments, self.rejects, self.device, self.batch_max = instruments, rejects, device, batch_max
+        self.instruments, self.rejects, self.device = instruments, rejects, device
         backend_type = open_backend(device, memory, gpu_memory_share)
         asked = model_devices or {}
         self._models = {
@@ -121,9 +127,15 @@ class Engine:
         )
         self._sessions_checked = (0, 0)
 
-        batch_max = min(batch_max, steps_allowed(program.pool_words_per_step))
+        self._row_bytes = [output.schema.values_bytes for output in program.outputs]
+        fewest, most = _RECORDING_BATCH
+        self.batch_max = batch_max or max(
+            min(_RECORDING_BATCH_BYTES // max(sum(self._row_bytes), 1), most), fewest
+        )
+        batch_max = min(self.batch_max, steps_allowed(program.pool_words_per_step))
         steps_max = steps_needed(program, batch_max, instruments.limit)
         self._backend: Backend = backend_type(program, steps_max, instruments.limit, features.book_levels_max)
+        self._backend.threads = threads
         self._sequencer = Sequencer(features, program, self._backend, batch_max, instruments.limit, rejects)
         self._host_ops = HostOps(
             features, self._backend, self._models, instruments, self._sequencer.boundaries
@@ -143,7 +155,6 @@ class Engine:
         self._losses = Losses(
             self.doubts, self._sequencer, self._backend, self._conflaters, features.calendar
         )
-        self._row_bytes = [output.schema.values_bytes for output in program.outputs]
         self.result_bytes_max = self._lay_out([steps_max] * len(self.schemas))[1]
         self._own_results: NDArray[np.uint8] | None = None
         self._planned: Plan | None = None

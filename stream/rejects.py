@@ -27,3 +27,10 @@ class Rejects:
     def counts(self) -> dict[str, int]:
         with self._lock:
             return dict(self._counts)
+
+
+class UncountedRejects(Rejects):
+    """For an engine whose events another engine gets too, and counts."""
+
+    def add(self, reason: str, count: int = 1, where: str = "") -> None:
+        pass

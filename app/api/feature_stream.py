@@ -1,4 +1,4 @@
-"""The command's readers and engine, run on the caller's thread."""
+"""The command's readers and engine, without its pipeline."""
 
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, closing
@@ -9,16 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.api.arguments import Config, Data, pick_output, read_arguments
-from warptape.build import open_engine, open_inputs
+from warptape.build import RecordingEngine
 from warptape.connectors.files.finding import is_table
-from warptape.connectors.files.zones import Zones
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import END, EVENT, Records
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
+from warptape.stream.engine import Engine
 
 _READ_RECORDS_MIN = 16384
-_BATCH_OF_BARS = 65536
-"""A whole market's batch then has several bars for each instrument, whose state is fetched once."""
 
 
 class FeatureStream(AbstractContextManager["FeatureStream"]):
@@ -38,21 +36,23 @@ class FeatureStream(AbstractContextManager["FeatureStream"]):
         output: str | None = None,
         **settings: Any,
     ) -> None:
-        self._settings = read_arguments(config, features=features, **settings)
-        everything = self._settings.feature_set()
+        given = read_arguments(config, features=features, **settings)
+        everything = given.feature_set()
         one_output = replace(everything, outputs=(pick_output(everything.outputs, output),))
-        is_free = self._settings.device != "gpu" and "max_batch" not in self._settings.model_fields_set
-        if is_free and one_output.outputs[0].on == "bar":
-            self._settings = self._settings.model_copy(update={"max_batch": _BATCH_OF_BARS})
-        self._engine = open_engine(self._settings, one_output)
-        self._engine.period = self._settings.period()
-        self._zones = Zones().depend_on(self._engine.program)
-        self._space = np.zeros(max(self._engine.batch_max, _READ_RECORDS_MIN), EVENT)
+        self._opened, self._threads = RecordingEngine(given, one_output), given.recording_threads
         self._end = np.zeros(0, EVENT)
         self._is_open = True
         self.schema = arrow_schema(self._engine.schemas[0])
-        self.device = self._engine.device
         self.events = 0
+
+    @property
+    def device(self) -> str:
+        """Under `device="auto"`, the first batch settles it."""
+        return self._engine.device
+
+    @property
+    def _engine(self) -> Engine:
+        return self._opened.engine
 
     @property
     def rejected(self) -> dict[str, int]:
@@ -66,9 +66,9 @@ class FeatureStream(AbstractContextManager["FeatureStream"]):
         batches: list[pa.RecordBatch] = []
         is_empty = is_table(data) and isinstance(data, Sized) and not len(data)
         if not is_empty:
-            with closing(open_inputs(data, self._settings, self._engine, self._zones)) as source:
-                while count := source.read_into(self._space):
-                    events = self._space[:count]
+            source = self._opened.open_inputs(data)
+            with closing(source.blocks(max(self._engine.batch_max, _READ_RECORDS_MIN))) as blocks:
+                for events in blocks:
                     if events["kind"][-1] == END:
                         events, self._end = events[:-1], events[-1:].copy()
                     batches += self._compute(events)
@@ -96,4 +96,4 @@ class FeatureStream(AbstractContextManager["FeatureStream"]):
         for batch in self._engine.process(events):
             self.events += batch.events
             if len(batch.rows[0]):
-                yield to_arrow(batch.rows[0], is_kept=True)
+                yield to_arrow(batch.rows[0], is_kept=True, threads=self._threads)

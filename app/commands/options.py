@@ -46,7 +46,8 @@ FEATURE_OPTIONS = (
         "model_window", int, "N", "How many of an instrument's latest rows it reads, unless its file says."
     ),
     option("device", Literal["auto", "cpu", "gpu"], None, "Where features are computed. [default: auto]"),
-    option("max_batch", int, "N", "The most events in one batch. [default: 16384]"),
+    option("max_batch", int, "N", "The most events in one batch. [default: 16384; up to 65536 for files]"),
+    option("threads", int, "N", "How many share the work. [default: all cores for recordings; 1 live]"),
 )
 FORMAT_OPTION = option(
     "format", Literal["json", "arrow", "avro"], None, "The form of Kafka messages. [default: json]"

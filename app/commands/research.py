@@ -65,7 +65,7 @@ def batch(
     log.info("wrote %s rows to %s", f"{run_batch(paths, settings, out, shards, ray):,}", out)
 
 
-@with_settings(*_BAR_OPTIONS, _OPTION["device"], *_INPUT_OPTIONS)
+@with_settings(*_BAR_OPTIONS, _OPTION["device"], _OPTION["threads"], *_INPUT_OPTIONS)
 def sweep(
     settings: "Settings",
     paths: Paths,

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import uvloop
 
-from warptape.build import check_destinations, open_engine, open_inputs, open_sinks
+from warptape.build import RecordingEngine, check_destinations, open_sinks
 from warptape.connectors.files.replay import FileReplay
 from warptape.kernels.errors import WarptapeError
 from warptape.monitor import Monitor, Snapshot, conclude, serving
@@ -88,14 +88,14 @@ def _open_recordings(paths: Sequence[Path], settings: Settings) -> Generator[Rec
     if folder := state_folder_in(paths):
         yield from open_epoch_replays(folder, settings)
     else:
-        with closing(open_engine(settings)) as engine, closing(open_inputs(paths, settings, engine)) as files:
-            yield _Files(engine, secrets.token_hex(8), settings, files)
+        with closing(RecordingEngine(settings)) as opened, closing(opened.open_inputs(paths)) as files:
+            yield _Files(opened.engine, secrets.token_hex(8), settings, files)
 
 
 async def _play_all(
     recordings: Iterable[Recording], monitor: Monitor, pace: Pace | None
 ) -> signal.Signals | None:
-    files = ReplayFiles()
+    files = ReplayFiles(monitor.settings.recording_threads)
     with files.earlier:
         for recording in recordings:
             if stopped_by := await _play(recording, files, monitor, pace):

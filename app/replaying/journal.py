@@ -70,7 +70,13 @@ def _names_features(settings: Settings) -> bool:
 
 
 def _as_recorded(folder: Path, settings: Settings, start: int, epoch: Epoch, rejects: Rejects) -> EpochReplay:
-    engine: Engine = open_engine(settings, epoch.features, Instruments(epoch.instruments_max), rejects)
+    engine: Engine = open_engine(
+        settings,
+        epoch.features,
+        Instruments(epoch.instruments_max),
+        rejects,
+        threads=settings.recording_threads,
+    )
     runner = JournalRunner(engine, epoch, max(epoch.rows_from, start))
     checkpoints = Checkpoints(folder)
     rebuild = None

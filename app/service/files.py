@@ -76,7 +76,8 @@ class OutputFiles:
 class ReplayFiles:
     """Opens a replay's files. When the features change, only JSON lines can go on in the same file."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
         self._opened: set[str] = set()
         self.earlier = EarlierFiles()
 
@@ -86,7 +87,7 @@ class ReplayFiles:
         self._opened.add(target)
         if is_reopened and path.suffix.lower() != ".jsonl":
             log.info("the features change here: the rows so far are in %s", set_aside(path))
-        return open_file_sink(target, schema, append=is_reopened, earlier=self.earlier)
+        return open_file_sink(target, schema, append=is_reopened, earlier=self.earlier, threads=self._threads)
 
 
 class _ParquetParts:

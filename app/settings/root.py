@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ByteSize, Field, PrivateAttr
 
+from warptape.connectors.feed.cores import usable_cores
 from warptape.connectors.feed.settings import FeedSettings
 from warptape.connectors.files.layouts import Layout
 from warptape.connectors.symbols import canonical_symbol
@@ -35,6 +36,7 @@ from warptape.stream.instruments import INSTRUMENTS_MAX
 from warptape.stream.period import Period
 
 HTTP_OFF = "off"
+_USUAL_THREADS_MAX = 32
 FILE_KEYS = ("symbol", "timezone", "columns", "layout", "layouts")
 
 
@@ -90,6 +92,7 @@ class Settings(OutputSection):
 
     device: Literal["auto", "cpu", "gpu"] = "auto"
     max_batch: int = Field(default=16384, ge=1, le=1 << 20)
+    threads: int | None = Field(default=None, ge=1, le=256)
     memory: Literal["auto", "pinned", "unified", "plain"] = "auto"
     limits: LimitsSection = Field(default_factory=LimitsSection)
 
@@ -129,6 +132,11 @@ class Settings(OutputSection):
     @property
     def prints_rows(self) -> bool:
         return any(output.out == STDOUT for output in self.all_outputs().values())
+
+    @property
+    def recording_threads(self) -> int:
+        """A recording takes all the cores that the process may use, where a live run takes one."""
+        return self.threads or min(max(int(usable_cores()), 1), _USUAL_THREADS_MAX)
 
     def period(self) -> Period:
         return read_period(self.start, self.end, self.timezone)

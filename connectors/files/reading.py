@@ -50,6 +50,7 @@ class Reading:
     needs_ordered_bars: bool
     zones: Zones
     extra_columns: ExtraColumns
+    threads: int
     file_symbols: FileSymbols = field(default_factory=FileSymbols)
     closed: threading.Event = field(default_factory=threading.Event)
 
@@ -74,6 +75,7 @@ def start_reading(
     needs_ordered_bars: bool = False,
     zones: Zones | None = None,
     extra_columns: Sequence[str] = (),
+    threads: int = 1,
 ) -> Reading:
     """`symbol` names data that has no symbol column, and otherwise is a comma list of the symbols to keep.
 
@@ -81,6 +83,7 @@ def start_reading(
     ones, unless `layout` names the one for all tables. `bar_ns` is the length of bars whose table does not
     show it. `needs_ordered_bars` refuses a table whose bars are unsorted or repeated. `zones` says what
     depends on the zone of times that state none. `extra_columns` are those that formulas read by name.
+    With several `threads`, files are parsed and converted ahead of their use, which changes no event.
     """
     if timezone and not is_zone(timezone):
         raise WarptapeError(f"unknown time zone {timezone!r}: use a name like America/New_York")
@@ -97,6 +100,7 @@ def start_reading(
         needs_ordered_bars,
         zones or Zones(),
         ExtraColumns(extra_columns),
+        threads,
     )
 
 

@@ -3,12 +3,13 @@
 import logging
 import threading
 from collections.abc import Iterable
-from contextlib import closing, nullcontext
-from itertools import chain
+from contextlib import ExitStack, closing, nullcontext
+from itertools import chain, cycle
 from typing import Any
 
 import numpy as np
 
+from warptape.connectors.files.ahead import ahead, on_own_thread, reading_thread
 from warptape.connectors.files.finding import Input, Opened, is_table, open_input, passing_over
 from warptape.connectors.files.merging import OF_FILES, merge
 from warptape.connectors.files.reading import Blocks, Closed, Reading, start_reading
@@ -63,10 +64,11 @@ class FileReplay:
         self._instruments = instruments
         self._wanted = {canonical_symbol(symbol) for symbol in reading.symbols}
         self._slots = np.full(instruments.limit, _UNSEEN, np.int32)
-        self._blocks = merge([_events_of(file, reading.rejects) for file in files], OF_FILES)
+        self._blocks = _merged(files, reading)
         if until_ts < TIME_MAX_NS:
             self._blocks = _until(self._blocks, until_ts)
         self._block = np.empty(0, EVENT)
+        self._sampled = np.empty(0, EVENT)
         self._has_events = self._has_ended = False
         self._last_ts = NO_TIME
         self._lock = threading.Lock()
@@ -80,11 +82,34 @@ class FileReplay:
         return read_bytes / max(sum(file.size_bytes for file in self._files), 1)
 
     def read_into(self, events: Records) -> int:
+        if count := min(len(self._sampled), len(events)):
+            events[:count], self._sampled = np.split(self._sampled, [count])
+            return count
         with self._lock:
             try:
                 return 0 if self._has_ended else self._read_into(events)
             except Closed:
                 return 0
+
+    def sample(self, count: int) -> Records:
+        """Its first events, which are still to be read. Call it before anything is."""
+        events = np.empty(count, EVENT)
+        self._sampled = events[: self.read_into(events)]
+        return self._sampled
+
+    def blocks(self, size: int) -> Blocks:
+        """Each lasts until the next is asked for. The source is closed with them."""
+
+        def in_turn() -> Blocks:
+            for space in cycle(np.empty((2, size), EVENT)):
+                if not (count := self.read_into(space)):
+                    return
+                yield space[:count]
+
+        # The source is closed first, which ends any read that is under way.
+        with closing(on_own_thread(in_turn(), self._reading.threads)) as blocks, closing(self):
+            for block in blocks:  # noqa: UP028 (`yield from` would close the blocks first)
+                yield block
 
     def close(self) -> None:
         """Any thread may call. A read that is under way, even in a long sort, soon returns 0."""
@@ -154,6 +179,13 @@ def _first_after(block: Records, until_ts: int) -> int:
         if block[at]["ts"] > until_ts and is_believed(block[at]):
             return at
     return len(block)
+
+
+def _merged(files: list[Opened], reading: Reading) -> Blocks:
+    """One thread converts all files, as their readers number instruments and count rejects together."""
+    with reading_thread(reading.threads) as thread, ExitStack() as stack:
+        streams = (ahead(_events_of(file, reading.rejects), thread) for file in files)
+        yield from merge([stack.enter_context(closing(stream)) for stream in streams], OF_FILES)
 
 
 def _events_of(file: Opened, rejects: Rejects) -> Blocks:

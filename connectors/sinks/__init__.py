@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable
+from functools import partial
 from pathlib import Path
 
 from warptape.connectors.sinks.destination import STANDARD_OUTPUT, Destination, EarlierFiles
-from warptape.connectors.sinks.formats import WRITERS
+from warptape.connectors.sinks.formats import WRITERS, ParquetWriter
 from warptape.connectors.sinks.sink import FileSink
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.schema import RowSchema
@@ -14,7 +15,12 @@ from warptape.stream.rows import Rows
 
 
 def open_file_sink(
-    target: str, schema: RowSchema, *, append: bool = False, earlier: EarlierFiles | None = None
+    target: str,
+    schema: RowSchema,
+    *,
+    append: bool = False,
+    earlier: EarlierFiles | None = None,
+    threads: int = 1,
 ) -> Sink:
     """A sink for a `.parquet`, `.csv` or `.jsonl` path, `-` (JSON lines on standard output) or `none`.
 
@@ -28,7 +34,8 @@ def open_file_sink(
             f"cannot tell how to write {target!r}: give a path that ends in {', '.join(WRITERS)}, "
             "or - for standard output, or none"
         )
-    return FileSink(Destination(target, append, earlier), WRITERS[suffix], schema)
+    make_writer = partial(ParquetWriter, threads=threads) if suffix == ".parquet" else WRITERS[suffix]
+    return FileSink(Destination(target, append, earlier), make_writer, schema)
 
 
 class NullSink:

@@ -1,17 +1,20 @@
 """Parquet, CSV and JSON lines."""
 
 import re
-from dataclasses import replace
+from functools import partial
+from itertools import cycle
 
 import pyarrow as pa
 
 from warptape.connectors.sinks.destination import Destination
 from warptape.kernels.features.schema import RowSchema
+from warptape.kernels.records import ROW
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
 from warptape.stream.encoding.json import JsonEncoder
 from warptape.stream.rows import Rows, blank_rows
 
 ROW_GROUP_BYTES = 32 << 20
+_OPAQUE_ROW = f"V{ROW.itemsize}"  # which NumPy copies several times as fast
 _FORMULA_START = r"^([=+\-@\t\r])"
 
 
@@ -60,44 +63,41 @@ class CsvWriter:
 class ParquetWriter:
     """Gathers rows into groups of one size, whatever the batches were."""
 
-    def __init__(self, destination: Destination, schema: RowSchema) -> None:
-        self._destination = destination
-        self._group = blank_rows(schema, max(1, ROW_GROUP_BYTES // schema.row_bytes))
-        self._count = 0
-        self._file: pa.parquet.ParquetWriter | None = None
+    def __init__(self, destination: Destination, schema: RowSchema, threads: int = 1) -> None:
+        from warptape.connectors.sinks.parquet import ParquetGroups
+
+        self._file = ParquetGroups(destination.write, arrow_schema(schema), threads)
+        rows_each = max(1, ROW_GROUP_BYTES // schema.row_bytes)
+        self._groups = cycle(blank_rows(schema, rows_each) for _ in range(self._file.encoders + 1))
+        self._group, self._count = next(self._groups), 0
         to_arrow(blank_rows(schema))
 
     def write(self, rows: Rows) -> None:
-        group = self._group = replace(self._group, instruments=rows.instruments)
+        self._instruments = rows.instruments
         done = 0
         while done < len(rows):
-            count = min(len(rows) - done, len(group) - self._count)
-            group.header[self._count : self._count + count] = rows.header[done : done + count]
-            group.values[self._count : self._count + count] = rows.values[done : done + count]
+            count = min(len(rows) - done, len(self._group) - self._count)
+            own, given = slice(self._count, self._count + count), slice(done, done + count)
+            self._group.header.view(_OPAQUE_ROW)[own] = rows.header.view(_OPAQUE_ROW)[given]
+            self._group.values[own] = rows.values[given]
             done += count
             self._count += count
-            if self._count == len(group):
+            if self._count == len(self._group):
                 self._write_group()
 
     def finish(self) -> None:
         if self._count:
             self._write_group()
-        self._opened().close()
+        self._file.finish()
 
     def _write_group(self) -> None:
         group, count = self._group, self._count
-        batch = to_arrow(replace(group, header=group.header[:count], values=group.values[:count]))
-        self._opened().write_batch(batch)
-        self._count = 0
-
-    def _opened(self) -> "pa.parquet.ParquetWriter":
-        from pyarrow import parquet
-
-        # Dictionaries of floats take most of the time, and are then mostly given up as too large.
-        self._file = self._file or parquet.ParquetWriter(
-            self._destination, arrow_schema(self._group.schema), use_dictionary=["symbol", "venue", "flags"]
+        self._file.add(
+            partial(
+                to_arrow, Rows(group.schema, self._instruments, group.header[:count], group.values[:count])
+            )
         )
-        return self._file
+        self._group, self._count = next(self._groups), 0
 
 
 Writer = ParquetWriter | CsvWriter | JsonLinesWriter

@@ -29,7 +29,12 @@ class FileSink:
     An existing file is kept until `send` is first called, even if with no rows.
     """
 
-    def __init__(self, destination: Destination, make_writer: type[Writer], schema: RowSchema) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        make_writer: Callable[[Destination, RowSchema], Writer],
+        schema: RowSchema,
+    ) -> None:
         self._destination = destination
         self._make_writer = make_writer
         self._schema = schema

@@ -1,4 +1,4 @@
-"""Runs books and instruction tables on one core."""
+"""Runs books and instruction tables on the CPU. A large batch is dealt out among threads, by instrument."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -6,14 +6,18 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.backend import Backend, Block, HostOpStages, RunHostOps
-from warptape.kernels.cpu.books import BOOKS, run_books
-from warptape.kernels.cpu.interpreter import run_table
-from warptape.kernels.cpu.table import Buffers, InstructionTable
+from warptape.kernels.backend import THREADS_MAX, Backend, Block, HostOpStages, RunHostOps
+from warptape.kernels.cpu.crew import Crew
+from warptape.kernels.cpu.share import Share, deal
+from warptape.kernels.cpu.table import Buffers
 from warptape.kernels.features.program import Program
-from warptape.kernels.native.addresses import Fields, address_of
-from warptape.kernels.native.stages import Stage, stage_of
-from warptape.kernels.primitives.book import QUOTE_BOOK_WORDS
+from warptape.kernels.native.addresses import address_of
+from warptape.kernels.native.stages import Stage
+
+SHARE_OPERATIONS_MIN = 200_000
+"""About 0.2 ms of work. A thread takes a quarter of that to wake."""
+SHARE_STEPS_MIN = 256
+_BOOK_OPERATIONS = 50
 
 
 class CpuBackend(Backend):
@@ -25,7 +29,7 @@ class CpuBackend(Backend):
         self._pool_address = np.array([self.pool.address])
         self._overflowed_steps = np.zeros(1 + steps_max, np.int32)
         self.overflow_address = address_of(self._overflowed_steps)
-        buffers = Buffers(
+        self._buffers = Buffers(
             self._ports,
             self.row_indexes,
             self._result_addresses,
@@ -33,36 +37,22 @@ class CpuBackend(Backend):
             self._overflowed_steps,
             self.skips,
         )
-        self._tables = [(phase, InstructionTable(program, phase, buffers)) for phase in program.phases]
-        self._steps_in_chunk = np.zeros(instruments_max, np.uint8)
-        for _, table in self._tables:
-            table.fields.update(
-                steps=address_of(self.steps),
-                state_bytes=program.initial_state.nbytes,
-                steps_in_chunk=address_of(self._steps_in_chunk),
-            )
-        self._point_at_state()
-        self._no_book = np.zeros(QUOTE_BOOK_WORDS)
-        self._queries = np.ascontiguousarray(program.book_queries)
-        self._book_fields = Fields(
-            BOOKS,
-            steps=address_of(self.steps),
-            book_addresses=address_of(self.book_addresses),
-            no_book=address_of(self._no_book),
-            queries=address_of(self._queries),
-            query_count=len(self._queries),
-            ports=address_of(ports),
-            port_count=program.port_count,
-            faults=address_of(self.book_faults),
-        )
+        self._edges = np.zeros(THREADS_MAX + 1, np.int64)
+        self._edges[1] = instruments_max
+        self._shares = [Share(self, self._buffers, self._edges)]
+        self._crew: Crew | None = None
+
+    @property
+    def _has_books(self) -> bool:
+        return bool(self.books or len(self.program.book_queries))
 
     def stages(self, host_ops: HostOpStages) -> list[Stage] | None:
-        books = stage_of(run_books, self._book_fields.address)  # loads now, and not at the first book
-        stages = [books] if self.books or len(self._queries) else []
-        for phase, table in self._tables:
+        share = self._shares[0]
+        stages = [share.books] if self._has_books else []
+        for phase, own in zip(self.program.phases, share.phases, strict=True):
             if (following := host_ops(phase, self._ports)) is None:
                 return None
-            stages += [stage_of(run_table, table.fields.address), *following]
+            stages += [own, *following]
         return stages
 
     def aim_stages(self, results: Sequence[Block], row_counts_address: int = 0) -> None:
@@ -81,15 +71,38 @@ class CpuBackend(Backend):
         keeps_steps: bool = False,
     ) -> None:
         self.make_room(count)
-        if self.books or len(self._queries) or not count:
-            run_books(self._book_fields.address, count)
         self.aim_stages(results)
-        for phase, table in self._tables:
-            run_table(table.fields.address, count)
+        shares = self._deal(count)
+        if self._has_books or not count:
+            self._run_all([share.books for share in shares], count)
+        for number, phase in enumerate(self.program.phases):
+            self._run_all([share.phases[number] for share in shares], count)
             if host_op and phase.host_ops:
                 host_op(phase, count)
+        self._edges[1] = self._instruments_max  # the compiled turn runs the first share alone
+
+    def _deal(self, count: int) -> list[Share]:
+        if not self._crew:
+            return self._shares
+        operations = count * (self._shares[0].operations_per_step + _BOOK_OPERATIONS * self._has_books)
+        if (wanted := min(self.threads, operations // SHARE_OPERATIONS_MIN, count // SHARE_STEPS_MIN)) < 2:
+            return self._shares[:1]
+        dealt = deal(self.step_slots[:count], self.instrument_count, self._edges[: wanted + 1])
+        self._shares += (
+            Share(self, self._buffers, self._edges[at:]) for at in range(len(self._shares), dealt)
+        )
+        return self._shares[:dealt]
+
+    def _run_all(self, stages: list[Stage], count: int) -> None:
+        if self._crew and len(stages) > 1:
+            self._crew.run(stages, count)
+        else:
+            stages[0].run(count)
 
     def warm_up(self) -> None:
+        if self.threads > 1:
+            self._crew = Crew(self.threads)
+            deal(self.step_slots[:0], 0, self._edges[:2].copy())
         self.run(0, [], None)
 
     def take_overflows(self) -> NDArray[np.bool_] | None:
@@ -104,5 +117,5 @@ class CpuBackend(Backend):
 
     def _point_at_state(self) -> None:
         self._pool_address[0] = self.pool.address
-        for _, table in self._tables:
-            table.fields["state"] = self.state_address
+        for share in self._shares:
+            share.point_at_state(self.state_address)

@@ -6,7 +6,16 @@ import numpy as np
 
 from warptape.kernels.cpu.instructions import INSTRUCTION, domain_at, instruction_at, member_at
 from warptape.kernels.features.program import HISTORY_SLACK
-from warptape.kernels.native.addresses import bytes_at, call, integers, prefetch, record_of, step_at
+from warptape.kernels.native.addresses import (
+    bytes_at,
+    call,
+    integers,
+    ints_at,
+    longs_at,
+    prefetch,
+    record_of,
+    step_at,
+)
 from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.native.stages import FINISHED
 from warptape.kernels.records import STEP
@@ -14,7 +23,7 @@ from warptape.kernels.triggers import NO_TRIGGER
 
 STEP_BYTES, INSTRUCTION_BYTES = STEP.itemsize, INSTRUCTION.itemsize
 TABLE = integers(
-    *("steps", "state", "state_bytes", "steps_in_chunk"),
+    *("steps", "step_slots", "edges", "state", "state_bytes", "steps_in_chunk"),
     *("instructions", "instruction_count", "domains", "domain_count", "chunk_steps", "history_triggers"),
 )
 table_at = record_of(TABLE)
@@ -22,18 +31,24 @@ table_at = record_of(TABLE)
 
 @kernel
 def run_table(table_address: int, step_count: int) -> int:
+    """Only the steps whose slots are between its two `edges`."""
     table = table_at(table_address, 0)
     steps, state, state_bytes = table.steps, table.state, table.state_bytes
     domains, domain_count = table.domains, table.domain_count
     chunk_steps, history_triggers = table.chunk_steps, table.history_triggers
     steps_in_chunk = bytes_at(table.steps_in_chunk)
+    slots, first_slot, stop_slot = (
+        ints_at(table.step_slots),
+        longs_at(table.edges)[0],
+        longs_at(table.edges)[1],
+    )
     everything = domain_at(domains, 0)
     index = 0
     while index < step_count:
         members, count, present = everything.room, 0, 0
         while index < step_count and count < chunk_steps:
             step = step_at(steps, index)
-            trigger = step.trigger
+            trigger = step.trigger if first_slot <= slots[index] < stop_slot else NO_TRIGGER
             if trigger != NO_TRIGGER:
                 # A history is written for the whole chunk before it is read, so its slack bounds the chunk.
                 if steps_in_chunk[np.uint32(step.instrument)] == HISTORY_SLACK:

@@ -79,6 +79,8 @@ __device__ __forceinline__ double swap_atomically(double* words, long long index
   return __longlong_as_double(atomicExch((unsigned long long*)words + index, __double_as_longlong(value)));
 }
 
+__device__ __forceinline__ double claim(double* words, long long index) { return swap_atomically(words, index, -1.0); }
+
 __device__ __forceinline__ double add_atomically(double* words, long long index, double value) {
   return atomicAdd(words + index, value);
 }

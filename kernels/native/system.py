@@ -13,14 +13,14 @@ from warptape.kernels.records import SECOND_NS
 llvmlite.binding.load_library_permanently("libz.so.1")
 
 
-def _c_function(name: str, argument_count: int) -> Any:
+def c_function(name: str, argument_count: int) -> Any:
     return numba.types.ExternalFunction(name, numba.int64(*[numba.int64] * argument_count))
 
 
-recvmsg, write, poll = _c_function("recvmsg", 3), _c_function("write", 3), _c_function("poll", 3)
-copy, find_byte, find_bytes = _c_function("memmove", 3), _c_function("memchr", 3), _c_function("memmem", 4)
-crc32 = _c_function("crc32", 3)
-_clock_gettime, _errno_location = _c_function("clock_gettime", 2), _c_function("__errno_location", 0)
+recvmsg, write, poll = c_function("recvmsg", 3), c_function("write", 3), c_function("poll", 3)
+copy, find_byte, find_bytes = c_function("memmove", 3), c_function("memchr", 3), c_function("memmem", 4)
+crc32 = c_function("crc32", 3)
+_clock_gettime, _errno_location = c_function("clock_gettime", 2), c_function("__errno_location", 0)
 
 
 @subroutine

@@ -2,18 +2,24 @@
 
 A pool is an array of floats: the offset of its unused end, the heads of its free lists, then the blocks.
 A free block's first word is the offset of the next. `warptape.kernels.pools` sees to it that there is room.
-Results never depend on where a block lies, so the threads of a GPU may come in any order.
+Results never depend on where a block lies, so threads may come in any order.
 """
 
-from warptape.kernels.primitives.portable import Pointer, add_atomically, portable, swap_atomically, thread_id
+from warptape.kernels.primitives.portable import (
+    IN_USE,
+    Pointer,
+    add_atomically,
+    claim,
+    portable,
+    swap_atomically,
+    thread_id,
+)
 
 UNUSED_FROM = 0
 SIZES_MAX = 32
 LISTS_PER_SIZE = 64
 """So that threads seldom want the same list at once."""
 HEADER_WORDS = 8 + SIZES_MAX * LISTS_PER_SIZE
-IN_USE = -1.0
-"""The head of a list, while a thread has it."""
 
 
 @portable
@@ -28,7 +34,7 @@ def free_list(words: int, thread: int) -> int:
 def take_block(pool: Pointer, words: int) -> float:
     """The offset of a free block, or of a new one if the list is empty or in use."""
     head = free_list(words, thread_id())
-    block = swap_atomically(pool, head, IN_USE)
+    block = claim(pool, head)
     if block != IN_USE:
         swap_atomically(pool, head, swap_atomically(pool, int(block), 0.0) if block > 0.0 else 0.0)
     return block if block > 0.0 else add_atomically(pool, UNUSED_FROM, float(words))
@@ -39,7 +45,7 @@ def give_back_block(pool: Pointer, block: float, words: int) -> None:
     thread, first = thread_id(), IN_USE
     while first == IN_USE:
         head = free_list(words, thread)
-        first = swap_atomically(pool, head, IN_USE)
+        first = claim(pool, head)
         if first != IN_USE:
             swap_atomically(pool, int(block), first)
             swap_atomically(pool, head, block)

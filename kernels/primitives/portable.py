@@ -14,6 +14,7 @@ from types import FunctionType
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, get_args
 
 from warptape.kernels.native.jit import subroutine
+from warptape.kernels.native.threads import exchange, fetch_and_add
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Real = Literal["float64", "float32"]
@@ -116,7 +117,10 @@ def primitive(*initial_state: float) -> Callable[[Callable[..., Any]], Primitive
     return declare
 
 
-# On the CPU one thread has the pool to itself. prelude.cu has the GPU's versions of these three.
+# prelude.cu has the GPU's versions of these.
+
+IN_USE = -1.0
+"""A word that a thread has claimed, until it swaps another value in."""
 
 
 @subroutine
@@ -125,15 +129,22 @@ def thread_id() -> int:
 
 
 @subroutine
-def swap_atomically(words: Pointer, index: int, value: float) -> float:
-    earlier = words[index]
-    words[index] = value
+def claim(words: Pointer, index: int) -> float:
+    """What the word held. If it is in use, the CPU waits; a GPU's thread cannot, and gets IN_USE."""
+    earlier = IN_USE
+    while earlier == IN_USE:
+        earlier = exchange(words, index, IN_USE)
     return earlier
 
 
 @subroutine
+def swap_atomically(words: Pointer, index: int, value: float) -> float:
+    return float(exchange(words, index, value))
+
+
+@subroutine
 def add_atomically(words: Pointer, index: int, value: float) -> float:
-    return float(swap_atomically(words, index, words[index] + value))
+    return float(fetch_and_add(words, index, value))
 
 
-PER_DEVICE = (thread_id, swap_atomically, add_atomically)
+PER_DEVICE = (thread_id, claim, swap_atomically, add_atomically)

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
 
@@ -40,7 +39,7 @@ class Sweep:
 
     def __init__(self, data: RecordedData, strategy: Strategy, device: Device) -> None:
         self.grid = Grid(strategy.grid)
-        self.device = device
+        self.device, self._threads = device, data.threads
         self._folds = strategy.walk_forward.folds
         if (on := strategy.decides_on(data.output)) != "bar":
             raise WarptapeError(
@@ -72,8 +71,9 @@ class Sweep:
             results = np.split(np.concatenate(cluster.map(run_checked, tasks), axis=2), len(self.jobs), 2)
         else:
             advance = _progress(len(sets) * sum(len(job.times) for job in self.jobs.values()))
-            threads = numba.config.NUMBA_NUM_THREADS
-            results = [run_checked(job, sets, self.device, threads, advance) for job in self.jobs.values()]
+            results = [
+                run_checked(job, sets, self.device, self._threads, advance) for job in self.jobs.values()
+            ]
         return self._table(sets, results)
 
     def _table(self, sets: Ints, results: list[Floats]) -> pa.Table:

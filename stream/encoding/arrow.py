@@ -4,6 +4,7 @@ Arrays are made from buffers, because `pyarrow.array` imports pandas.
 """
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
@@ -21,6 +22,7 @@ from warptape.stream.rows import Rows
 
 _INTEGER_FIELDS = ("ts", "received_ts", "seq", "flags", "bar_start")
 _KEPT_APART_BYTES = 8 << 20
+_PART_BYTES_MIN = 4 << 20
 _TILE_ROWS = 8  # a tile's source lines stay in the cache while its columns are written
 
 _names: WeakKeyDictionary[Instruments, tuple[InstrumentTexts, InstrumentTexts]] = WeakKeyDictionary()
@@ -37,9 +39,9 @@ def arrow_schema(schema: RowSchema) -> pa.Schema:
     )
 
 
-def to_arrow(rows: Rows, *, is_kept: bool = False) -> pa.RecordBatch:
+def to_arrow(rows: Rows, *, is_kept: bool = False, threads: int = 1) -> pa.RecordBatch:
     """A copy of the rows, with real nulls. Any thread may call. Say if it `is_kept` along with later ones."""
-    columns = [*_name_columns(rows), *_integer_columns(rows), *_value_columns(rows, is_kept)]
+    columns = [*_name_columns(rows), *_integer_columns(rows), *_value_columns(rows, is_kept, threads)]
     return pa.RecordBatch.from_arrays(columns, schema=arrow_schema(rows.schema))
 
 
@@ -68,13 +70,27 @@ def _integer_columns(rows: Rows) -> list[pa.Array]:
     block = _allocate(len(_INTEGER_FIELDS), len(rows), np.dtype(np.int64))
     is_valid = np.ones(block.shape, np.bool_)
     _spread_header(rows.header, block, is_valid)
-    return _columns(block, is_valid, len(rows))[: len(integer_fields(rows.schema))]
+    return _columns(block, np.packbits(is_valid, bitorder="little"), len(rows))[
+        : len(integer_fields(rows.schema))
+    ]
 
 
-def _value_columns(rows: Rows, is_kept: bool) -> list[pa.Array]:
+def _value_columns(rows: Rows, is_kept: bool, threads: int) -> list[pa.Array]:
     block = _allocate(len(rows.schema.columns), len(rows), rows.values.dtype, is_kept)
-    _transpose(rows.values, block)
-    return _columns(block, block == block, len(rows))
+    validity = np.empty((len(block), block.shape[1] // 8), np.uint8)
+
+    def fill(columns: slice) -> None:
+        _transpose(rows.values, columns.start, block[columns])
+        validity[columns] = np.packbits(block[columns] == block[columns], axis=1, bitorder="little")
+
+    parts = max(min(threads, block.nbytes // _PART_BYTES_MIN, len(block)), 1)
+    edges = [len(block) * part // parts for part in range(parts + 1)]
+    if parts == 1:
+        fill(slice(*edges))
+    else:
+        with ThreadPoolExecutor(parts, "columns") as pool:
+            list(pool.map(fill, map(slice, edges, edges[1:])))
+    return _columns(block, validity, len(rows))
 
 
 def _allocate(columns: int, rows: int, dtype: np.dtype, is_kept: bool = False) -> NDArray:
@@ -90,9 +106,9 @@ def _allocate(columns: int, rows: int, dtype: np.dtype, is_kept: bool = False) -
     return block
 
 
-def _columns(block: NDArray, is_valid: NDArray, rows: int) -> list[pa.Array]:
+def _columns(block: NDArray, validity: NDArray, rows: int) -> list[pa.Array]:
     """Slices of one long array, which are much cheaper to make than arrays."""
-    buffers = [pa.py_buffer(np.packbits(is_valid, bitorder="little")), pa.py_buffer(block.reshape(-1))]
+    buffers = [pa.py_buffer(validity.reshape(-1)), pa.py_buffer(block.reshape(-1))]
     whole = pa.Array.from_buffers(pa.from_numpy_dtype(block.dtype), block.size, buffers)
     columns, stride = block.shape
     return [whole.slice(column * stride, rows) for column in range(columns)]
@@ -112,11 +128,11 @@ def _spread_header(header: Records, block: NDArray, is_valid: NDArray) -> None:
 
 
 @kernel
-def _transpose(values: NDArray, block: NDArray) -> None:
-    rows, columns = values.shape
+def _transpose(values: NDArray, first_column: int, block: NDArray) -> None:
+    rows, columns = len(values), len(block)
     for first in range(0, rows, _TILE_ROWS):
         # Unsigned indices spare Numba's test for negative ones.
         start, end = np.uint64(first), np.uint64(min(first + _TILE_ROWS, rows))
         for column in range(columns):
             for row in range(start, end):
-                block[column, row] = values[row, column]
+                block[column, row] = values[row, np.uint64(first_column + column)]

@@ -25,7 +25,7 @@ from warptape.stream.doubts.layout import GROUNDS, IN_DOUBT
 from warptape.stream.engine import Engine
 from warptape.stream.feeds.spanning import SpanningEngine
 from warptape.stream.instruments import Instruments
-from warptape.stream.rejects import Rejects
+from warptape.stream.rejects import UncountedRejects
 from warptape.stream.sources import marker
 
 VALUES_KEPT = 16_384
@@ -39,11 +39,6 @@ Post = tuple[int, Floats]
 """A time, and from then on the value's lanes, followed by whether it is in doubt on each of the grounds."""
 
 
-class _Uncounted(Rejects):
-    def add(self, reason: str, count: int = 1, where: str = "") -> None:
-        """The feed's own engine has counted it."""
-
-
 class Scout(SpanningEngine):
     def __init__(self, features: FeatureSet, whole: Instruments, **options: Any) -> None:
         """`whole` has the slots of the feed's events."""
@@ -51,7 +46,7 @@ class Scout(SpanningEngine):
         named.slot("")
         features = replace(features, grace_ns=features.grace_ns // 2)
         options["batch_max"] = _BATCH_MAX
-        super().__init__(features, named, _Uncounted(), **options)
+        super().__init__(features, named, UncountedRejects(), **options)
         self._span_feeds()
         self._whole = whole
         self._names = {getattr(host_op.operation, "name", "") for host_op in self._host_ops.others}

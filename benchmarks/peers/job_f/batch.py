@@ -1,11 +1,11 @@
-"""Polars on one thread with TA-Lib's array functions, from Parquet. Trades come out grouped by symbol."""
+"""Polars, by default on one thread, with TA-Lib, from Parquet. Trades come out grouped by symbol."""
 
 import os
 
 import numpy as np
 import talib
 
-os.environ["POLARS_MAX_THREADS"] = "1"  # read once, on import
+os.environ.setdefault("POLARS_MAX_THREADS", "1")  # read once, on import
 import polars as pl
 
 

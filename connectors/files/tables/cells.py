@@ -76,13 +76,21 @@ def tidy(column: pa.Array) -> pa.Array:
 
 def labels(column: pa.Array) -> tuple[list[str], Records]:
     """A column's distinct values as trimmed text, and each row's index. Nulls are empty text."""
+    dictionary, indices = encoded(column)
+    return label_texts(dictionary), indices
+
+
+def encoded(column: pa.Array) -> tuple[pa.Array, Records]:
+    """Its distinct values, and each row's index among them. That of a null is the one after the last."""
     if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
         column = to_text(column)
-    encoded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
-    distinct = pc.utf8_trim_whitespace(to_text(encoded.dictionary)).to_pylist()
-    if encoded.dictionary.null_count:
-        distinct = [text or "" for text in distinct]
-    return [*distinct, ""], to_numpy(encoded.indices.cast(pa.int64()), null=len(distinct))
+    column = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    return column.dictionary, to_numpy(column.indices.cast(pa.int64()), null=len(column.dictionary))
+
+
+def label_texts(dictionary: pa.Array) -> list[str]:
+    texts = pc.utf8_trim_whitespace(to_text(dictionary)).to_pylist()
+    return [*([text or "" for text in texts] if dictionary.null_count else texts), ""]
 
 
 def translate(column: pa.Array, meaning: Callable[[str], int], dtype: Any) -> Records:

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 import numpy as np
 import pyarrow as pa
 
+from warptape.connectors.files.ahead import on_own_thread
 from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks, Reading, UnusableFile, join, pick
 from warptape.connectors.files.tables import cells, depth, extras, values
 from warptape.connectors.files.tables import columns as named
@@ -100,7 +101,9 @@ class TableEvents:
 
     def times(self) -> Iterator[tuple[Records, Records | None]]:
         """Only the usable times and their arrival times, a chunk at a time. Nothing is counted."""
-        for chunk, columns in self._chunks(name for name in named.TIMES if name in self.names):
+        for chunk, columns in on_own_thread(
+            self._chunks(name for name in named.TIMES if name in self.names), self._reading.threads
+        ):
             with self._explaining(chunk):
                 columns = self.spelling.respelled(columns)
                 ts = self.clock.parse(columns["time"], columns.get("date"))
@@ -117,7 +120,7 @@ class TableEvents:
         if self.has_orders:
             orders = OrderLog(self._table.name, self._reading.instruments.limit, self.layout.starts_afresh)
         extra_names = self.extra_names()
-        for chunk, columns in self._chunks(self.names, self._extras):
+        for chunk, columns in on_own_thread(self._chunks(self.names, self._extras), self._reading.threads):
             self._reject_malformed(chunk)
             if orders:
                 orders.note_malformed(chunk.malformed)

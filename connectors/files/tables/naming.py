@@ -1,6 +1,8 @@
 """Which instrument each row of a table is about."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -8,7 +10,14 @@ import pyarrow as pa
 
 from warptape.connectors.files.file_symbols import NamedBy, read_name
 from warptape.connectors.files.reading import Reading
-from warptape.connectors.files.tables.cells import from_numpy, is_filled, labels, to_numpy
+from warptape.connectors.files.tables.cells import (
+    encoded,
+    from_numpy,
+    is_filled,
+    label_texts,
+    labels,
+    to_numpy,
+)
 from warptape.connectors.files.tables.spelling import Columns
 from warptape.connectors.files.tables.table import Match, Table
 from warptape.connectors.symbols import canonical_symbol, is_futures_spread, is_pair
@@ -48,6 +57,7 @@ class Naming:
         self._named_by: NamedBy | None = None
         self._constants: dict[str, tuple[str, str]] = {}  # by our name: the table's name, and its one value
         self._has_books = has_books
+        self._dictionary: pa.Array | None = None
         self._slot = lru_cache(INSTRUMENTS_MAX)(self._find_slot)
         self._market = lru_cache(INSTRUMENTS_MAX)(self._find_market)
 
@@ -94,16 +104,21 @@ class Naming:
                 )
 
     def slots(self, columns: Columns, count: int) -> Records:
-        has_symbols = "symbol" in columns
-        symbols, rows = (
-            labels(columns["symbol"]) if has_symbols else ([self._symbol], np.zeros(count, np.int64))
-        )
-        places = columns.get("venue")
-        has_only_exchanges = places is None and "exchange" in columns
-        if has_only_exchanges and (self._has_books or CRYPTO in map(self._market, symbols)):
+        if "symbol" in columns:
+            dictionary, rows = encoded(columns["symbol"])
+            if not (self._dictionary is not None and self._dictionary.equals(dictionary)):
+                self._dictionary, self._symbols = (
+                    dictionary,
+                    _Symbols(label_texts(dictionary), self._slot, self._market),
+                )
+            known = self._symbols
+        else:
+            known, rows = _Symbols([self._symbol], self._slot, self._market), np.zeros(count, np.int64)
+        symbols, places = known.texts, columns.get("venue")
+        if places is None and "exchange" in columns and (self._has_books or known.has_crypto):
             places = columns["exchange"]
         if places is None:
-            return np.array(list(map(self._slot, symbols)), np.int32).take(rows)
+            return known.slots.take(rows)
         venues, venue_rows = labels(places)
         if not rows.any() and not venue_rows.any():
             rows = rows[:1]
@@ -137,6 +152,23 @@ class Naming:
         if pair := _PAIR.fullmatch(written):
             return CRYPTO if pair[1] == "-" else FOREX
         return SPREAD if is_futures_spread(written) else OPTION if _OPTION.search(written) else STOCK
+
+
+@dataclass
+class _Symbols:
+    """Those of a chunk. The next chunk of a Parquet row group has the same, and a market has thousands."""
+
+    texts: list[str]
+    slot_of: Callable[[str], int]
+    market_of: Callable[[str], int]
+
+    @cached_property
+    def slots(self) -> Records:
+        return np.array(list(map(self.slot_of, self.texts)), np.int32)
+
+    @cached_property
+    def has_crypto(self) -> bool:
+        return CRYPTO in map(self.market_of, self.texts)
 
 
 def _distinct(column: pa.Array, chosen: Records | slice = slice(None)) -> list[str]:

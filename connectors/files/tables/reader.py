@@ -79,6 +79,9 @@ class TableReader:
         """The order of the rows, and the time from which they are wild. Disorder ends the pass early."""
         events = self._events
         is_recorded_depth = self._events.has_books and "received_time" in events.names
+        has_plain_times = not is_recorded_depth and "date" not in events.names
+        if has_plain_times and self._table.is_sorted_by(events.names["time"]):
+            return "rising", TIME_MAX_NS
         by_time, by_arrival = _Trend(allows_wild=not events.has_bars), _Trend(allows_wild=False)
         trends = [by_time] * (not is_recorded_depth) + [by_arrival] * ("received_time" in events.names)
         for ts, received_ts in islice(events.times(), _DEPTH_SURVEY_CHUNKS if is_recorded_depth else None):

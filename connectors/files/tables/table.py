@@ -66,6 +66,10 @@ class Table:
     whole_columns: Sequence[str] = ()
     real_columns: Sequence[str] = ()
 
+    def is_sorted_by(self, name: str) -> bool:
+        """Whether the file itself states that this column never falls."""
+        return False
+
     def chunks(self, names: list[str]) -> Chunks:
         """The named columns, of which the first holds times."""
         raise NotImplementedError
@@ -104,6 +108,23 @@ class ParquetTable(_ArrowTable):
         self.path, self._file = file.path, file
         with self._open() as parquet:
             super().__init__(file.name, parquet.schema_arrow, parquet.metadata.num_rows)
+
+    def is_sorted_by(self, name: str) -> bool:
+        """Each row group must declare the order, and their ranges must follow each other."""
+        if not pa.types.is_timestamp(kind := self._schema.field(name).type) and not pa.types.is_integer(kind):
+            return False
+        with self._open() as file:
+            groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+        bounds = []
+        for group in groups:
+            if not (order := group.sorting_columns) or order[0].descending:
+                return False
+            column = group.column(order[0].column_index)
+            if column.path_in_schema != name or not (column.is_stats_set and column.statistics.has_min_max):
+                return False
+            bounds += [column.statistics.min_raw, column.statistics.max_raw]
+        # Counts in several units would be in order too, though their times are not.
+        return bounds == sorted(bounds) and bool(bounds) and 0 < bounds[-1] < 100 * bounds[0]
 
     def chunks(self, names: list[str]) -> Chunks:
         text_types = pa.string(), pa.large_string()

@@ -18,9 +18,9 @@ from warptape.stream.encoding.arrow import arrow_schema
 SUFFIXES = [".parquet", ".csv", ".jsonl"]
 
 
-def write(target, schema, batches, timeout_s=60):
+def write(target, schema, batches, timeout_s=60, threads=1):
     async def run():
-        sink = open_file_sink(str(target), schema)
+        sink = open_file_sink(str(target), schema, threads=threads)
         await sink.start()
         for rows in batches:
             await sink.send(rows)
@@ -68,6 +68,20 @@ def test_row_groups_have_one_size_whatever_the_batches(tmp_path, monkeypatch):
         metadata = pyarrow.parquet.read_metadata(path)
         assert [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)] == [100] * 4 + [50]
         assert read(path, rows.schema) == as_dicts(rows)
+
+
+def test_threads_change_no_byte_and_the_joined_file_is_as_arrow_would_write_it(tmp_path, monkeypatch):
+    polars = pytest.importorskip("polars")
+    monkeypatch.setattr(formats, "ROW_GROUP_BYTES", 100 * (ROW.itemsize + 3 * 8))
+    rows, ours, theirs = make_rows(4321), tmp_path / "ours.parquet", tmp_path / "theirs.parquet"
+    write(theirs, rows.schema, batches_of(rows, 1000))
+    write(ours, rows.schema, batches_of(rows, 333), threads=5)
+    assert ours.read_bytes() == theirs.read_bytes()
+    assert polars.read_parquet(ours).to_dicts() == as_dicts(rows)
+    table, labels = pyarrow.parquet.read_table(ours), ["symbol", "venue", "flags"]
+    pyarrow.parquet.write_table(table, theirs, row_group_size=100, use_dictionary=labels)
+    groups = (pyarrow.parquet.read_metadata(path).to_dict()["row_groups"] for path in (ours, theirs))
+    assert next(groups) == next(groups)
 
 
 def test_names_that_look_like_formulas_stay_text_in_csv(tmp_path):

@@ -1,0 +1,182 @@
+"""Threads change no row, and `--device auto` judges a recording by its own events."""
+
+import gc
+import logging
+import random
+import threading
+import time
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import csv, parquet
+
+import warptape
+from support.command import wait_until
+from support.events import assert_same_rows, collect, feature_set, new_engine, random_market
+from support.formulas import random_formula
+from support.models import lstm_model
+from warptape.connectors.files.tables.events import TableEvents
+from warptape.kernels.cpu import backend
+from warptape.kernels.cpu.share import deal
+from warptape.kernels.records import TRADE
+from warptape.settings import load_settings
+from warptape.stream import trial
+
+FEATURES = {"trend": "ema(price, 20)", "recent": "rolling_sum(size, '2s')", "gap": "mid - mid['S0']"}
+
+
+@pytest.fixture(autouse=True)
+def small_shares(monkeypatch):
+    monkeypatch.setattr(backend, "SHARE_OPERATIONS_MIN", 1)
+    monkeypatch.setattr(backend, "SHARE_STEPS_MIN", 4)
+
+
+def market(count, symbols=40):
+    random = np.random.default_rng(0)
+    heads = {
+        "symbol": np.char.add("S", (symbols * random.random(count) ** 3).astype(int).astype(str)),
+        "ts": 1_773_151_200_000 + random.integers(0, 3, count).cumsum(),
+    }
+    prices = random.normal(50, 1, count).round(2)
+    trades = pa.table(
+        heads | {"price": np.where(np.arange(count) % 999, prices, np.nan), "size": prices // 1}
+    )
+    quotes = pa.table(
+        heads | {"bid": prices - 1, "bid_size": prices // 2, "ask": prices, "ask_size": prices // 3}
+    )
+    return trades, quotes
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_features_have_the_same_bits_on_any_number_of_threads(seed):
+    rng = random.Random(seed)
+    formulas = {f"f{number}": random_formula(rng, 3, smooth_only=False) for number in range(12)}
+    features = feature_set(formulas | {"deep": "depth(BID, 3)"}, bar="5s")
+    events = random_market(seed, 3000)
+    alone = collect(new_engine(features), events)
+    for threads in (2, 7):
+        engine = new_engine(features, threads=threads, batch_max=500)
+        assert_same_rows(collect(engine, events), alone)
+        assert len(engine._backend._shares) > 1
+
+
+def test_threads_share_the_pool_of_windows_without_losing_its_blocks():
+    names = [f"S{number}" for number in range(60)]
+    features = feature_set({f"w{n}": f"rolling_median(price, '{n}s')" for n in (1, 2, 3)}, on="trade")
+    events = random_market(0, 400)
+    trades = np.resize(events[events["kind"] == TRADE][:1], 200_000)
+    draws = np.random.default_rng(0)
+    trades["instrument"], trades["values"][:, 0] = (
+        draws.integers(60, size=len(trades)),
+        draws.random(len(trades)),
+    )
+    trades["ts"] += np.where(
+        np.arange(len(trades)) % 4000, 1000, 5 * 10**9
+    ).cumsum()  # windows fill and empty
+    engines = [new_engine(features, names, threads=threads) for threads in (1, 6)]
+    assert_same_rows(*(collect(engine, trades) for engine in engines))
+    alone, shared = (engine.snapshot_bytes() for engine in engines)
+    assert shared < 2 * alone
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [([5, 5, 5, 5], [0, 1, 2, 3, 4]), ([90, 1, 1, 0], [0, 1, 2, 4]), ([0, 7, 0], [0, 3])],
+)
+def test_instruments_are_dealt_evenly_and_no_share_is_empty(counts, expected):
+    edges = np.zeros(5, np.int64)
+    shares = deal(np.repeat(np.arange(len(counts), dtype=np.int32), counts), len(counts), edges)
+    assert edges[: shares + 1].tolist() == expected
+
+
+@pytest.mark.parametrize("limits", [{}, {"instruments": 30}])
+def test_files_give_the_same_rows_and_rejects_and_leave_no_thread(tmp_path, limits):
+    trades, quotes = market(150_000)
+    csv.write_csv(trades, tmp_path / "trades.csv")
+    parquet.write_table(quotes, tmp_path / "quotes.parquet", row_group_size=40_000)
+    before = set(threading.enumerate())
+    alone, shared = (warptape.replay(tmp_path, FEATURES, threads=count, limits=limits) for count in (1, 4))
+    assert alone.equals(shared, check_metadata=True) and b"bad_price" in alone.schema.metadata[b"warptape"]
+    gc.collect()
+    wait_until(lambda: set(threading.enumerate()) <= before, 10)
+
+
+def test_a_recording_takes_the_cores_of_its_quota(monkeypatch):
+    for cores, expected in ((0.5, 1), (3.5, 3), (200, 32)):
+        monkeypatch.setattr("warptape.settings.root.usable_cores", lambda cores=cores: cores)
+        assert load_settings().recording_threads == expected
+    assert load_settings(threads=64).recording_threads == 64
+
+
+@pytest.mark.parametrize(("order", "is_surveyed"), [(slice(None), False), (slice(None, None, -1), True)])
+def test_a_parquet_file_that_declares_its_order_is_read_once(tmp_path, monkeypatch, order, is_surveyed):
+    """Each row group is sorted in both files, but in one the groups are not."""
+    trades = market(1000)[0].set_column(1, "ts", [1_773_151_200_000 + np.arange(1000)])
+    groups = pa.concat_tables([trades[:500], trades[500:]][order])
+    parquet.write_table(groups, tmp_path / "t.parquet", 500, sorting_columns=[parquet.SortingColumn(1)])
+    expected, surveys, times = warptape.replay(trades, {"p": "price"}), [], TableEvents.times
+    monkeypatch.setattr(TableEvents, "times", lambda self: surveys.append(self) or times(self))
+    assert warptape.replay(tmp_path, {"p": "price"}) == expected and bool(surveys) == is_surveyed
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch, caplog):
+    """Call it with each device's seconds for a batch. The GPU is a second CPU."""
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr("warptape.devices.gpu_obstacle", lambda: None)
+    monkeypatch.setattr(trial, "SAMPLE_EVENTS", 2000)
+    monkeypatch.setattr(trial, "WORTH_A_TRIAL_S", 0)
+
+    def pretend(**delays_s):
+        def open_backend(device, *_):
+            class Delayed(backend.CpuBackend):
+                def run(self, *arguments):
+                    time.sleep(delays_s[device])
+                    super().run(*arguments)
+
+            return Delayed
+
+        monkeypatch.setattr("warptape.stream.engine.open_backend", open_backend)
+
+    return pretend
+
+
+@pytest.mark.parametrize("quicker", ["cpu", "gpu"])
+def test_a_long_recording_goes_to_the_quicker_device_and_loses_nothing_to_the_trial(
+    pretend_gpu, caplog, quicker
+):
+    tables, labels = list(market(5000)), {"next": "forward_return(mid, '1s')"}
+    rows = warptape.replay(tables, FEATURES, device="cpu")
+    labelled = warptape.dataset(tables, FEATURES, labels, device="cpu").read_all()
+    pretend_gpu(**{"cpu": 0.2, "gpu": 0.2} | {quicker: 0})
+    caplog.clear()
+    chosen = warptape.replay(tables, FEATURES)
+    assert chosen == rows and chosen.schema.metadata[b"warptape"] == rows.schema.metadata[
+        b"warptape"
+    ].replace(b"cpu", quicker.encode())
+    assert warptape.dataset(tables, FEATURES, labels).read_all() == labelled
+    assert caplog.text.count(f"using the {quicker.upper()}: the first events go at") == 2
+
+
+def test_a_short_recording_never_starts_the_gpu(pretend_gpu, caplog, monkeypatch):
+    pretend_gpu(cpu=0)
+    warptape.replay(list(market(500)), FEATURES)
+    monkeypatch.setattr(trial, "WORTH_A_TRIAL_S", 1000)
+    warptape.replay(list(market(5000)), FEATURES)
+    assert "the input is short" in caplog.text and "before the GPU could gain" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_model_of_windows_takes_the_gpu_and_wide_features_are_tried_there(tmp_path, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    (tmp_path / "model.onnx").write_bytes(lstm_model(1))
+    trades = market(600_000, symbols=4000)[0]
+    warptape.replay(
+        trades[:20_000], {"p": "price"}, model=tmp_path / "model.onnx", model_inputs="p", model_window=4
+    )
+    monkeypatch.setattr(trial, "WORTH_A_TRIAL_S", 0)
+    wide = {"z": "zscore(price, range(2, 130))"}
+    rows = [warptape.replay(trades, wide, threads=1, device=device) for device in ("auto", "cpu")]
+    assert rows[0] == rows[1]
+    assert "using the GPU: a model reads windows" in caplog.text and "the first events go at" in caplog.text
