@@ -13,6 +13,7 @@ from warptape.connectors.shared_memory.address import Address, is_shared_memory
 from warptape.connectors.sinks import open_file_sink
 from warptape.devices import MARKET_SYMBOLS, awaits_a_trial, choose_device, model_devices, symbol_count
 from warptape.kernels.errors import NoRoom, WarptapeError
+from warptape.kernels.features.extra_columns import columns_read, refuse_columns
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.features.spec import FeatureSet
 from warptape.settings import Settings
@@ -113,9 +114,10 @@ def _engine_options(settings: Settings, devices: dict[str, Device]) -> dict[str,
 
 
 def check_for_feeds(engine: MultiFeedEngine, settings: Settings) -> None:
-    """Refuse now what would otherwise stop the run at the second feed's first event."""
+    """Refuse now what a feed cannot give, or would stop the run at the second feed's first event."""
     markets = [feed.label for feed in settings.connections().values()]
     try:
+        refuse_columns(engine.program)
         if len(markets) > 1:
             engine.check_for_several_feeds(splits_a_market=len(set(markets)) < len(markets))
     except WarptapeError:
@@ -138,7 +140,7 @@ def check_room_for_feed(engine: Engine, settings: Settings) -> None:
 def open_inputs(paths: Any, settings: Settings, engine: Engine, zones: Zones | None = None) -> FileReplay:
     """Files, folders or tables, merged in time order. Batches of one stream share their `zones`."""
     zones = zones or Zones().depend_on(engine.program)
-    options = file_options(settings) | {"zones": zones}
+    options = file_options(settings) | {"zones": zones, "extra_columns": columns_read(engine.program)}
     return open_files(paths, engine.instruments, engine.rejects, settings.period().read_until_ts, **options)
 
 

@@ -10,6 +10,7 @@ from warptape.connectors.files.replay import FileReplay, open_files
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.compiler import ReadOutput, output_scope
 from warptape.kernels.features.expression import Expr
+from warptape.kernels.features.extra_columns import columns_read
 from warptape.kernels.features.scope import FeatureScope
 from warptape.kernels.features.spec import FeatureSet, OutputSpec
 from warptape.kernels.triggers import Trigger, bar_close
@@ -60,6 +61,7 @@ class RecordedData:
 
     def source(self, engine: Engine, **options: Any) -> FileReplay:
         options = {"bar_ns": self.output.bar_ns, "threads": self.threads, **self.reading, **options}
+        options["extra_columns"] = columns_read(engine.program)
         return open_files(
             self.inputs, engine.instruments, engine.rejects, self.period.read_until_ts, **options
         )

@@ -23,6 +23,7 @@ from warptape.kernels.primitives import (  # noqa: F401 (cache key)
     periods,
     readings,
     recurrences,
+    row_readings,
     timed,
     windows,
 )

@@ -8,7 +8,7 @@ from warptape.kernels.features.expression import ArgumentError, Expr, Form, deri
 from warptape.kernels.features.parser import suggestion
 from warptape.kernels.features.ports import CrossSection, GroupNumber, LatestOfSymbol, OtherSymbol
 from warptape.kernels.features.spec import Groupings
-from warptape.kernels.triggers import ANY_BAR, EVERY_STEP
+from warptape.kernels.triggers import ANY_BAR, BARS_LAST_CELL, EVERY_STEP
 
 
 def of_symbol(bar_triggers: int, x: Expr, name: str) -> Expr:
@@ -42,6 +42,8 @@ def cross_sections(bar_triggers: int) -> dict[str, Callable[..., Expr]]:
 
 
 def _cross_section(bar_triggers: int, statistic: Any, x: Expr, by: Expr) -> Expr:
+    if x.moves & BARS_LAST_CELL:  # in a table of bars, a column has a value for each
+        x = source(Form.SAMPLE, bar_triggers, x, detail=0)
     if x.moves != bar_triggers:
         raise ArgumentError("features across symbols work on bars; read anything else with sample(x, close)")
     if by.value is not None and not by.axes and by.value != by.value:

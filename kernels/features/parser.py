@@ -20,7 +20,7 @@ from warptape.kernels.features.spec import duration_ns
 from warptape.kernels.features.weighting import TAKING_WEIGHTS, along_window
 
 FORMULA_LENGTH_MAX = 30_000
-TAKING_NAMES = ("group",)
+TAKING_NAMES = ("column", "group")
 """The functions whose one argument is text."""
 _SLIPS = {
     r"(?<![\w'\".])\d+(ms|s|m|min|h|d)\b": "a duration takes quotes, as in '30s'",

@@ -14,10 +14,19 @@ from warptape.kernels.features.builtins import extent_of, longest, over_period
 from warptape.kernels.features.expression import Expr, Form, Timelike, apply, constant, pick, series_of, walk
 from warptape.kernels.features.ports import BookQuery, GroupNumber, LatestOfSymbol, ModelScores, OtherSymbol
 from warptape.kernels.features.spec import ModelSpec
-from warptape.kernels.primitives import arithmetic, periods, readings, recurrences, timed, weighted, windows
+from warptape.kernels.primitives import (
+    arithmetic,
+    periods,
+    readings,
+    recurrences,
+    row_readings,
+    timed,
+    weighted,
+    windows,
+)
 from warptape.kernels.primitives.families import BUFFERED, ITEM_WORDS
 from warptape.kernels.records import AFTER_GAP, PARTIAL_SESSION, PARTIAL_TOTAL, SECOND_NS
-from warptape.kernels.triggers import ANY_BAR, ANY_TICK, EVERY_STEP
+from warptape.kernels.triggers import ANY_BAR, ANY_CELL, ANY_TICK, EVERY_STEP
 
 _MICROSECONDS = constant(1e6)
 NEGLIGIBLE_WEIGHT = 1e-12
@@ -103,6 +112,10 @@ class ReachFinder:
         match x:
             case Expr(op=readings.field | readings.in_halt) | Expr(detail=BookQuery()):
                 return self._add(x, STEPS, 1, ())
+            case Expr(op=row_readings.trade_exchange | row_readings.trade_has):
+                return self._add(x, STEPS, 1, ())
+            case Expr(op=row_readings.cell):
+                return self._add(x, STEPS, 1, (), triggers=ANY_CELL)
             case Expr(op=Form.PICK, inputs=(Expr(op=recurrences.recent) as recent,), detail=0 | 1):
                 return self._latest(recent, x.detail + 1)
             case Expr(

@@ -8,7 +8,7 @@ from functools import cache
 from inspect import Parameter
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features import across_symbols, builtins
+from warptape.kernels.features import across_symbols, builtins, extra_columns, trade_inputs
 from warptape.kernels.features.catalogue import Entry, catalogue
 from warptape.kernels.features.expression import ArgumentError, Expr, lane_labels, one_lane
 from warptape.kernels.features.parser import TAKING_NAMES, Formula, FormulaError, Value, parse, suggestion
@@ -39,6 +39,8 @@ class LibraryScope:
         self._builtins = builtins.builtins(setting) | window_functions(setting) | weighting_functions()
         self._of_records = resampling_functions(setting)
         self._builtins |= across_symbols.cross_sections(setting.bar_triggers)
+        self._builtins["has_condition"] = trade_inputs.has_condition
+        self._values["exchange"] = trade_inputs.EXCHANGE
 
     def look_up(self, name: str) -> Value:
         if name not in self._values:
@@ -73,6 +75,8 @@ class LibraryScope:
         return across_symbols.of_symbol(self.setting.bar_triggers, x, symbol)
 
     def call_with_name(self, function: str, name: str) -> Expr:
+        if function == "column":
+            return extra_columns.column(name)
         return across_symbols.group_number(self.setting.bar_triggers, self._groups, name)
 
     def is_users_function(self, name: str) -> bool:
