@@ -7,6 +7,7 @@ import pytest
 import warptape
 from support.events import (
     DEVICES,
+    GPU,
     SYMBOLS,
     T0,
     assert_same_rows,
@@ -163,3 +164,13 @@ def test_groups_come_from_the_configuration():
     np.testing.assert_array_equal(means, [2, 2, 8, np.nan])
     with pytest.raises(WarptapeError, match="B is in both tech and oil"):
         warptape.frame(bars, features, groups={"sector": {"tech": ["A", "B"], "oil": ["B"]}})
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_real_trades_read_the_index_as_merge_asof_does(real_data, device):
+    paths = [real_data / f"lean/tick/{symbol}/20131007_trade.zip" for symbol in ("aig", "ibm", "spy")]
+    features = {"trend": "ema(last, 20)", "of_index": "trend['SPY']"}
+    rows = warptape.frame(paths, features, device=device).rename_axis("order").reset_index()
+    expected = pd.merge_asof(rows[["order"]], rows[rows["symbol"] == "SPY"], on="order")["trend"]
+    assert expected.notna().mean() > 0.99
+    np.testing.assert_array_equal(rows["of_index"], expected)
