@@ -9,7 +9,7 @@ import sys
 from warptape.stream.device import gpu_obstacle
 
 ANYWHERE = ["job_f", "kafka", "kafka_size", "depth", "flat_files", "start", "memory", "wire", "page"]
-ANYWHERE += ["scale_out", "lstm_cpu", "trees", "sweep_cpu", "alpha158", "all_cores", "orders"]
+ANYWHERE += ["scale_out", "lstm_cpu", "trees", "sweep_cpu", "alpha158", "all_cores", "orders", "clocks"]
 ON_A_GPU = ["throughput", "small_batch", "crossover", "indicators", "start --device gpu"]
 ON_A_GPU += ["lstm_latency", "lstm_throughput", "transformer", "sweep_gpu"]
 

@@ -32,6 +32,7 @@ FIXED = {
     "crossing": "cross_above(close, vwap())",
     "age": "microseconds() - sample(microseconds(), price)",
     "quoted": "sma(sample(spread, close), 2)",
+    "longer": "close / resample('14s').close",
     "busy": "rolling_sum(size, '3s') / rolling_sum(volume, '4s')",
     "other": "mid['BBB']",
     "versus": "close - ema(last - rolling_max(last, '2s')['AAA'], 3)",
@@ -175,7 +176,9 @@ PREDICTORS = {
 
 
 @pytest.mark.parametrize("grace", ["0s", "2s", "30s"])
-@pytest.mark.parametrize("rows", [{"on": "bar"}, {"on": "event", "conflate": "10s"}])
+@pytest.mark.parametrize(
+    "rows", [{"on": "bar"}, {"on": "event", "conflate": "10s"}, {"on": "bar", "empty_bars": True}]
+)
 @pytest.mark.slow
 def test_on_random_walks_no_feature_predicts_a_label(walks, rows, grace):
     labels = {"mid_next": "forward_return(mid, '10s')", "soon": "forward_return(last, 5)"}
@@ -197,3 +200,23 @@ def test_on_random_walks_no_strategy_has_an_edge(walks, grace):
     results = warptape.sweep(walks, strategy | {"bars_per_year": 1}, bar="10s", grace=grace, device="cpu")
     assert min(results["trades"].to_pylist()) > 300
     assert np.abs(results["sharpe"]).max() < 4 / 1800**0.5  # as a t-statistic of the 1,800 bars
+
+
+@pytest.mark.parametrize("bar", ["30 trades", "when cusum(diff(last), 0.04)"])
+@pytest.mark.slow
+def test_on_random_walks_bars_that_trades_close_predict_nothing_either(walks, bar):
+    predictors = {name: x for name, x in PREDICTORS.items() if name not in ("drift", "sampled", "place")}
+    predictors |= {"move": "returns(close)", "longer": "close / resample('1m').close"}
+    labels = {"close_next": "forward_return(close, 1)", "mid_next": "forward_return(mid, '10s')"}
+    table = warptape.dataset(walks, predictors, labels, on="bar", bar=bar).read_all().to_pandas()
+    correlations = table[[*predictors, *labels]].corr(method="spearman").loc[[*predictors], [*labels]]
+    assert len(table) > 3500 and correlations.abs().max().max() < 4 / len(table) ** 0.5
+
+
+@pytest.mark.parametrize("delay", ["0s", "25s"])
+@pytest.mark.slow
+def test_on_random_walks_fills_on_quotes_lose_the_spread_and_no_more(walks, delay):
+    strategy = {"position": "sign(returns(mid, '3s'))", "fills": "quotes", "delay": delay, "symbols": ["A"]}
+    backtest = warptape.backtest(walks, strategy, on="quote")
+    half_spreads = 0.01 * np.abs(backtest.trades["units"]).sum()
+    assert half_spreads > 100 and abs(backtest.summary["pnl"] + half_spreads) < 4 * 0.01 * 60_000**0.5

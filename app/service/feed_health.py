@@ -7,7 +7,7 @@ from warptape.connectors.feed.settings import FeedStatus
 from warptape.kernels.records import SECOND_NS
 from warptape.monitor import Monitor
 from warptape.monitor.status import FeedHealth
-from warptape.monitor.subscriptions import unfed_outputs
+from warptape.monitor.subscriptions import rows_come_from, unfed_outputs
 from warptape.service.player import Player
 
 
@@ -15,7 +15,7 @@ def feed_health(monitor: Monitor, player: Player) -> FeedHealth:
     recorders, runner, journal, now_ns = player.recorders, player.runner, player.journal, time.time_ns()
     statuses = {name: recorder.status for name, recorder in recorders.by_name.items()}
     topics = tuple((recorders.settings[name].venue, each.subscriptions) for name, each in statuses.items())
-    outputs = tuple((name, output.on) for name, output in monitor.settings.all_outputs().items())
+    outputs = tuple((name, rows_come_from(each)) for name, each in monitor.settings.all_outputs().items())
     faults = (journal.fault, *(each.journal_fault for each in statuses.values()), player.checkpoint_fault)
     shared = FeedHealth(
         unfed_outputs=unfed_outputs(topics, outputs),

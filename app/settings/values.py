@@ -68,7 +68,11 @@ def _read_bar(text: Any) -> int | str:
         rule = read_bar_rule(str(text))
     except WarptapeError as error:
         raise ValueError(str(error)) from None
-    return str(rule) if rule else _above_zero(_read_length(bar_length_ns, text))
+    try:
+        length_ns = 0 if rule else _read_length(bar_length_ns, text)
+    except ValueError as error:
+        raise ValueError(f"{error}; or months, trades, shares or dollars, as in '500 trades'") from None
+    return str(rule) if rule else _above_zero(length_ns)
 
 
 FilePath = Annotated[Path, BeforeValidator(locate)]

@@ -75,7 +75,7 @@ def run_backtest(data: RecordedData, strategy: Strategy, chosen: Mapping[str, Va
         equity = rules.capital + (pnls[known_steps[step]] if known_steps[step] >= 0 else 0.0)
         for trader in due:
             trader.decide(equity)
-        if is_quoted:  # a fill is at the very time of the mark
+        if is_quoted:  # an order arrives at the very time of the mark
             work_orders(due, equity)
 
     drawdowns = np.maximum.accumulate(np.maximum(pnls, 0.0)) - pnls

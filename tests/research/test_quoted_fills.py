@@ -1,6 +1,8 @@
 """Fills at the bid and the ask, costs as formulas, and strategies on other clocks."""
 
 import tomllib
+from bisect import bisect_right
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -28,17 +30,19 @@ def ticks(real_data):
 
 
 def plain_fills(quotes, times, positions, delay):
-    """Each change of position is sent at once, and again with the next row if it finds no firm quote."""
-    arrivals = pd.DataFrame({"timestamp": times + pd.Timedelta(delay).value})
-    found = pd.merge_asof(
-        arrivals, quotes.assign(timestamp=lean.nanoseconds(quotes["timestamp"])), on="timestamp"
-    )
+    """An order takes the quote that it finds, or else the first firm one before the next order arrives."""
+    quotes = quotes.assign(ts=lean.nanoseconds(quotes["timestamp"])).drop_duplicates("ts", keep="last")
+    quotes_ts, bids, asks = (quotes[name].tolist() for name in ("ts", "bid", "ask"))
+    arrivals_ts = (times + pd.Timedelta(delay).value).tolist()
     held, fills = 0, []
-    for row, (quote, wanted) in enumerate(zip(found[:-1].itertuples(), positions, strict=False)):
-        if (change := (wanted or 0) - held) and quote.bid <= quote.ask:
-            fills.append((row, quote.timestamp, change, quote.ask if change > 0 else quote.bid))
+    for row, ((ts, next_ts), wanted) in enumerate(zip(pairwise(arrivals_ts), positions, strict=False)):
+        at = bisect_right(quotes_ts, ts) - 1
+        while bids[at] > asks[at] and at + 1 < len(bids) and quotes_ts[at + 1] < next_ts:
+            at += 1
+        if (change := (wanted or 0) - held) and bids[at] <= asks[at]:
+            fills.append((row, max(ts, quotes_ts[at]), change, asks[at] if change > 0 else bids[at]))
             held += change
-    last_mid = found.query("bid <= ask").eval("(bid + ask) / 2").iloc[-1]
+    last_mid = quotes[quotes["ts"] <= arrivals_ts[-1]].query("bid <= ask").eval("(bid + ask) / 2").iloc[-1]
     return pd.DataFrame(fills, columns=["row", "ts", "units", "price"]), held * last_mid
 
 
@@ -113,6 +117,15 @@ def test_nothing_fills_at_a_crossed_quote_at_a_null_cost_or_after_the_input():
     assert fills_of(quotes, {"position": "1"}) == [("A", 1, 11)]
     assert fills_of(quotes, {"position": "1", "slippage": "sma(spread, 3)"}) == [("A", 1, 12)]
     assert fills_of(quotes, {"position": "1", "delay": "4s"}) == []
+
+
+def test_an_order_after_a_daily_bar_waits_for_the_next_sessions_first_quote():
+    quotes = made_up((0, 9, 11), (86_400, 22, 21), (86_401, 19, 21), (86_402, 29, 31))
+    trades = pd.DataFrame(
+        {"symbol": "A", "timestamp": T0 + np.array([0, 86_399]) * 10**9, "price": 10, "size": 1}
+    )
+    fills = warptape.backtest([quotes, trades], QUOTED | {"position": "1"}, bar="1d").trades
+    assert fills.select(["ts", "price"]).to_pylist() == [{"ts": T0 + 86_401 * 10**9, "price": 21}]
 
 
 def test_a_size_is_chosen_at_the_price_of_the_decision_and_a_stop_watches_the_mid():

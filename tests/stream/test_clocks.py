@@ -19,6 +19,7 @@ from support.events import (
     collect,
     control,
     ended,
+    event,
     new_engine,
     quote,
     random_market,
@@ -219,6 +220,20 @@ def test_a_bar_over_a_gap_is_flagged_and_so_are_its_windows():
     assert (rows["flags"] & AFTER_GAP).tolist() == [0, 1, 1, 0, 0, 0, 0, 0]
     rows = run(events, {"x": "price"}, on="trade", when="price % 5 == 0")
     assert (rows["flags"] & AFTER_GAP).tolist() == [0, 1, 0, 0]
+
+
+def test_a_vendors_bars_do_not_make_good_the_trades_that_a_gap_took():
+    stand_in = {"flags": records.STAND_IN}
+    events = [trade(10 * at, 10 + at) for at in range(16)]
+    events[3:3] = [event(records.GAP, 21, slot=-1, **stand_in), bar(22, 50, length_s=1, **stand_in)]
+    rows = run(events, {"x": "sma(close, 2)"}, bar_rule="2 trades")
+    assert (rows["flags"] & AFTER_GAP).tolist() == [0, 1, 1, 0, 0, 0, 0, 0]
+
+
+def test_a_reset_empties_the_open_bar_and_the_price_that_empty_bars_carry():
+    events = [trade(0.5, 10), quote(4, 1, 2), control(records.RESET, 4, slot=0), trade(4.5, 5), trade(4.6, 6)]
+    assert bars_in(run(events, bar_rule="2 trades")) == [[5, 6, 5, 6, 200]]
+    assert_array_equal(run(events, bar_ns=SECOND_NS, empty_bars=True)["my_close"], [10, 10, nan, nan, 6])
 
 
 def test_a_model_steps_on_the_rows_that_the_condition_keeps():

@@ -58,7 +58,7 @@ class World:
     def settings(self, features=None, state=None, **flags):
         state = {"folder": self.folder, "checkpoint_every": "10s"} | (state or {})
         flags |= {"max_batch": self.draw.choice([1, 7, 1000]), "device": "cpu"}
-        flags |= {"on": "trade", "feed": FEED | flags.get("feed", {})} if features else {}
+        flags |= {"on": flags.get("on", "trade"), "feed": FEED | flags.get("feed", {})} if features else {}
         return load_settings(features=features, state=state, **flags)
 
     async def run(self, seconds, features=SUMS, *, crash=False, during=None, **options):

@@ -6,9 +6,11 @@ from warptape.kernels.native.jit import kernel
 from warptape.stream.sequencer.clocks import empty_bars, trade_bars
 from warptape.stream.sequencer.clocks.layout import clock_at, clocks_at, series_of
 from warptape.stream.sequencer.layout import (
+    BARS_LOST,
     BATCH_FULL,
     BOOKS_MAX,
     CONDITION_UNREADY,
+    NEVER,
     instrument_at,
     sequencer_at,
 )
@@ -27,6 +29,10 @@ def before_event(clocks_address: int, event_address: int) -> int:
     for length in range(sequencer.length_count):
         clock = clock_at(clocks.clocks, length)
         fills |= clock.is_filled != 0
+        if clock.closes_by and event.flags & records.STAND_IN and event.kind == records.BAR:
+            instrument = instrument_at(sequencer.instruments, event.instrument)
+            if instrument.gap_until_ts != NEVER:  # a vendor's bar cannot say where lost trades closed ours
+                return BARS_LOST
         if clock.stage_count and clock.pool_steps_left < STEPS_PER_EVENT_MAX:
             return CONDITION_UNREADY
         if clock.books and event.kind in OF_BOOKS:

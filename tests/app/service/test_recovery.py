@@ -49,6 +49,29 @@ def test_no_row_is_lost_or_changed_by_crashes_outages_and_damaged_checkpoints(wo
     assert distinct(replayed) == rows and len(replayed) == len(rows)
 
 
+@pytest.mark.parametrize(
+    ("clock", "rows_per_trade"),
+    [
+        ({"bar": "4 trades"}, 1 / 4),
+        ({"bar": "when sum_reaches(when(size, 1), 5)"}, 1 / 5),
+        ({"bar": "1s", "empty_bars": True, "when": "time_of_day() % 2"}, None),
+    ],
+)
+@pytest.mark.slow
+def test_other_clocks_go_through_crashes_and_equal_a_replay(world, clock, rows_per_trade):
+    async def scenario():
+        for _ in range(4):
+            await world.run(world.draw.uniform(5, 35), features, crash=True, on="bar", **clock)
+        await world.run(60, features, on="bar", **clock)
+        return await world.replay()
+
+    features = {"total": "sma(volume, 3)", "hourly": "today().volume"}
+    (replayed,) = world.loop.play(scenario())
+    (rows,) = world.published()
+    assert len(rows) > 20 and distinct(replayed) == rows and len(replayed) == len(rows)
+    assert not rows_per_trade or 0 <= world.trades * rows_per_trade - len(rows) < 3
+
+
 def test_a_clean_stop_sends_nothing_twice(world):
     async def scenario():
         for _ in range(3):
