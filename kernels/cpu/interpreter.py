@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from warptape.kernels.cpu.grouping import STATE_BYTES_MIN, STEPS_MIN, group_steps
 from warptape.kernels.cpu.instructions import INSTRUCTION, domain_at, instruction_at, member_at
 from warptape.kernels.features.program import HISTORY_SLACK
 from warptape.kernels.native.addresses import (
@@ -23,7 +24,7 @@ from warptape.kernels.triggers import NO_TRIGGER
 
 STEP_BYTES, INSTRUCTION_BYTES = STEP.itemsize, INSTRUCTION.itemsize
 TABLE = integers(
-    *("steps", "step_slots", "edges", "state", "state_bytes", "steps_in_chunk"),
+    *("steps", "step_slots", "edges", "state", "state_bytes", "steps_in_chunk", "group_starts", "order"),
     *("instructions", "instruction_count", "domains", "domain_count", "chunk_steps", "history_triggers"),
 )
 table_at = record_of(TABLE)
@@ -43,10 +44,17 @@ def run_table(table_address: int, step_count: int) -> int:
         longs_at(table.edges)[1],
     )
     everything = domain_at(domains, 0)
-    index = 0
-    while index < step_count:
+    is_grouped = (
+        step_count >= STEPS_MIN
+        and state_bytes >= STATE_BYTES_MIN
+        and group_steps(table.step_slots, step_count, state_bytes, table.group_starts, table.order)
+    )
+    order = ints_at(table.order)
+    done = 0
+    while done < step_count:
         members, count, present = everything.room, 0, 0
-        while index < step_count and count < chunk_steps:
+        while done < step_count and count < chunk_steps:
+            index = order[done] if is_grouped else done
             step = step_at(steps, index)
             trigger = step.trigger if first_slot <= slots[index] < stop_slot else NO_TRIGGER
             if trigger != NO_TRIGGER:
@@ -60,7 +68,7 @@ def run_table(table_address: int, step_count: int) -> int:
                 prefetch(member.state)
                 present |= 1 << trigger
                 count += 1
-            index += 1
+            done += 1
         for position in range(count):
             steps_in_chunk[np.uint32(step_at(member_at(members, position).step, 0).instrument)] = 0
 

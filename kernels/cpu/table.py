@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.cpu import loops
+from warptape.kernels.cpu.grouping import GROUPS
 from warptape.kernels.cpu.instructions import COLUMN, DOMAIN, INSTRUCTION, MEMBER
 from warptape.kernels.cpu.interpreter import TABLE
 from warptape.kernels.features.program import Node, Op, Phase, Program
@@ -66,8 +67,12 @@ class InstructionTable:
         self._domains["mask"] = masks
         self._domains["room"] = [address_of(room) for room in self._members]
         self._instructions = self._link(masks)
+        self._group_starts = np.zeros(GROUPS, np.int32)
+        self._order = np.zeros(buffers.row_indexes.shape[1], np.int32)
         self.fields = Fields(
             TABLE,
+            group_starts=address_of(self._group_starts),
+            order=address_of(self._order),
             instructions=address_of(self._instructions),
             instruction_count=len(self._instructions),
             domains=address_of(self._domains),
