@@ -7,12 +7,14 @@ from typing import Any
 from warptape.kernels.features.expression import ArgumentError, Expr, Form, derive, number, source
 from warptape.kernels.features.parser import suggestion
 from warptape.kernels.features.ports import CrossSection, GroupNumber, LatestOfSymbol, OtherSymbol
+from warptape.kernels.features.resampling import kept_to_bars
 from warptape.kernels.features.spec import Groupings
 from warptape.kernels.triggers import ANY_BAR, BARS_LAST_CELL, EVERY_STEP
 
 
 def of_symbol(bar_triggers: int, x: Expr, name: str) -> Expr:
     """A series of ticks is fresh at every step, but operators step on it at the reader's own ticks."""
+    x = kept_to_bars(x, bar_triggers)
     if x.moves == bar_triggers:
         return source(Form.HOST_OP, bar_triggers, x, detail=OtherSymbol(name), timelike=x.timelike)
     if x.moves & ANY_BAR or not x.moves:
@@ -44,6 +46,7 @@ def cross_sections(bar_triggers: int) -> dict[str, Callable[..., Expr]]:
 def _cross_section(bar_triggers: int, statistic: Any, x: Expr, by: Expr) -> Expr:
     if x.moves & BARS_LAST_CELL:  # in a table of bars, a column has a value for each
         x = source(Form.SAMPLE, bar_triggers, x, detail=0)
+    x = kept_to_bars(x, bar_triggers, needs_a_bar=False)
     if x.moves != bar_triggers:
         raise ArgumentError("features across symbols work on bars; read anything else with sample(x, close)")
     if by.value is not None and not by.axes and by.value != by.value:

@@ -14,6 +14,7 @@ from warptape.kernels.features.calendar import DAY_S
 from warptape.kernels.features.expression import (
     ArgumentError,
     Expr,
+    Form,
     ambient,
     apply,
     constant,
@@ -21,6 +22,7 @@ from warptape.kernels.features.expression import (
     pick,
     pulse,
     rebuilt,
+    source,
 )
 from warptape.kernels.features.operators import (
     ONE,
@@ -74,6 +76,22 @@ def opening_range(setting: Setting, duration: Expr) -> Bar:
     is_over = _less(left_s, _where(_is_bar(setting), constant(setting.bar_ns >= SECOND_NS), ZERO))
     bar = _joined(setting, ambient(readings.session), is_in, True, is_past=False)
     return {name: _where(is_over, x, NULL) for name, x in bar.items()}
+
+
+def kept_to_bars(x: Expr, bar_triggers: int, *, needs_a_bar: bool = True) -> Expr:
+    """x at each close, if ticks move it only through longer bars; and otherwise x as it is.
+
+    Unless it also reads a bar of the output's own, it would then step more often than it did.
+    """
+    sources, seen, pending = 0, set(), [x]
+    while pending:
+        if (part := pending.pop()) not in seen and part.op is not periods.in_period:
+            seen.add(part)
+            is_source = part.op in (Form.HOST_OP, Form.SAMPLE) or not part.inputs
+            sources |= part.moves * is_source
+            pending += () if is_source else part.inputs
+    is_of_bars = sources == bar_triggers or not (sources or needs_a_bar)
+    return source(Form.SAMPLE, bar_triggers, x, detail=0) if is_of_bars and x.moves & ~bar_triggers else x
 
 
 def _length_ns(setting: Setting, duration: Expr) -> int:
@@ -144,7 +162,7 @@ def _joined(setting: Setting, period: Expr, is_in: Expr, is_of_sessions: bool, *
     found = {}
     for index, name in enumerate(FIELDS):
         sources = [inputs["size" if name == "volume" else "last"], *[inputs[name]] * bool(bars)]
-        x = _where(is_in, reduce(_fill_null, (pulse(source, source.moves) for source in sources)), NULL)
+        x = _where(is_in, reduce(_fill_null, (pulse(each, each.moves) for each in sources)), NULL)
         operands = event, x, period, constant(index), constant(is_past), ends_idle
         joined = derive(periods.in_period, *operands, changes=event.moves)
         value = pick(joined, 1)

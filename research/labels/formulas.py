@@ -30,8 +30,10 @@ from warptape.kernels.features.expression import (
 )
 from warptape.kernels.features.operators import ZERO
 from warptape.kernels.features.parser import Formula, FormulaError, Value, suggestion
+from warptape.kernels.features.resampling import kept_to_bars
 from warptape.kernels.features.scope import LOOKING_AHEAD, FeatureScope
 from warptape.kernels.features.spec import DAY_NS
+from warptape.research.recorded_data import BAR_CLOSE
 
 FORWARD_MEASURES = ("return", "direction", "value", "diff", "max", "min", "sum", "volatility")
 BARRIER_MEASURES = ("touch", "returns", "seconds")
@@ -112,7 +114,9 @@ class Labels:
         self._seen.add(x)
         parts = x.inputs
         if isinstance(x.detail, Forward):
-            self.looks[x] = Look(parts[0], _span(*parts[1:3]), _span(*parts[3:5]), label)
+            self.looks[x] = Look(
+                kept_to_bars(parts[0], BAR_CLOSE), _span(*parts[1:3]), _span(*parts[3:5]), label
+            )
             parts = barriers_of(x)
         elif not _looks_ahead(x):
             self.operands.append(x)

@@ -126,6 +126,26 @@ def test_daily_context_from_real_ticks(real_data, rows):
     )
 
 
+def test_ranks_other_symbols_and_labels_take_them_at_each_close(real_data):
+    trades = [lean.trades(real_data, symbol) for symbol in ("IBM", "AIG")]
+    features = {"gap": "today().open / daily().close", "move": "close / daily().close"}
+    features |= {"place": "rank(gap)", "other": "move['IBM']"}
+    labels = {"y": "forward_diff(move, 3)"}
+    rows = (
+        warptape.dataset(trades, features, labels, on="bar", bar="5m")
+        .read_all()
+        .to_pandas()
+        .dropna(subset="move")
+    )
+    assert rows["place"].count() > 150
+    assert_array_equal(rows["place"], rows.groupby("ts")["gap"].rank())
+    by_symbol, last_ts = rows.groupby("symbol"), max(each["timestamp"].max() for each in trades).value
+    is_known = by_symbol["ts"].shift(-3) <= last_ts  # the input ends within its last bar
+    assert_allclose(rows["y"], -by_symbol["move"].diff(-3).where(is_known), atol=1e-15)
+    named = rows.loc[rows["symbol"] == "IBM", ["ts", "move"]]
+    assert_array_equal(rows["other"], pd.merge_asof(rows[["ts"]], named, on="ts")["move"])
+
+
 def test_a_quote_does_not_end_a_day_whose_last_bar_is_yet_to_come():
     crypto, midnight_s = {"flags": ROUND_THE_CLOCK}, 10 * 3600
     events = [
