@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 from statistics import median
 
@@ -100,10 +101,14 @@ def market(folder: Path) -> Iterator[Figure]:
     few, _ = write_market(folder, full_market(), 1000)
     paths, count = write_market(folder, full_market(), MARKET_EVENTS * OPTIONS.scale)
     out = folder / "rows.parquet"
-    for name, words in {"replay": (), "dataset": ("--label", "next=forward_return(mid, '1s')")}.items():
+    labels = """\n[labels]\nnext = "forward_return(mid, '1s')"\n"""
+    (labelled := folder / "labelled.toml").write_text(
+        files("warptape.configs").joinpath("stocks.toml").read_text() + labels
+    )
+    for name, config in {"replay": "stocks", "dataset": labelled}.items():
         endings = []
         for device in DEVICES:
-            options = name, *words, "-c", "stocks", "--device", device, "--out", out
+            options = name, "-c", config, "--device", device, "--out", out
             yield from command(
                 f"{name}, {count / 1e6:.0f} M events", NAMES[device], count, few, paths, *options
             )

@@ -1,13 +1,12 @@
 """The values that a label's series has had, by instrument, from the earliest time that may still be asked."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from warptape.kernels.array_types import Floats, Ints, Mask
 from warptape.kernels.features.builtins import counted
 from warptape.kernels.features.expression import Expr, ambient, apply, gated, pulse
+from warptape.kernels.growth import grown
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.primitives import arithmetic, readings
 from warptape.kernels.records import NO_TIME, Records
 from warptape.research.recorded_data import BAR_CLOSE
@@ -23,12 +22,11 @@ class Timeline:
 
     def __init__(self, values: Records) -> None:
         self.values = values
-        self._times = np.unique(values["ts"])
-        self._keys = self._key(values["slot"], values["ts"])
+        self._starts = _starts_of_slots(values[1:-1]) + 1
 
     def index_at(self, slots: Ints, ts: Ints) -> Ints:
         """Of each instrument's last value at or before each time; else of the value before all of its own."""
-        return np.searchsorted(self._keys, self._key(slots, ts), "right") - 1
+        return _last_at(self.values, self._starts, np.ascontiguousarray(slots), np.ascontiguousarray(ts))
 
     def take(self, slots: Ints, indices: Ints) -> tuple[Records, Mask]:
         """The values there, and which of them are the instrument's own. The others are null."""
@@ -40,9 +38,6 @@ class Timeline:
     def value_at(self, slots: Ints, ts: Ints) -> Floats:
         return self.take(slots, self.index_at(slots, ts))[0]["value"]
 
-    def _key(self, slots: Ints, ts: Ints) -> Ints:
-        return slots * (len(self._times) + 1) + np.searchsorted(self._times, ts, "right")
-
 
 class WatchedSeries:
     def __init__(self, x: Expr, trades_close_bars: bool) -> None:
@@ -53,30 +48,119 @@ class WatchedSeries:
         at_steps = apply(arithmetic.when, gated(x), self.step_count)
         self.columns = (x, pulse(at_steps, at_steps.moves), ambient(readings.session))
         """What the engine must compute for `add`."""
-        self._parts = [_EDGE]
+        self._values, self._spare, self._count = _EDGE.copy(), _EDGE.copy(), 1
+        """The first edge, and all values. Both arrays are used again and again, as fresh pages are slow."""
         self.tidy(0)
 
-    def add(self, header: Records, columns: NDArray[Any]) -> None:
-        part = np.empty(len(header), _VALUE)
-        part["slot"], part["ts"] = header["instrument"], header["ts"]
-        part["value"] = columns[:, 0]
-        part["step"] = np.nan_to_num(columns[:, 1])
-        part["session"] = columns[:, 2]
-        # The row of a late event, or of a bar, holds ticks that are of another time than its own.
-        is_current = (header["seen_ts"] <= header["ts"]) & (header["bar_start"] == NO_TIME)
-        self._parts.append(part if self.is_of_bars else part[is_current | (part["step"] > 0)])
+    @property
+    def nbytes(self) -> int:
+        return self._count * _VALUE.itemsize
+
+    def add(self, header: Records, columns: Floats) -> None:
+        if (needed := self._count + len(header) + 1) > len(self._values):
+            self._values, self._spare = (
+                grown(self._values[: self._count], 2 * needed),
+                np.empty(2 * needed, _VALUE),
+            )
+        self._count = _append(
+            self._values, self._count, header, np.ascontiguousarray(columns), self.is_of_bars
+        )
 
     def tidy(self, from_ts: int) -> None:
-        """Renew `latest` and `steps`. Before `from_ts`, keep each instrument's last value and step."""
-        values = np.concatenate(self._parts)
-        values = values.take(np.lexsort((values["ts"], values["slot"])))
-        steps = np.flatnonzero(values["step"])
-        is_kept = ~_is_replaced(values, from_ts)
-        is_kept[steps] = ~_is_replaced(values.take(steps), from_ts)
-        self._parts = [values := values.compress(is_kept)]
-        self.latest = Timeline(values)
-        self.steps = self.latest if values["step"].all() else Timeline(values.compress(values["step"] > 0))
+        """Renew `latest` and `steps`, which last until the next `add`.
+
+        Before `from_ts`, keep each instrument's last value and step.
+        """
+        ordered = self._spare[: self._count - 1]
+        _put_in_order(self._values[1 : self._count], ordered)
+        self._count = _thin(ordered, from_ts, self._values)
+        self.latest = self.steps = Timeline(self._values[: self._count + 1])
+        if (step_count := _pick_steps(self.latest.values, self._spare)) <= self._count:
+            self.steps = Timeline(self._spare[:step_count])
 
 
-def _is_replaced(values: Records, from_ts: int) -> Mask:
-    return np.append((np.diff(values["slot"]) == 0) & (values["ts"][1:] < from_ts), False)
+@kernel
+def _append(values: Records, count: int, header: Records, columns: Floats, is_of_bars: bool) -> int:
+    for at in range(len(header)):
+        row, value = header[at], values[count]
+        value.slot, value.ts, value.value, value.session = (
+            row.instrument,
+            row.ts,
+            columns[at, 0],
+            columns[at, 2],
+        )
+        value.step = 0 if np.isnan(columns[at, 1]) else columns[at, 1]
+        # The row of a late event, or of a bar, holds ticks that are of another time than its own.
+        is_current = row.seen_ts <= row.ts and row.bar_start == NO_TIME
+        count += is_of_bars or is_current or value.step > 0
+    return count
+
+
+@kernel
+def _starts_of_slots(values: Records) -> Ints:
+    """Where each instrument's values start once they are in order, and then their end."""
+    slot_count = 0
+    for value in values:
+        slot_count = max(slot_count, value.slot + 1)
+    starts = np.zeros(slot_count + 1, np.int64)
+    for value in values:
+        starts[value.slot + 1] += 1
+    return starts.cumsum()
+
+
+@kernel
+def _put_in_order(values: Records, ordered: Records) -> None:
+    """By instrument and time, and else as they came. Only late events need more than a counting sort."""
+    starts = _starts_of_slots(values)
+    places = starts.copy()
+    for value in values:
+        ordered[places[value.slot]] = value
+        places[value.slot] += 1
+    for slot in range(len(starts) - 1):
+        own = ordered[starts[slot] : starts[slot + 1]]
+        for at in range(1, len(own)):
+            if own[at].ts < own[at - 1].ts:
+                own[:] = own[np.argsort(own["ts"], kind="mergesort")]
+                break
+
+
+@kernel
+def _thin(ordered: Records, from_ts: int, kept: Records) -> int:
+    """Leave out those that a later one before `from_ts` replaces. Returns the place of the last edge."""
+    count, first = 1, 0
+    while first < len(ordered):
+        last_value = last_step = stop = first
+        while stop < len(ordered) and ordered[stop].slot == ordered[first].slot:
+            if ordered[stop].ts < from_ts:
+                last_value, last_step = stop, stop if ordered[stop].step else last_step
+            stop += 1
+        for at in range(last_step, stop):
+            kept[count] = ordered[at]
+            count += at >= last_value or ordered[at].step != 0
+        first = stop
+    kept[count] = _EDGE[1]
+    return count
+
+
+@kernel
+def _pick_steps(values: Records, steps: Records) -> int:
+    count = 0
+    for value in values:
+        steps[count] = value
+        count += value.step > 0
+    return count
+
+
+@kernel
+def _last_at(values: Records, starts: Ints, slots: Ints, ts: Ints) -> Ints:
+    found = np.empty(len(slots), np.int64)
+    for at in range(len(slots)):
+        low, high = starts[min(slots[at], len(starts) - 1)], starts[min(slots[at] + 1, len(starts) - 1)]
+        while low < high:
+            middle = (low + high) >> 1
+            if values[middle].ts <= ts[at]:
+                low = middle + 1
+            else:
+                high = middle
+        found[at] = low - 1
+    return found

@@ -58,9 +58,7 @@ def test_only_a_horizon_of_rows_is_held(small_blocks, monkeypatch):
     held, release = [], Labeller.release
 
     def watched(self, *arguments, **keywords):
-        held.append(
-            self.waiting_bytes + sum(part.nbytes for each in self.series.values() for part in each._parts)
-        )
+        held.append(self.waiting_bytes + sum(each.nbytes for each in self.series.values()))
         return release(self, *arguments, **keywords)
 
     monkeypatch.setattr(Labeller, "release", watched)
