@@ -41,7 +41,7 @@ class TradingHours(NamedTuple):
         regular_hours(self.calendar)
 
     def _is_holiday(self, day: date) -> bool:
-        opens, closes = (table.values for table in regular_hours(self.calendar))
+        opens, closes = (table.since_1970 for table in regular_hours(self.calendar))
         number = (day - _FIRST_DAY).days
         return bool(number < len(opens) and opens[number] == closes[number])
 

@@ -16,6 +16,8 @@ NO_TIME = 0
 """The `received_ts` of a source that does not say when its events arrived."""
 TIME_MAX_NS = 4_102_444_800 * SECOND_NS
 """The year 2100. Sources reject event times that are not between 1970 and this."""
+TIME_MIN_NS = -5_049_129_600 * SECOND_NS
+"""The year 1810, from which tables may have times. The span between any two then fits an int64."""
 
 EVENT = np.dtype(
     [
@@ -154,9 +156,9 @@ STEP = np.dtype(
     [
         ("ts", "i8"),
         ("instrument", "i4"),
-        ("trigger", "u4"),  # the index of its class's bit in a mask of triggers
-        ("local_s", "u4"),  # `ts`, or a bar's start, as seconds on the exchange's wall clock
-        ("session", "u2"),  # the session's date, in days since 1970
+        ("session", "i4"),  # the session's date, in days since 1970
+        ("day_s", "i4"),  # `ts`, or a bar's start, as seconds on the wall clock since that date's midnight
+        ("trigger", "u2"),  # the index of its class's bit in a mask of triggers
         ("marks", "u1"),
         ("place", "u1"),  # where a bar's end keeps the values of tick features; or how a level changes
         ("values", "f8", (5,)),  # as in the event, and those below
@@ -197,6 +199,9 @@ ROW = np.dtype(
         ("flags", "u4"),
     ]
 )
+
+FROM_EPOCH = 1
+"""The `bar_start` of a bar that starts at 0, which would pass for NO_TIME. It is published as 0."""
 
 # Flags of a row, which docs/flags.md explains. Their values are part of the published format.
 AFTER_GAP = 1

@@ -24,7 +24,7 @@ from warptape.kernels.features.ports import CrossSection, LatestOfSymbol, OtherS
 from warptape.kernels.features.scope import FeatureScope
 from warptape.kernels.features.spec import OutputSpec
 from warptape.kernels.native.jit import kernel
-from warptape.kernels.records import KINDS, SECOND_NS, Records
+from warptape.kernels.records import KINDS, NO_TIME, SECOND_NS, Records
 from warptape.research.labels.formulas import Labels, name_is_taken
 from warptape.research.labels.labeller import LABEL_END_TS, Labeller
 from warptape.research.recorded_data import RecordedData
@@ -149,8 +149,10 @@ class Dataset:
 
     def _known_ts(self, header: Records) -> Ints:
         known_ts, received_ts = header["known_ts"], header["received_ts"]
-        known_ts = np.maximum(known_ts, header["ts"] * (header["bar_start"] > 0))  # the end closes bars early
-        return np.maximum(known_ts, np.where(received_ts - known_ts <= _DELAY_MAX_NS, received_ts, 0))
+        # The end of the input closes bars early.
+        known_ts = np.where(header["bar_start"] == NO_TIME, known_ts, np.maximum(known_ts, header["ts"]))
+        is_believed = (received_ts != NO_TIME) & (received_ts - known_ts <= _DELAY_MAX_NS)
+        return np.where(is_believed, np.maximum(known_ts, received_ts), known_ts)
 
     def _references(self, expressions: list[Expr]) -> set[str]:
         """The symbols that every shard needs."""

@@ -59,11 +59,11 @@ class RecordedData:
         features = replace(self.features, outputs=tuple(outputs))
         return self._open(features, Instruments(self.instruments_max), device, Rejects())
 
-    def source(self, engine: Engine, **options: Any) -> FileReplay:
+    def source(self, engine: Engine, rejects: Rejects | None = None, **options: Any) -> FileReplay:
         options = {"bar_ns": self.output.bar_ns, "threads": self.threads, **self.reading, **options}
         options["extra_columns"] = columns_read(engine.program)
         return open_files(
-            self.inputs, engine.instruments, engine.rejects, self.period.read_until_ts, **options
+            self.inputs, engine.instruments, rejects or engine.rejects, self.period.read_until_ts, **options
         )
 
     def events(self, source: FileReplay) -> Blocks:

@@ -19,6 +19,7 @@ from warptape.kernels.features.spec import OutputSpec
 from warptape.kernels.records import Records
 from warptape.research.recorded_data import RecordedData
 from warptape.stream.period import Period, kept
+from warptape.stream.rejects import Rejects
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +61,8 @@ def record_rows(
         values = [np.empty((room, width)) for width in widths]
         counts = [0] * len(widths)
         periods = [data.period.for_rows(schema) for schema in engine.schemas]
-        zones = Zones().depend_on(engine.program, features)
-        for events in data.events(data.source(engine, needs_ordered_bars=True, zones=zones)):
+        zones, of_files = Zones().depend_on(engine.program, features), Rejects()
+        for events in data.events(data.source(engine, of_files, zones=zones)):
             for batch in engine.process(events):
                 for index, given in enumerate(batch.rows):
                     rows = kept(given, periods[index].has_not_ended(given.header))
@@ -73,8 +74,8 @@ def record_rows(
                         )
                     heads[index][_HEADER_FIELDS][new] = rows.header[_HEADER_FIELDS]
                     values[index][new], counts[index] = rows.values, new.stop
-    rejected = engine.rejects.counts()
-    if repeats := rejected.get("revised_bar"):
+    rejected = of_files.counts() | engine.rejects.counts()
+    if repeats := engine.rejects.counts().get("revised_bar"):  # within a table, the last version has stood
         raise WarptapeError(f"{repeats:,} bars are repeated or out of order: do two of the files overlap?")
     if rejected:
         log.warning("rejected: %s", rejected)

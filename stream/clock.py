@@ -14,7 +14,17 @@ from numpy.typing import NDArray
 
 from warptape.kernels.features.spec import DAY_NS
 from warptape.kernels.native.jit import kernel, subroutine
-from warptape.kernels.records import CELL, CLOCK, KINDS, NO_TIME, SECOND_NS, VOUCHED, WILD_TIME, Records
+from warptape.kernels.records import (
+    CELL,
+    CLOCK,
+    KINDS,
+    NO_TIME,
+    SECOND_NS,
+    TIME_MIN_NS,
+    VOUCHED,
+    WILD_TIME,
+    Records,
+)
 from warptape.stream.whole_events import message_end
 
 AHEAD_MAX_NS = 60 * SECOND_NS
@@ -54,7 +64,7 @@ def is_believed(event: Any) -> bool:
 def merging_ts(event: Any) -> int:
     """Its place among other sources' events. A time that is not believed must not hold back those behind."""
     if event.flags & WILD_TIME:
-        return NO_TIME
+        return TIME_MIN_NS
     return int(event.received_ts if _is_ahead_of_arrival(event) else event.ts)
 
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import numpy as np
 
-from warptape.kernels.records import END, NO_TIME, SECOND_NS, WILD_TIME, Records
+from warptape.kernels.records import END, NO_TIME, SECOND_NS, TIME_MIN_NS, WILD_TIME, Records
 
 
 class Pace:
@@ -24,12 +24,12 @@ class Pace:
     async def due(self, events: Records) -> AsyncIterator[int]:
         """Yield how many more of the events are due, sleeping in between, until all are."""
         times = np.where(events["received_ts"] == NO_TIME, events["ts"], events["received_ts"])
-        times[(events["kind"] == END) | (events["flags"] & WILD_TIME != 0)] = NO_TIME
+        times[(events["kind"] == END) | (events["flags"] & WILD_TIME != 0)] = TIME_MIN_NS
         times = np.maximum.accumulate(times)
         now_s = asyncio.get_running_loop().time
-        if self._origin is None and times[-1] != NO_TIME:
-            self._origin = int(times[times != NO_TIME][0]), now_s()
-        first_ns, start_s = self._origin or (NO_TIME, now_s())
+        if self._origin is None and times[-1] != TIME_MIN_NS:
+            self._origin = int(times[times != TIME_MIN_NS][0]), now_s()
+        first_ns, start_s = self._origin or (TIME_MIN_NS, now_s())
         due_s = start_s + (times - first_ns) / self._recorded_ns_per_s
         done = 0
         self._given_count = self._given_count + len(events)

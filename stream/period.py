@@ -7,7 +7,7 @@ import numpy as np
 from warptape.kernels.array_types import Mask
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS
-from warptape.kernels.records import EASTMOST_NS, NO_TIME, Records
+from warptape.kernels.records import EASTMOST_NS, NO_TIME, TIME_MIN_NS, Records
 from warptape.stream.rows import Rows
 
 _NO_END = 1 << 62
@@ -17,7 +17,7 @@ _NO_END = 1 << 62
 class Period:
     """From its start until just before its end. Earlier events move the features all the same."""
 
-    start_ts: int = 0
+    start_ts: int = TIME_MIN_NS - 400 * DAY_NS
     end_ts: int = _NO_END
     start_day: int | None = None
     end_day: int | None = None

@@ -15,9 +15,9 @@ from warptape.stream.period import ALL_TIME, Period
 def _check_time(given: Any) -> str:
     """Whatever spells itself as ISO 8601 does: a date, a datetime, or a time of NumPy or pandas."""
     with suppress(ValueError):
-        if re.match(r"(19[7-9]|20\d)\d-\d\d", text := str(given)) and _read(text, "UTC"):
+        if re.match(r"(18[1-9]|19\d|20\d)\d-\d\d", text := str(given)) and _read(text, "UTC"):
             return text
-    raise ValueError("write a date or a time from 1970 to 2099, as in 2026-03-10 or '2026-03-10 09:30-04:00'")
+    raise ValueError("write a date or a time from 1810 to 2099, as in 2026-03-10 or '2026-03-10 09:30-04:00'")
 
 
 Time = Annotated[str, BeforeValidator(_check_time)]

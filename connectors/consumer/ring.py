@@ -17,7 +17,7 @@ from warptape.connectors.shared_memory.ordering import load
 from warptape.connectors.shared_memory.reader import RingReader
 from warptape.connectors.shared_memory.ring import MappedRing
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.records import NO_TIME, Records
+from warptape.kernels.records import FROM_EPOCH, NO_TIME, Records
 from warptape.stream.encoding.description import describe, header_fields
 from warptape.stream.rejects import Rejects
 
@@ -113,4 +113,5 @@ class Ring:
 
 
 def _nullable(column: Any, may_be_null: bool) -> list[int | None]:
-    return [None if may_be_null and each == NO_TIME else each for each in column.tolist()]
+    meanings = {NO_TIME: None, FROM_EPOCH: 0} if may_be_null else {}
+    return [meanings.get(each, each) for each in column.tolist()]

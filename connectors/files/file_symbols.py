@@ -3,8 +3,11 @@
 import logging
 import re
 from collections import defaultdict
+from datetime import date, timedelta
 from pathlib import Path
 from typing import NamedTuple
+
+from warptape.kernels.errors import WarptapeError
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,13 @@ _FILLER = re.compile(
     r"|january|february|march|april|june|july|august|september|october|november|december"
 )
 _NUMERIC_TICKER = re.compile(r"[A-Za-z]+[_ ]((?!19|20)\d{4}|[036]0\d{4})(?!\d)")  # as in Asian markets
+_EXCHANGE = re.compile(r"JPX?|TSE|TYO|T[WP]|TWSE|TPEX?|HK(EX)?|SEHK|KRX?|KOSPI|KOSDAQ|S[HZ]|SZ?SE|KLSE")
+# A length of bar that ends a symbol: after a mark, or straight after a pair of currencies.
+_PERIOD = r"M(1|5|15|30)|H[14]|[DW]1|MN1|Daily|Weekly|Monthly"
+_LENGTH = re.compile(
+    rf"(?:(?<=^[A-Z]{{6}})|(?<=^[A-Z]{{3}}USDT))({_PERIOD}|1|5|15|30|60|240|1440|10080|43200)(?=$|[_ ])"
+    rf"|(?<=[A-Z\d])[-,]({_PERIOD}|\d+(m|min|h|d))(?=$|[_ ])"
+)
 
 
 class NamedBy(NamedTuple):
@@ -34,15 +44,17 @@ class NamedBy(NamedTuple):
     """A layout, a folder `symbol=...` or capitals mark it as a symbol."""
     words: tuple[str, ...]
     """All that may be part of the instrument's name. They are its folders', if its own name has none."""
+    has_odd_number: bool = False
+    """Its last word may be a ticker, a contract's month, or the number of a part."""
 
 
-def read_name(path: Path, stated: str = "", source: str = "") -> NamedBy:
+def read_name(path: Path, first_day: date, stated: str = "", source: str = "") -> NamedBy:
     """`stated` is the symbol that a layout finds in the name, and `source` its exchange."""
     stated = stated or next((found[1] for found in map(_PARTITION.match, path.parts) if found), "")
     if stated:
         symbol = stated.upper() if stated.islower() else stated
         return NamedBy(symbol, True, tuple(filter(None, [source, *re.split("[_-]", symbol)])))
-    stem = without_extensions(path.name)
+    stem = _LENGTH.sub("", without_extensions(path.name))
     # Of `SPY_1m`, `v3_trades_AAPL` and `btc-perp-20220201`, the symbols are SPY, AAPL and btc-perp.
     capitals = [word for word in re.split(r"[_ ]", stem) if _CAPITALS.fullmatch(word)]
     symbol = re.split(r"[_ ]|-\d{4}", capitals[0] if capitals else stem)[0] or stem
@@ -51,10 +63,19 @@ def read_name(path: Path, stated: str = "", source: str = "") -> NamedBy:
         words = [*dict.fromkeys([*symbol.split("-"), *others])]
     else:
         words = _words(stem)
-    if ticker := _NUMERIC_TICKER.match(stem):
-        words += [] if capitals and re.fullmatch(r"[01]\d[0-3]\d", ticker[1]) else [ticker[1]]  # or a date
+    is_exchange, has_odd_number = _EXCHANGE.fullmatch(symbol), False
+    if (number := _NUMERIC_TICKER.match(stem)) and (is_exchange or not _spells(number[1], first_day)):
+        words, has_odd_number = [*words, number[1]], bool(capitals and not is_exchange)
     folders = [word for part in path.absolute().parent.parts[1:] for word in _words(without_extensions(part))]
-    return NamedBy(symbol, bool(capitals), tuple(words or folders))
+    return NamedBy(symbol, bool(capitals), tuple(words or folders), has_odd_number)
+
+
+def _spells(number: str, day: date) -> bool:
+    """Whether it is the month or the day of a file's first row, in some zone or session."""
+    days = (day + timedelta(offset) for offset in (0, 1, -1))
+    return any(
+        number == each.strftime(form) for each in days for form in ("%y%m", "%m%y", "%m%d", "%d%m", "%y%m%d")
+    )
 
 
 def without_extensions(name: str) -> str:
@@ -96,6 +117,12 @@ class FileSymbols:
                     given[0],
                 )
             self._has_left_out = True
+        elif name.has_odd_number and symbol != name.symbol and symbol not in given:
+            raise WarptapeError(
+                f"{where}: another file's name has {name.symbol} too, and {name.words[-1]} is not the date "
+                f"of its rows. If they are one instrument, give --symbol {name.symbol}; if not, give a "
+                "layout under [layouts] a `file_name` with a group (?P<symbol>...) that takes in the number"
+            )
         elif symbol != name.symbol:
             advice = "if they are one instrument, give --symbol"
             log.warning(

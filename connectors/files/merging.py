@@ -11,7 +11,7 @@ import numpy as np
 from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks, Reading, arrival, join, opaque, pick
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.jit import kernel, subroutine
-from warptape.kernels.records import BAR, CELL, EVENT, KINDS, ROW_KIND, WILD_TIME, Records
+from warptape.kernels.records import BAR, CELL, EVENT, KINDS, ROW_KIND, TIME_MIN_NS, WILD_TIME, Records
 from warptape.stream.clock import merging_ts
 from warptape.stream.whole_events import is_mid_message
 
@@ -109,12 +109,14 @@ def _take_earliest(
 @subroutine
 def _key(event: Records, order: int) -> np.uint64:
     if order != OF_FILES:
-        return np.uint64(
-            event["received_ts"] if order == BY_ARRIVAL and event["received_ts"] else event["ts"]
-        )
+        ts = event["received_ts"] if order == BY_ARRIVAL and event["received_ts"] else event["ts"]
+        return np.uint64(ts - TIME_MIN_NS)
     kind = np.uint8(event[ROW_KIND]) if event["kind"] == CELL else event["kind"]
     tie_rank = 1 if event["flags"] & WILD_TIME else KINDS[kind].tie_rank
-    return np.uint64(merging_ts(event)) << np.uint64(2) | np.uint64(tie_rank)
+    ts = merging_ts(event)  # those before 1970 give up their last bits, to make room for the rank
+    return np.uint64((ts if ts > 0 else ts >> 4) - (TIME_MIN_NS >> 4) + 1) << np.uint64(2) | np.uint64(
+        tie_rank
+    )
 
 
 def sorted_blocks(blocks: Iterable[Records], order: int, reverse_ties: bool, reading: Reading) -> Blocks:

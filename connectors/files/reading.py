@@ -47,7 +47,6 @@ class Reading:
     layouts: Mapping[str, Layout]
     """The user's own and the known ones, in the order in which they are tried."""
     bar_ns: int | None
-    needs_ordered_bars: bool
     zones: Zones
     extra_columns: ExtraColumns
     threads: int
@@ -72,7 +71,6 @@ def start_reading(
     layout: str | None = None,
     layouts: Mapping[str, Layout] | None = None,
     bar_ns: int | None = None,
-    needs_ordered_bars: bool = False,
     zones: Zones | None = None,
     extra_columns: Sequence[str] = (),
     threads: int = 1,
@@ -81,9 +79,9 @@ def start_reading(
 
     `columns` maps our names to the tables' own, as in `{"price": "px"}`. `layouts` are tried before the known
     ones, unless `layout` names the one for all tables. `bar_ns` is the length of bars whose table does not
-    show it. `needs_ordered_bars` refuses a table whose bars are unsorted or repeated. `zones` says what
-    depends on the zone of times that state none. `extra_columns` are those that formulas read by name.
-    With several `threads`, files are parsed and converted ahead of their use, which changes no event.
+    show it. `zones` says what depends on the zone of times that state none. `extra_columns` are those that
+    formulas read by name. With several `threads`, files are parsed and converted ahead of their use, which
+    changes no event.
     """
     if timezone and not is_zone(timezone):
         raise WarptapeError(f"unknown time zone {timezone!r}: use a name like America/New_York")
@@ -97,7 +95,6 @@ def start_reading(
         layouts or {},
         all_layouts(layouts or {}, layout),
         bar_ns,
-        needs_ordered_bars,
         zones or Zones(),
         ExtraColumns(extra_columns),
         threads,

@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.primitives.arithmetic import DAYS_BEFORE_1970
 from warptape.kernels.records import SECOND_NS, TIME_MAX_NS
 
 log = logging.getLogger(__name__)
 
 DAY_S = 86_400
 FIRST_DAY, LAST_DAY = "1990-01-01", "2045-12-31"
+MONTHS_BEFORE_1970 = 12 * 170
 SESSION_START_S = 4 * 3600
 _WEEK_S = 7 * DAY_S
 _DEFAULT = "XNYS"
@@ -26,21 +28,25 @@ _DEFAULT = "XNYS"
 
 @dataclass(frozen=True, eq=False)
 class DayTable:
-    """A value for each day since 1970."""
+    """A value for each day, from DAYS_BEFORE_1970 on."""
 
     name: str
     values: NDArray[np.float64] = field(repr=False)
 
+    @property
+    def since_1970(self) -> NDArray[np.float64]:
+        return self.values[DAYS_BEFORE_1970:]
+
 
 @cache
 def month_starts() -> NDArray[np.int64]:
-    """The first day of each month from 1970, with room for the longest bar after the last time."""
-    return np.arange(12 * 140).astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)
+    """The first day of each month from 1800, with room for the longest bar around any time."""
+    return np.arange(-MONTHS_BEFORE_1970, 12 * 140).astype("M8[M]").astype("M8[D]").astype(np.int64)
 
 
 @cache
 def months() -> DayTable:
-    days = np.arange(TIME_MAX_NS // SECOND_NS // DAY_S + 2).astype("datetime64[D]")
+    days = np.arange(-DAYS_BEFORE_1970, TIME_MAX_NS // SECOND_NS // DAY_S + 2).astype("datetime64[D]")
     return DayTable("month", (days.astype("datetime64[M]").astype(np.int64) % 12 + 1).astype(np.float64))
 
 
@@ -61,7 +67,7 @@ def regular_hours(calendar: str) -> tuple[DayTable, DayTable]:
         values[: first_day.astype(np.int64)] = np.nan
         local = exchange.schedule[edge].dt.tz_convert(exchange.tz).dt.tz_localize(None)
         values[sessions] = local.to_numpy("datetime64[s]").astype(np.int64)
-        tables.append(DayTable(f"{calendar} {edge}", values))
+        tables.append(DayTable(f"{calendar} {edge}", np.append(np.full(DAYS_BEFORE_1970, np.nan), values)))
     return tables[0], tables[1]
 
 
@@ -74,8 +80,9 @@ def zone_offsets(calendar: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         offset = datetime.fromtimestamp(time_s, zone).utcoffset()
         return int(offset.total_seconds()) if offset else 0
 
-    starts, offsets = [0], [offset_s(0)]
-    for week_s in range(0, TIME_MAX_NS // SECOND_NS, _WEEK_S):
+    first_s = -DAYS_BEFORE_1970 * DAY_S
+    starts, offsets = [first_s], [offset_s(first_s)]
+    for week_s in range(first_s, TIME_MAX_NS // SECOND_NS, _WEEK_S):
         if offset_s(week_s + _WEEK_S) != offsets[-1]:
             week = range(week_s, week_s + _WEEK_S + 1)
             starts.append(week[bisect_left(week, True, key=lambda time_s: offset_s(time_s) != offsets[-1])])
@@ -113,7 +120,7 @@ def hours_on_any_day(calendar: str) -> NDArray[np.int64]:
     """As `regular_hours`, but with the usual ones for a day on which the calendar has none."""
     days = np.arange(TIME_MAX_NS // SECOND_NS // DAY_S + 2)
     hours = days * DAY_S + np.array(usual_hours_s(calendar))[:, None]
-    opens, closes = (table.values for table in regular_hours(calendar))
+    opens, closes = (table.since_1970 for table in regular_hours(calendar))
     trading = np.flatnonzero(closes > opens)
     hours[:, trading] = opens[trading], closes[trading]
     return hours
@@ -130,7 +137,7 @@ def extended_hours(calendar: str) -> NDArray[np.int64]:
 
 def warn_if_unknown(calendar: str, first_day: int, last_day: int) -> bool:
     """Say so, and return True, if the calendar does not cover these sessions."""
-    known = np.flatnonzero(~np.isnan(regular_hours(calendar)[0].values))[[0, -1]]
+    known = np.flatnonzero(~np.isnan(regular_hours(calendar)[0].since_1970))[[0, -1]]
     if is_unknown := bool(first_day < known[0] or last_day > known[1]):
         log.warning(
             "the calendar %s is known from %s to %s, and the input goes beyond that: its hours and "

@@ -5,9 +5,8 @@
 
 struct __align__(16) Step {
   long long ts;
-  int instrument;
-  unsigned trigger, local_s;
-  unsigned short session;
+  int instrument, session, day_s;
+  unsigned short trigger;
   unsigned char marks, place;
   double values[5];
 };

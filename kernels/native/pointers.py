@@ -41,5 +41,5 @@ def _same_bits(given: Any, wanted: Any) -> Any:
 
 
 instant_of = _same_bits(numba.int64, numba.float64)
-"""An instant is the float with a time's bits: nothing is rounded, and the order is kept."""
+"""The float with an integer's bits. For those above 0, the order is kept."""
 time_of = _same_bits(numba.float64, numba.int64)

@@ -4,7 +4,10 @@ import math
 from math import inf, nan
 
 from warptape.kernels.primitives.portable import Pointer, portable, primitive
+from warptape.kernels.records import SECOND_NS, TIME_MIN_NS
 
+DAYS_BEFORE_1970 = -TIME_MIN_NS // (86_400 * SECOND_NS) + 400
+"""Those that tables of days have. A year's bar may start before the earliest time."""
 WHOLE_FROM = 2.0**52
 """Every float this large is a whole number."""
 TIE_TOLERANCE = 1e-9
@@ -147,5 +150,6 @@ def when(ready: float, x: float) -> float:
 
 
 @primitive()
-def look_up(table: Pointer, size: int, index: float) -> float:
+def look_up(table: Pointer, size: int, day: float) -> float:
+    index = day + DAYS_BEFORE_1970
     return table[int(index)] if index >= 0.0 and index < size else nan

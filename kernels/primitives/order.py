@@ -8,6 +8,7 @@ from math import inf, nan
 
 from warptape.kernels.native.pointers import at
 from warptape.kernels.primitives.arithmetic import finite
+from warptape.kernels.primitives.instants import later_of
 from warptape.kernels.primitives.portable import History, Pointer, Queue, portable, primitive
 from warptape.kernels.primitives.queues import (
     BLOCK,
@@ -205,7 +206,7 @@ def timed_order(
     words_max: float,
 ) -> float:
     window = Queue(state, buffer, size, pool, ORDER_WORDS)
-    if not math.isnan(x) and now > start and now > state[START]:
+    if not math.isnan(x) and now > later_of(state[START], start):
         add_in_order(window, x, now)
     while must_drop(window, start, words_max):
         drop_from_order(window)

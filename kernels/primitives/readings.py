@@ -2,7 +2,7 @@
 
 from math import nan
 
-from warptape.kernels.native.pointers import instant_of, time_of
+from warptape.kernels.primitives.instants import floor_divide, instant_at, time_at
 from warptape.kernels.primitives.portable import Pointer, Step, primitive
 from warptape.kernels.records import (
     IN_HALT,
@@ -39,7 +39,7 @@ def in_halt(step: Step) -> float:
 
 @primitive()
 def local_seconds(step: Step) -> float:
-    return float(step.local_s)
+    return float(step.session) * 86_400.0 + float(step.day_s)
 
 
 @primitive()
@@ -49,35 +49,34 @@ def session(step: Step) -> float:
 
 @primitive()
 def microseconds(step: Step) -> float:
-    return float(step.ts // 1000)  # nanoseconds would not fit a float
+    return float(floor_divide(step.ts, 1000))  # nanoseconds would not fit a float
 
 
 @primitive()
 def event_instant(step: Step) -> float:
     """A bar stands at its last nanosecond, so that its windows of ticks are [end - d, end)."""
-    return instant_of(step.ts - 1 if step.marks & OF_BAR else step.ts)
+    return instant_at(step.ts - 1 if step.marks & OF_BAR else step.ts)
 
 
 @primitive()
 def latest_instant(step: Step) -> float:
     """The instrument's greatest time so far."""
-    return instant_of(step.ts - 1 if step.marks & OF_BAR else step.ts + int(step.values[LATENESS_NS]))
+    return instant_at(step.ts - 1 if step.marks & OF_BAR else step.ts + int(step.values[LATENESS_NS]))
 
 
 @primitive()
 def window_start(instant: float, duration_ns: float) -> float:
-    ts = time_of(instant) - int(duration_ns)
-    return instant_of(ts if ts > 0 else 0)
+    return instant_at(time_at(instant) - int(duration_ns))
 
 
 @primitive()
 def hop_end(instant: float, hop_ns: float) -> float:
-    return instant_of((time_of(instant) // int(hop_ns) + 1) * int(hop_ns))
+    return instant_at((floor_divide(time_at(instant), int(hop_ns)) + 1) * int(hop_ns))
 
 
 @primitive()
 def hop_number(instant: float, hop_ns: float) -> float:
-    return float(time_of(instant) // int(hop_ns))
+    return float(floor_divide(time_at(instant), int(hop_ns)))
 
 
 @primitive()

@@ -8,6 +8,7 @@ import math
 from math import nan
 
 from warptape.kernels.primitives.arithmetic import finite
+from warptape.kernels.primitives.instants import later_of
 from warptape.kernels.primitives.portable import Pointer, Queue, portable, primitive
 from warptape.kernels.primitives.queues import (
     COUNT,
@@ -36,7 +37,7 @@ VALUE_WORDS = 2
 @portable
 def must_drop(window: Queue, start: float, words_max: float) -> bool:
     state = window.state
-    state[START] = start if start > state[START] else state[START]
+    state[START] = later_of(state[START], start)
     return state[COUNT] > 0.0 and (
         state[OLDEST] <= state[START] or state[COUNT] * window.item_words >= words_max
     )
@@ -45,13 +46,13 @@ def must_drop(window: Queue, start: float, words_max: float) -> bool:
 @portable
 def drop(window: Queue) -> None:
     state = window.state
-    state[LEFT] = state[OLDEST] if state[OLDEST] > state[LEFT] else state[LEFT]
+    state[LEFT] = later_of(state[LEFT], state[OLDEST])
     drop_oldest(window)
 
 
 @portable
 def has_overflowed(state: Pointer) -> bool:
-    return state[LEFT] > state[START]
+    return state[LEFT] > state[START] and state[LEFT] != 0.0
 
 
 @primitive(*EMPTY, nan)
@@ -70,7 +71,8 @@ def timed_lag(
     if not math.isnan(x):
         item_at(window, now)[VALUE] = x
     while must_drop(window, start, words_max):
-        state[OWN] = item(window, 0)[VALUE] if state[OLDEST] >= state[LEFT] else state[OWN]
+        is_latest = later_of(state[LEFT], state[OLDEST]) == state[OLDEST]
+        state[OWN] = item(window, 0)[VALUE] if is_latest else state[OWN]
         drop(window)
     shrink(window)
     return nan if has_overflowed(state) else state[OWN]
@@ -144,7 +146,7 @@ def timed_sum(
         state[TOTAL], state[ROUNDING], state[MAGNITUDES], state[WEAR] = 0.0, 0.0, 0.0, 0.0
         for index in range(int(state[COUNT])):
             tally_value(state, item(window, index)[VALUE], 1.0)
-    has_begun = state[NEWEST] > 0.0
+    has_begun = state[NEWEST] != 0.0
     return finite(state[TOTAL] + state[ROUNDING]) if has_begun and not has_overflowed(state) else nan
 
 

@@ -3,8 +3,8 @@
 import math
 from math import inf, nan
 
-from warptape.kernels.native.pointers import time_of
 from warptape.kernels.primitives.arithmetic import finite
+from warptape.kernels.primitives.instants import later_of, time_at
 from warptape.kernels.primitives.portable import History, Pointer, portable, primitive
 from warptape.kernels.primitives.windows import past
 
@@ -94,7 +94,7 @@ def decayed(state: Pointer, x: float, decay: float, ddof: float) -> tuple[float,
 
 @portable
 def decay_between(earlier: float, later: float, half_life_ns: float) -> float:
-    elapsed_ns = time_of(later) - time_of(earlier)
+    elapsed_ns = time_at(later) - time_at(earlier) if earlier != 0.0 and later != 0.0 else 0
     return 0.5 ** (float(elapsed_ns) / half_life_ns) if elapsed_ns > 0 else 1.0
 
 
@@ -106,5 +106,5 @@ def timed_decayed(
     if not math.isnan(x):
         weight = decay_between(now, state[LATEST], half_life_ns)
         take_in(state, x, decay_between(state[LATEST], now, half_life_ns), weight)
-        state[LATEST] = now if now > state[LATEST] else state[LATEST]
+        state[LATEST] = later_of(state[LATEST], now)
     return decayed_results(state, decay_between(state[LATEST], latest, half_life_ns), ddof)

@@ -7,7 +7,7 @@ import numpy as np
 from warptape.connectors.files.zones import Zones
 from warptape.kernels.array_types import Floats, Ints, Mask
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS
-from warptape.kernels.records import Records
+from warptape.kernels.records import TIME_MIN_NS, Records
 from warptape.research.labels.formulas import LabelSpan, Look
 from warptape.research.labels.hours import CRYPTO, Hours
 from warptape.research.labels.series import WatchedSeries
@@ -58,8 +58,8 @@ class Stretch:
     @property
     def last_ts(self) -> Ints:
         """Nothing after this is read. A vendor's daily bar may end later than the horizon does."""
-        step_ts = np.where(self.firsts < self.stops, self.steps["ts"][self.stops - 1], 0)
-        return np.where(self.is_known, np.maximum(self.end.ts, step_ts), 0)
+        step_ts = np.where(self.firsts < self.stops, self.steps["ts"][self.stops - 1], TIME_MIN_NS)
+        return np.where(self.is_known, np.maximum(self.end.ts, step_ts), TIME_MIN_NS)
 
 
 class Horizon:

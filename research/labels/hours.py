@@ -9,6 +9,7 @@ from warptape.kernels.array_types import Ints, Mask
 from warptape.kernels.features import calendar
 from warptape.kernels.features.calendar import DAY_S
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS
+from warptape.kernels.primitives.arithmetic import DAYS_BEFORE_1970
 from warptape.kernels.records import SECOND_NS, Records
 from warptape.research.labels.series import Timeline
 
@@ -16,7 +17,7 @@ EXCHANGE, CRYPTO, FOREX = range(3)
 _FOREX_WEEK_NS = 4 * DAY_NS + 21 * HOUR_NS
 """From Monday 00:00 UTC. The hours around it are open if they have trades."""
 _FIRST_MONDAY = 4
-_DAYS_MAX = 1 << 17
+_DAYS_MAX = 1 << 18
 
 
 class Hours:
@@ -43,7 +44,7 @@ class Hours:
 
         def sessions_until(days: Ints) -> Ints:
             extra_counts = np.searchsorted(extra_days, slots * _DAYS_MAX + days, "right")
-            return self._session_counts[markets, days] + extra_counts
+            return self._sessions_until(markets, days) + extra_counts
 
         wanted = sessions_until(sessions) + count
         before = sessions
@@ -66,8 +67,9 @@ class Hours:
     def openness(self, markets: Ints, slots: Ints, ts: Ints, steps: Timeline) -> tuple[Mask, Ints]:
         """Whether the market is open, by its calendar or by trades that day; and until when those come."""
         local_s = (ts - 1) // SECOND_NS + self._offset_s(ts)
-        sessions = ((local_s - calendar.session_start_s(self._calendar)) // DAY_S).clip(0, _DAYS_MAX - 1)
-        opens_s, closes_s = calendar.extended_hours(self._calendar).take(sessions, axis=1, mode="clip")
+        sessions = (local_s - calendar.session_start_s(self._calendar)) // DAY_S
+        hours_s = calendar.extended_hours(self._calendar).take(sessions, axis=1, mode="clip")
+        opens_s, closes_s = hours_s + np.minimum(sessions, 0) * DAY_S
         is_in_hours = (markets == EXCHANGE) & (opens_s <= local_s) & (local_s < closes_s)
         self._check_known(markets, sessions)
         trades_that_day = self.trades_in_session(slots, ts, sessions, steps)
@@ -84,7 +86,10 @@ class Hours:
         return offsets_s[np.searchsorted(starts_s, ts // SECOND_NS, "right") - 1]
 
     def _is_session(self, markets: Ints, days: Ints) -> Mask:
-        return self._session_counts[markets, days] > self._session_counts[markets, days - 1]
+        return self._sessions_until(markets, days) > self._sessions_until(markets, days - 1)
+
+    def _sessions_until(self, markets: Ints, days: Ints) -> Ints:
+        return self._session_counts[markets, days + DAYS_BEFORE_1970]
 
     @cached_property
     def _session_counts(self) -> Ints:
@@ -93,7 +98,7 @@ class Hours:
         is_session = np.zeros((3, _DAYS_MAX), bool)
         is_session[EXCHANGE, : len(opens)] = closes > opens
         is_session[CRYPTO] = True
-        is_session[FOREX] = (np.arange(_DAYS_MAX) - _FIRST_MONDAY) % 7 < 5
+        is_session[FOREX] = (np.arange(_DAYS_MAX) - DAYS_BEFORE_1970 - _FIRST_MONDAY) % 7 < 5
         return is_session.cumsum(axis=1)
 
 

@@ -11,7 +11,14 @@ from warptape.stream.conflation import Conflater
 from warptape.stream.doubts.doubts import Doubts
 from warptape.stream.doubts.layout import LOST, STOOD_IN
 from warptape.stream.doubts.repairs import SessionRepairs
-from warptape.stream.sequencer.layout import BARS_LOST, BOOK_UNKNOWN, GAP_ENDS, ORDERS_UNFIT, STAND_INS_BEGIN
+from warptape.stream.sequencer.layout import (
+    BARS_LOST,
+    BOOK_UNKNOWN,
+    GAP_ENDS,
+    OLD_TIMES_BEGIN,
+    ORDERS_UNFIT,
+    STAND_INS_BEGIN,
+)
 from warptape.stream.sequencer.sequencer import Sequencer
 
 
@@ -49,6 +56,8 @@ class Losses:
         elif cause == BOOK_UNKNOWN:
             self._sequencer.instruments["flags"][slot] |= STALE_BOOK
             doubts.note_loss(doubts.slots_of(slot), TOP_OF_BOOK, self._sequencer["greatest_ts"])
+        elif cause == OLD_TIMES_BEGIN:
+            self._sequencer.set_back()
         elif cause == ORDERS_UNFIT:
             self._sequencer.orders.refit(slot)
         elif cause == STAND_INS_BEGIN:

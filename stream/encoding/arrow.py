@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from warptape.kernels.backend import plain_memory
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.native.jit import kernel
-from warptape.kernels.records import NO_TIME, Records
+from warptape.kernels.records import FROM_EPOCH, NO_TIME, Records
 from warptape.stream.encoding.texts import InstrumentTexts, Texts
 from warptape.stream.instruments import Instruments
 from warptape.stream.rows import Rows
@@ -122,7 +122,7 @@ def _spread_header(header: Records, block: NDArray, is_valid: NDArray) -> None:
         block[1, row] = head.received_ts
         block[2, row] = head.seq
         block[3, row] = head.flags
-        block[4, row] = head.bar_start
+        block[4, row] = head.bar_start * (head.bar_start != FROM_EPOCH)
         is_valid[1, row] = head.received_ts != NO_TIME
         is_valid[4, row] = head.bar_start != NO_TIME
 

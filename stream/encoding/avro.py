@@ -10,7 +10,7 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.native.arrays import copy_bytes
 from warptape.kernels.native.jit import kernel, subroutine
-from warptape.kernels.records import NO_TIME, Records
+from warptape.kernels.records import FROM_EPOCH, NO_TIME, Records
 from warptape.stream.encoding.description import header_fields
 from warptape.stream.encoding.texts import InstrumentTexts, Texts
 from warptape.stream.rows import Rows
@@ -101,7 +101,7 @@ def _write_rows(
 @subroutine
 def _write_time(data: NDArray, at: int, ts: int) -> int:
     data[at] = _NULL if ts == NO_TIME else _PRESENT
-    return at + 1 if ts == NO_TIME else _write_long(data, at + 1, ts)
+    return at + 1 if ts == NO_TIME else _write_long(data, at + 1, ts * (ts != FROM_EPOCH))
 
 
 @kernel

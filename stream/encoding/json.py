@@ -14,7 +14,7 @@ from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.native.addresses import Fields, address_of, byte_array_at, integers, longs_at, record_of
 from warptape.kernels.native.arrays import BLOCK_BYTES, copy_bytes, find_either
 from warptape.kernels.native.jit import lean_kernel, subroutine
-from warptape.kernels.records import NO_TIME, Records
+from warptape.kernels.records import FROM_EPOCH, NO_TIME, Records
 from warptape.stream.encoding.texts import InstrumentTexts, Texts
 from warptape.stream.rows import Rows
 
@@ -30,6 +30,7 @@ _WORK = integers(
     "on_bars", "pieces", "piece_starts", "piece_count", "openings", "opening_starts", "data", "starts"
 )
 _work_at = record_of(_WORK)
+_MINUS = ord("-")
 
 
 class JsonEncoder:
@@ -122,7 +123,8 @@ def _write_rows(work_address: int, header: Records, numbers: bytes) -> int:
             if fields[field] == NO_TIME and (field == _RECEIVED_TS or field == _BAR_START):  # noqa: SIM109
                 at = _write_piece(data, at, pieces, piece_starts, np.int64(_NULL))
             else:
-                at = _write_integer(data, at, fields[field])
+                is_from_epoch = field == _BAR_START and fields[field] == FROM_EPOCH
+                at = _write_integer(data, at, 0 if is_from_epoch else fields[field])
 
         for key in range(_FIRST_COLUMN, piece_count):
             at = _write_piece(data, at, pieces, piece_starts, key)
@@ -146,7 +148,9 @@ def _write_piece(data: NDArray, at: int, pieces: NDArray, starts: Any, piece: in
 
 @subroutine
 def _write_integer(data: NDArray, at: int, value: int) -> int:
-    """Times, counts and flags are never negative."""
+    if value < 0:
+        data[at] = _MINUS
+        at, value = at + 1, -value
     rest, ten = np.uint64(value), np.uint64(10)
     end = at + 1
     power = ten

@@ -71,7 +71,7 @@ def _add_ends(sequencer: Any, slot: int, ts: int, flags: int) -> None:
 def _closed_until(sequencer: Any, series: Any, length: int, ts: int) -> int:
     """No bar that ends by then is waited for. A vendor's may still come after the clock has passed it."""
     length_ns = layout.length_at(sequencer.lengths, length).length_ns
-    oldest_ts = max(ts - (sequencer.grace_ns // length_ns + 2) * length_ns, 0)
+    oldest_ts = ts - (sequencer.grace_ns // length_ns + 2) * length_ns
     return int(max(oldest_ts, sequencer.clock_ts) if series.grade == layout.FROM_TRADES else oldest_ts)
 
 

@@ -13,6 +13,7 @@ from warptape.kernels.records import (
     BAR_START_TS,
     CLOSE,
     DATED,
+    FROM_EPOCH,
     HIGH,
     INCOMPLETE,
     LATE,
@@ -26,6 +27,7 @@ from warptape.kernels.records import (
     SETS_LAST,
     SIZE,
     STAND_IN,
+    TIME_MIN_NS,
     UNCONFIRMED,
     VOLUME,
     WARM_UP,
@@ -111,7 +113,7 @@ def add_source_bar(sequencer: Any, length: int, event: Any, is_timely: bool) -> 
     instrument = instrument_at(sequencer.instruments, slot)
     seen_ts = max(ts, instrument.reached_ts)
     flags = flags | instrument.flags
-    add_rows(sequencer, step, ts, seen_ts, event.received_ts, start_ts, event.flags, flags)
+    add_rows(sequencer, step, ts, seen_ts, event.received_ts, start_ts or FROM_EPOCH, event.flags, flags)
     return fault
 
 
@@ -170,7 +172,7 @@ def close_due_bars(sequencer: Any, event: Any) -> bool:
             place += 1
         due = due_at(sequencer.due, place)
         length = place // sequencer.open_bars_max % sequencer.length_count
-        compared_ts = NO_TIME
+        compared_ts = TIME_MIN_NS
         last_end_ts = _last_end(sequencer, place, length)
         while due.first != NOBODY:
             if (
@@ -182,7 +184,7 @@ def close_due_bars(sequencer: Any, event: Any) -> bool:
             bar = open_bar_of(sequencer, slot, place)
             due.first, bar.due_ts = bar.next, NO_TIME
             if bar.first_ts != NEVER:
-                row_ts = max(bar.end_ts, last_end_ts if bar.flags & DATED else NO_TIME)
+                row_ts = max(bar.end_ts, last_end_ts if bar.flags & DATED else TIME_MIN_NS)
                 sequencer.boundary += row_ts > compared_ts  # no row is compared with a later one
                 compared_ts = max(compared_ts, row_ts)
                 trigger_bit = TAKEN_BAR if bar.is_whole else BUILT_BAR
@@ -209,7 +211,7 @@ def close_due_bars(sequencer: Any, event: Any) -> bool:
 @subroutine
 def _last_end(sequencer: Any, place: int, length: int) -> int:
     """Of the bars that are compared as they close here. The rows of dated ones all stand at that time."""
-    last_end_ts = NO_TIME
+    last_end_ts = TIME_MIN_NS
     slot = due_at(sequencer.due, place).first if length_at(sequencer.lengths, length).is_shared else NOBODY
     while slot != NOBODY:
         bar = open_bar_of(sequencer, slot, place)
@@ -294,7 +296,7 @@ def _close(
         flags |= instrument.flags
     if setting.is_shared:
         instrument.compared_ts = max(instrument.compared_ts, sequencer.clock_ts if is_late else row_ts)
-    add_rows(sequencer, step, row_ts, row_ts, received_ts, start_ts, bar.flags, flags)
+    add_rows(sequencer, step, row_ts, row_ts, received_ts, start_ts or FROM_EPOCH, bar.flags, flags)
 
 
 @subroutine
@@ -329,7 +331,7 @@ def _series_graded(sequencer: Any, length: int, event: Any, grade: int) -> Any:
 @rare_subroutine
 def _void_bars(sequencer: Any, slot: int, length: int) -> None:
     series = series_of(sequencer, slot, length)
-    series.source_end_ts = NO_TIME
+    series.source_end_ts = min(series.closed_ts, NO_TIME)
     forget_next_end(sequencer, slot, length)
     for place in range(sequencer.place_count):
         if place // sequencer.open_bars_max % sequencer.length_count == length:
@@ -342,7 +344,7 @@ def open_bar(sequencer: Any, interval: Any, slot: int, flags: int) -> Any:
     due_ts = interval.due_ts
     if bar.due_ts == NO_TIME:
         _empty(bar)
-        bar.due_ts, bar.start_ts, bar.end_ts = due_ts, interval.start_ts, interval.end_ts
+        bar.due_ts, bar.start_ts, bar.end_ts = due_ts or 1, interval.start_ts, interval.end_ts
         bar.next = NOBODY
         due = due_at(sequencer.due, interval.place)
         if due.first == NOBODY:
@@ -367,7 +369,7 @@ def _find_next_due(sequencer: Any) -> None:
 
 @subroutine
 def _empty(bar: Any) -> None:
-    bar.first_ts, bar.last_ts = NEVER, NO_TIME
+    bar.first_ts, bar.last_ts = NEVER, TIME_MIN_NS
     bar.flags = bar.is_whole = 0
     bar.values[HIGH], bar.values[LOW], bar.values[VOLUME] = -inf, inf, 0.0
 

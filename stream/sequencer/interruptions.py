@@ -3,6 +3,7 @@
 from typing import Any
 
 from warptape.kernels import records
+from warptape.kernels.features.spec import DAY_NS
 from warptape.kernels.native.jit import rare_subroutine, subroutine
 from warptape.stream.clock import is_believed
 from warptape.stream.sequencer.bars import UNUSABLE, is_late_history, is_unfit_history, use_of_stand_in
@@ -14,6 +15,7 @@ from warptape.stream.sequencer.layout import (
     FROM_SAME_BARS,
     GAP_ENDS,
     NEVER,
+    OLD_TIMES_BEGIN,
     STAND_INS_BEGIN,
     instrument_at,
     length_at,
@@ -21,11 +23,15 @@ from warptape.stream.sequencer.layout import (
 )
 from warptape.stream.sequencer.orders import interruption_by_order
 
+_OLD_BEFORE_TS = 400 * DAY_NS  # the first bars of a later start lie wholly after 0
+
 
 @subroutine
 def interruption_by(sequencer: Any, event: Any) -> int:
     """0 if there is none, as there no longer is once the engine has seen to it."""
     instrument = instrument_at(sequencer.instruments, event.instrument)
+    if event.ts < _OLD_BEFORE_TS and _is_first(sequencer, event):
+        return OLD_TIMES_BEGIN
     if event.flags & records.STAND_IN:
         return int(_by_stand_in(sequencer, instrument, event))
     if event.kind == records.LEVEL and not instrument.has_book and sequencer.book_count < BOOKS_MAX:
@@ -43,7 +49,7 @@ def interruption_by(sequencer: Any, event: Any) -> int:
         return GAP_ENDS
     if event.ts <= sequencer.idle_until_ts and _was_outrun(sequencer, instrument, event):
         return BARS_LOST
-    if sequencer.mixes_clocks and early_end(sequencer, event) > instrument.gap_until_ts:
+    if sequencer.mixes_clocks and early_end(sequencer, event) > max(instrument.gap_until_ts, 0):
         return BARS_LOST
     return 0
 
@@ -65,6 +71,12 @@ def early_end(sequencer: Any, event: Any) -> int:
         if series.grade != FROM_SAME_BARS and after_ts < series.closed_ts <= sequencer.idle_until_ts:
             return int(series.closed_ts)
     return 0
+
+
+@rare_subroutine
+def _is_first(sequencer: Any, event: Any) -> bool:
+    newcomer = instrument_at(sequencer.instruments, sequencer.instruments_max)
+    return bool(is_believed(event) and not (sequencer.greatest_ts or newcomer.reached_ts))
 
 
 @rare_subroutine

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warptape.kernels.features.calendar import DAY_S
+from warptape.kernels.features.calendar import DAY_S, MONTHS_BEFORE_1970
 from warptape.kernels.features.intervals import FROM_1970, FROM_OPEN, IN_DAYS, IN_MONTHS
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS
 from warptape.kernels.native.addresses import longs_at
@@ -80,7 +80,9 @@ def _find_interval(sequencer: Any, length: int, grid: int, ts: int) -> None:
         start_ts, end_ts = first * DAY_NS, stop * DAY_NS
     elif setting.counting == FROM_OPEN:
         session = _session_of(sequencer, ts)
-        start_ts = ts - (ts - time_at(sequencer, longs_at(sequencer.opens_s)[session])) % length_ns
+        # No calendar knows 1970, so its first day has the usual hours.
+        opens_s = longs_at(sequencer.opens_s)[max(session, 0)] + min(session, 0) * DAY_S
+        start_ts = ts - (ts - time_at(sequencer, opens_s)) % length_ns
         # A session's first bar may be short, and needs a number apart from the last one before it.
         number = start_ts // length_ns + 2 * session
         end_ts = min(start_ts + length_ns, session_start(sequencer, session + 1))
@@ -103,7 +105,7 @@ def _period_of(sequencer: Any, length: int, date: int) -> tuple[int, int, int]:
     """The number of the period that holds the date, its first date, and that of the next."""
     setting = length_at(sequencer.lengths, length)
     if setting.counting == IN_MONTHS:
-        starts = longs_at(sequencer.month_starts)
+        starts = longs_at(sequencer.month_starts + 8 * MONTHS_BEFORE_1970)
         months = setting.length_ns // MONTH_NS
         month = date * DAY_NS // MONTH_NS + 1
         while starts[month] > date:

@@ -30,6 +30,7 @@ BARS_LOST = -4  # it belongs in a bar that it can no longer enter
 BOOK_UNKNOWN = -5  # it changes a book that has had no snapshot, or that does not agree with it
 STAND_INS_BEGIN = -6
 ORDERS_UNFIT = -7  # its instrument's table of orders must grow or shrink first
+OLD_TIMES_BEGIN = -8  # it is the first, and so old that a time of 0 in the state would be ahead of it
 CONDITION_UNREADY = -20  # a bar's condition needs memory for it
 BATCH_FULL = 1  # as the other clocks say it; the engine sees 0
 
@@ -159,7 +160,7 @@ SERIES = np.dtype(
 
 OPEN_BAR = np.dtype(
     [
-        ("due_ts", "i8"),  # when the clock closes it; NO_TIME if it is not open
+        ("due_ts", "i8"),  # when the clock closes it, or 1 for 0; NO_TIME if it is not open
         ("start_ts", "i8"),
         ("end_ts", "i8"),
         ("first_ts", "i8"),  # of the prices that open and close it; NEVER while it has none

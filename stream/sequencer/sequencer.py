@@ -16,7 +16,7 @@ from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.native.addresses import address_of
 from warptape.kernels.native.spare_memory import copy_of
 from warptape.kernels.native.stages import Stage, stage_of
-from warptape.kernels.records import HIGH, LOW, NO_TIME, ROW, VOLUME, Records
+from warptape.kernels.records import HIGH, LOW, NO_TIME, ROW, TIME_MIN_NS, VOLUME, Records
 from warptape.kernels.triggers import ANY_BAR, ANY_TICK
 from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer import layout
@@ -112,6 +112,7 @@ class Sequencer:
         settings = {name: address_of(array) for name, array in self._arrays.items()} | {
             "next_due_ts": layout.NEVER,
             "first_session": layout.NEVER,
+            "last_session": -layout.NEVER,
             "grace_ns": features.grace_ns,
             "session_start_s": calendar.session_start_s(features.calendar),
             "batch_max": batch_max,
@@ -150,6 +151,18 @@ class Sequencer:
         """As if known all along: when a slot is admitted depends on timing."""
         self.instruments[self["instrument_count"] : instrument_count] = self.instruments[-1]
         self._state["instrument_count"] = instrument_count
+
+    def set_back(self) -> None:
+        """Before the first event: a time that stands for none yet is no longer 0, but the earliest of all."""
+        for name in ("greatest_ts", "clock_ts", "idle_from_ts", "idle_until_ts", "lengths_begun_ts"):
+            self._state[name] = TIME_MIN_NS
+        self._set_back_instruments(0)
+
+    def _set_back_instruments(self, first: int) -> None:
+        for array in (self._lasting[name] for name in ("instruments", "series", "kept_ends", "traders")):
+            for name in array.dtype.names or ():
+                if name == "ts" or name.endswith("_ts"):
+                    array[name][first:] = TIME_MIN_NS
 
     def plan(self, events: Records) -> Plan:
         plan_batch(self.address, address_of(events), len(events))
@@ -240,6 +253,8 @@ class Sequencer:
             self._arrays[name][: len(arrays[name])] = arrays[name]
         self._words[: _WORD["step_count"]] = arrays["desk"]
         self.orders.restore(arrays)
+        if self.instruments["reached_ts"][-1] == TIME_MIN_NS:
+            self._set_back_instruments(len(arrays["instruments"]))
 
 
 _WORD = {name: field[1] // 8 for name, field in (layout.SEQUENCER.fields or {}).items()}

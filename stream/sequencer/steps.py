@@ -31,13 +31,11 @@ def add_step(sequencer: Any, slot: int, trigger_bit: int, ts: int, calendar_ts: 
     step.ts, step.instrument, step.marks = ts, slot, 0
     step.trigger = min(trailing_zeros(trigger_bit), NO_TRIGGER)
     if event_flags & IN_UTC_DAYS:
-        local_s = calendar_ts // SECOND_NS
-        step.local_s = local_s
-        step.session = local_s // DAY_S
+        step.session, step.day_s = divmod(calendar_ts // SECOND_NS, DAY_S)
         step.marks = UTC_SESSION if event_flags & ROUND_THE_CLOCK else 0
     else:
         local_s = local_seconds(sequencer, calendar_ts)
-        step.local_s, step.session = local_s, sequencer.session
+        step.session, step.day_s = sequencer.session, local_s - sequencer.session * DAY_S
     return step
 
 
@@ -52,7 +50,7 @@ def add_bar_step(
     if is_of_days:
         date = date_of_bar(sequencer, start_ts, event_flags)
         is_of_session = step.session == date and start_ts >= session_start(sequencer, date)
-        step.session, step.local_s = date, max(step.local_s if is_of_session else 0, date * DAY_S)
+        step.session, step.day_s = date, max(step.day_s, 0) if is_of_session else 0
     return step
 
 

@@ -23,8 +23,8 @@ def local_seconds(sequencer: Any, ts: int) -> int:
 @rare_subroutine
 def _look_up_second(sequencer: Any, time_s: int) -> None:
     sequencer.second_start_ts, sequencer.second_end_ts = time_s * SECOND_NS, (time_s + 1) * SECOND_NS
-    sequencer.local_s = max(time_s + _offset_s(sequencer, time_s), 0)
-    sequencer.session = max(sequencer.local_s - sequencer.session_start_s, 0) // DAY_S
+    sequencer.local_s = time_s + _offset_s(sequencer, time_s)
+    sequencer.session = (sequencer.local_s - sequencer.session_start_s) // DAY_S
     sequencer.first_session = min(sequencer.first_session, sequencer.session)
     sequencer.last_session = max(sequencer.last_session, sequencer.session)
 

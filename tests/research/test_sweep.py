@@ -278,18 +278,15 @@ def test_a_mistake_in_the_strategy_is_named(changes, message):
         sweep(random_bars(count=50), **changes)
 
 
-@pytest.mark.parametrize(
-    ("tables", "message"),
-    [
-        ([[0, 1, 3, 2, 4]], "bar of A at 2024-01-02T14:32:00Z comes after that of 2024-01-02T14:33:00Z"),
-        ([[3, 2, 1, 0]], "oldest first"),
-        ([[0, 1, 1, 2]], "bar of A at 2024-01-02T14:31:00Z is repeated"),
-        ([[0, 1, 2, 3], [2, 3, 4]], "2 bars are repeated"),
-    ],
-)
-def test_unsorted_or_repeated_bars_are_refused(tables, message):
-    with pytest.raises(WarptapeError, match=message):
-        sweep([random_bars().take(rows) for rows in tables])
+def test_a_table_is_sorted_and_its_bars_last_versions_stand_but_files_may_not_overlap():
+    bars, rows = random_bars(count=200), [*range(199, -1, -1)]
+    early = bars.take([70, 90])
+    early = early.set_column(early.schema.get_field_index("close"), "close", early["open"])
+    expected = sweep(bars)
+    assert sweep(bars.take(rows)).equals(expected)
+    assert sweep(pa.concat_tables([early, bars])).equals(expected)
+    with pytest.raises(WarptapeError, match="2 bars are repeated"):
+        sweep([bars[:4], bars[2:]])
 
 
 def test_a_strategy_that_never_trades_has_no_best_set(caplog):

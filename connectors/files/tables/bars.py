@@ -14,7 +14,7 @@ from warptape.connectors.files.tables.cells import is_text, labels, matches, tid
 from warptape.connectors.files.tables.columns import names_an_end
 from warptape.connectors.files.tables.spelling import SAMPLE_ROWS, Columns
 from warptape.connectors.files.tables.table import Match, Table
-from warptape.connectors.files.tables.times import TimeParser
+from warptape.connectors.files.tables.times import TimeParser, is_time
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS, MONTH_NS, WEEK_NS, bar_length_ns, length_text
 from warptape.kernels.native.jit import lean_kernel
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _MINUTE_NS = 60 * SECOND_NS
 _COMMON_SHARE = 0.02
 _CLASH_SHARE_MAX = 0.2
+_CHANCE_MAX = 0.01
 _MONDAY, _TUESDAY = 4, 5  # days since 1970, modulo 7
 
 
@@ -89,8 +90,20 @@ def find_bars(
         instruments = instruments * len(words) + rows
     opens = labels(first["open"][:SAMPLE_ROWS])[1]
     _refuse_clashes(table, instruments[:SAMPLE_ROWS], starts[:SAMPLE_ROWS], opens)
-    starts, instruments = starts[starts > 0], instruments[starts > 0]
-    bar_ns = table.bar_ns or _stated_length_ns(table, match, first) or _step_ns(starts, instruments)
+    starts, instruments = starts[is_time(starts)], instruments[is_time(starts)]
+    gaps = _gaps_ns(starts, instruments)
+    step_ns = _step_ns(gaps, starts)
+    is_vouched = match.name in reading.own_layouts and match.layout.bar and "{" not in match.layout.bar
+    bar_ns = _length_ns(table, match, match.layout.bar) if is_vouched else 0
+    bar_ns = bar_ns or table.bar_ns or _stated_length_ns(table, match, first) or step_ns
+    if not is_vouched and step_ns not in (0, bar_ns) and _belie(gaps, starts, step_ns, bar_ns):
+        if step_ns < bar_ns or (reading.bar_ns or 1) % step_ns:
+            raise WarptapeError(
+                f"{table.name}: its name or its columns say that its bars are of {length_text(bar_ns)}, "
+                f"but they are {length_text(step_ns)} apart, as if resampled: give their length as `bar` in "
+                f"a layout under [layouts]{f', or give --bar {length_text(step_ns)}' * (step_ns > bar_ns)}"
+            )
+        bar_ns = step_ns  # ours are made of whole steps, so nothing depends on which it is
     if not bar_ns and table.path and len(starts) and _is_midnight(int(starts[0]), reading.timezone):
         bar_ns = DAY_NS
     if "window_start" in table.column_names and bar_ns < DAY_NS:
@@ -153,26 +166,6 @@ def _mark_last_versions(bars: Records, seen_in_run: Records, is_last: Records) -
         seen_in_run[bars[at]["instrument"]] = 0
 
 
-def refusing_disorder(blocks: Blocks, table: Table, reading: Reading) -> Blocks:
-    """Each instrument's bars must rise. Instruments may be mixed, or follow one another."""
-    latest = np.zeros(reading.instruments.limit, np.int64)
-    for block in blocks:
-        order = np.argsort(block["instrument"], kind="stable")
-        order = order[(block["kind"] == BAR)[order]]
-        slots = block["instrument"][order]
-        starts = block[BAR_START_TS][order]
-        before = np.where(np.diff(slots, prepend=-1), latest[slots], np.roll(starts, 1))
-        for at in np.flatnonzero(starts <= before)[:1]:
-            this, earlier = (_text(ts[at]) for ts in (starts, before))
-            fault = "is repeated" if starts[at] == before[at] else f"comes after that of {earlier}"
-            raise WarptapeError(
-                f"{table.name}: the bar of {reading.instruments.names[slots[at]][0]} at {this} {fault}; "
-                "bars must be sorted by time, oldest first, with none repeated"
-            )
-        latest[slots] = starts
-        yield block
-
-
 def _text(ts: int) -> str:
     return f"{np.datetime64(int(ts), 'ns').astype('M8[s]')}Z"
 
@@ -182,7 +175,7 @@ def _refuse_clashes(table: Table, instruments: Records, stamps: Records, opens: 
     bars = {
         (slot, ts, price)
         for slot, ts, price in zip(instruments.tolist(), stamps.tolist(), opens.tolist(), strict=True)
-        if ts > 0
+        if is_time(ts)
     }
     clashes = len(bars) - len({bar[:2] for bar in bars})
     if clashes > max(_CLASH_SHARE_MAX * len(bars), 1):
@@ -193,7 +186,16 @@ def _refuse_clashes(table: Table, instruments: Records, stamps: Records, opens: 
 
 
 def _stated_length_ns(table: Table, match: Match, first: Columns) -> int:
-    text = str(first["bar"][0]) if "bar" in first else match.filled(match.layout.bar)
+    if "bar" not in first:
+        return _length_ns(table, match, match.filled(match.layout.bar))
+    words, rows = labels(first["bar"])
+    if len(texts := {words[row] for row in np.unique(rows)} - {""}) > 1:
+        found = " and ".join(sorted(texts)[:2])
+        raise WarptapeError(f"{table.name}: it has bars of several lengths, such as {found!r:.60}: split it")
+    return _length_ns(table, match, "".join(texts))
+
+
+def _length_ns(table: Table, match: Match, text: str) -> int:
     try:
         return bar_length_ns(match.layout.words.get("bar", {}).get(text, text)) if text else 0
     except WarptapeError as error:
@@ -213,11 +215,26 @@ def _are_dates(name: str, column: pa.Array, clock: TimeParser) -> bool:
     return is_named_so or has_no_time or pa.types.is_date(column.type)
 
 
-def _step_ns(starts: Records, instruments: Records) -> int:
-    """What the shortest common gaps between an instrument's bars are multiples of; 0 if there are none."""
+def _gaps_ns(starts: Records, instruments: Records) -> Records:
     order = np.lexsort((starts, instruments))
     gaps = np.diff(starts[order])[np.diff(instruments[order]) == 0]
-    gaps = gaps[gaps > 0]
+    return gaps[gaps > 0]
+
+
+def _belie(gaps: Records, starts: Records, step_ns: int, stated_ns: int) -> bool:
+    """Whether bars of the stated length would overlap, or are too regular to be merely sparse."""
+    if step_ns < stated_ns:
+        return bool(np.mean(2 * gaps <= stated_ns) > 0.5)
+    if step_ns < DAY_NS:
+        is_regular = not (gaps % step_ns).any()
+    else:
+        is_regular = gaps.min() > 0.55 * step_ns and ((gaps + HOUR_NS) % DAY_NS <= 2 * HOUR_NS).all()
+    coincidences = len(gaps) - 1 + (step_ns <= DAY_NS and not (starts % step_ns).any())
+    return bool(is_regular and coincidences * np.log(step_ns / stated_ns) > -np.log(_CHANCE_MAX))
+
+
+def _step_ns(gaps: Records, starts: Records) -> int:
+    """What the shortest common gaps between an instrument's bars are multiples of; 0 if there are none."""
     if not len(gaps):
         return 0
     distinct, counts = np.unique(gaps, return_counts=True)

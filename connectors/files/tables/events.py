@@ -24,7 +24,7 @@ from warptape.connectors.files.tables.times import (
     TIME_FAULTS,
     TimeParser,
     day_comes_first,
-    is_before_1970,
+    is_time,
 )
 from warptape.connectors.files.text import printable
 from warptape.kernels.errors import WarptapeError
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _MARKS = (-1, -99, -999, -9999, -99999, -999999)  # the usual ones for a missing price
 _TIME_HELP = (
-    "a time is a date from 1970 on, or a count of s, ms, us or ns since 1970 that falls between 1980 and 2100"
+    "a time is a date from 1810 on, or a count of s, ms, us or ns since 1970 that falls between 1980 and 2100"
 )
 
 
@@ -59,20 +59,20 @@ class TableEvents:
 
         chunk, written = self._first_rows()
         with self._explaining(chunk):
-            self.spelling = Spelling(table.name, self.match, written)
+            self.spelling = Spelling(table.name, self.match, written, self.names["time"] == "ts_event")
             self.timezone = self.spelling.timezone or reading.timezone
             self.clock = TimeParser(self.timezone, cache(self._is_day_first))
             columns = self.spelling.respelled(written)
             ts = self.clock.parse(columns["time"], columns.get("date"))
             self._check_times(ts, chunk, written)
             # Totals, and rows of units, have no time and must settle nothing.
-            timed = cells.from_numpy(np.flatnonzero(ts > 0) if (ts > 0).any() else np.arange(len(ts)))
+            timed = cells.from_numpy(np.flatnonzero(is_time(ts)) if is_time(ts).any() else np.arange(len(ts)))
             columns, ts = _taken(columns, timed), ts[cells.to_numpy(timed)]
             self.has_levels = self._are_levels({name: each[:SAMPLE_ROWS] for name, each in columns.items()})
             self._fall_back(columns)
             self.has_books = self.has_levels or self.has_orders or self.depth > 0
             self.naming = Naming(table, reading, self.match, self.has_books)
-            self.names = self.naming.settle(self.names, columns)
+            self.names = self.naming.settle(self.names, columns, int(ts[0]))
             self.bars = None
             if self.has_bars:
                 columns = {ours: chunk.columns[name] for ours, name in self.names.items()}
@@ -108,7 +108,7 @@ class TableEvents:
                 columns = self.spelling.respelled(columns)
                 ts = self.clock.parse(columns["time"], columns.get("date"))
                 received_ts = self._arrivals(columns)
-            usable = slice(None) if ts.min(initial=1) > 0 else ts > 0
+            usable = slice(None) if is_time(ts.min(initial=0)) else is_time(ts)
             yield ts[usable], None if received_ts is None else received_ts[usable]
 
     def extra_names(self) -> list[str]:
@@ -237,12 +237,10 @@ class TableEvents:
         self._check_zone()
         rows.kept &= slots != UNWANTED
         self._has_rows |= not rows.kept.all()  # rows of other symbols are no fault of the file
-        if ts.min() <= 0:
-            dated = "date" if "date" in columns else "time"
-            rows.reject("before_1970", (ts == BAD_TIME) & is_before_1970(columns[dated]), dated)
+        if not is_time(ts.min()):
             for fault, reason in TIME_FAULTS.items():
                 rows.reject(reason, ts == fault, "time")
-        self.naming.check_constants(columns, ts > 0)
+        self.naming.check_constants(columns, is_time(ts))
         rows.reject("bad_symbol", slots == BAD_SYMBOL, "symbol")
         rows.reject("too_many_instruments", slots == NO_SLOT, "symbol")
         markets = self.naming.markets.take(slots)

@@ -61,7 +61,7 @@ class Naming:
         self._slot = lru_cache(INSTRUMENTS_MAX)(self._find_slot)
         self._market = lru_cache(INSTRUMENTS_MAX)(self._find_market)
 
-    def settle(self, names: dict[str, str], first: Columns) -> dict[str, str]:
+    def settle(self, names: dict[str, str], first: Columns, first_ts: int) -> dict[str, str]:
         """The columns to read, now that the first rows have shown which of them name instruments."""
         names = dict(names)
         if "instrument_id" in names and "symbol" in names:
@@ -70,7 +70,8 @@ class Naming:
         if "symbol" not in names and self._table.path:
             groups = self._match.groups
             stated = self._match.filled(self._match.layout.symbol)
-            self._named_by = read_name(self._table.path, stated, groups.get("source", ""))
+            first_day = np.datetime64(first_ts, "ns").astype("M8[D]").item()
+            self._named_by = read_name(self._table.path, first_day, stated, groups.get("source", ""))
         is_named = bool(self._named_by and self._named_by.is_clear)
         for ours, meaning in _TELLING.items():
             if ours in names and meaning in names:

@@ -8,7 +8,7 @@ import numpy as np
 
 from warptape.connectors.files.merging import BY_ARRIVAL, BY_TIME, sorted_blocks
 from warptape.connectors.files.reading import Blocks, Reading, arrival, join, pick
-from warptape.connectors.files.tables.bars import last_versions, refusing_disorder
+from warptape.connectors.files.tables.bars import last_versions
 from warptape.connectors.files.tables.depth import with_sides_kept
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.connectors.files.tables.extras import within_their_bars
@@ -60,10 +60,7 @@ class TableReader:
             yield block
 
     def _as_stored(self, share_of_work: float, is_reversed: bool = False) -> Blocks:
-        blocks = self._events.blocks(is_reversed)
-        if self._reading.needs_ordered_bars and self._events.has_bars:
-            blocks = refusing_disorder(blocks, self._table, self._reading)
-        for block in blocks:
+        for block in self._events.blocks(is_reversed):
             self.progress = self._table.progress * share_of_work
             self._event_count += len(block)
             yield block

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from warptape.connectors.files.layouts import is_zone
+from warptape.connectors.files.layouts import GENERAL, is_zone
 from warptape.connectors.files.reading import UnusableFile
 from warptape.connectors.files.tables import cells
 from warptape.connectors.files.tables.columns import is_number, is_price
@@ -29,7 +29,7 @@ _TICK_MIN = 100  # in billionths
 
 
 class Spelling:
-    def __init__(self, where: str, match: Match, first: Columns) -> None:
+    def __init__(self, where: str, match: Match, first: Columns, has_databentos_times: bool) -> None:
         self.layout = layout = match.layout
         sample = {name: column[:SAMPLE_ROWS] for name, column in first.items()}
         for name in filter(is_number, sample):
@@ -42,6 +42,11 @@ class Spelling:
             for column in filter(cells.is_text, numeric):
                 cells.refuse_thousands_points(column)
         is_unscaled = layout.may_be_unscaled and not self._are_fixed_point(sample)
+        if match.name == GENERAL and has_databentos_times and self._are_fixed_point(sample, large_only=True):
+            raise WarptapeError(
+                f"{where}: its prices may be Databento's billionths, but it lacks that layout's columns: "
+                "set price_scale to 1e9 or 1 in a layout under [layouts]"
+            )
         self.price_scale = 1 if is_unscaled else layout.price_scale
         has_letters = "conditions" in first and any(map(are_letters, cells.labels(first["conditions"])[0]))
         self.conditions = layout.conditions or ("letters" if has_letters else "numbers")
@@ -85,7 +90,7 @@ class Spelling:
             numbers = np.where(is_missing, np.nan, numbers) if is_missing.any() else numbers
         return numbers / self.price_scale if self.price_scale != 1 and is_price(name) else numbers
 
-    def _are_fixed_point(self, sample: Columns) -> bool:
+    def _are_fixed_point(self, sample: Columns, large_only: bool = False) -> bool:
         """Whole numbers that are too large for prices, or are written as integers that count whole ticks."""
         columns = [sample[name] for name in filter(is_price, sample)]
         prices = np.concatenate([cells.numbers(column, self.decimal_mark) for column in columns])
@@ -96,7 +101,8 @@ class Spelling:
             pa.types.is_floating(column.type) or cells.matches(cells.tidy(column), r"\.").any()
             for column in columns
         )
-        return bool(abs(prices).max() >= _DECIMAL_PRICE_MAX or not (has_points or (prices % _TICK_MIN).any()))
+        are_ticks = not (large_only or has_points or (prices % _TICK_MIN).any())
+        return bool(abs(prices).max() >= _DECIMAL_PRICE_MAX or are_ticks)
 
     def _times_of_day(self, column: pa.Array) -> pa.Array:
         """As text, and null where a cell is not one."""

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from warptape.connectors.files.tables import cells
 from warptape.connectors.files.tables.cells import from_numpy, matches, tidy, to_numpy
 from warptape.kernels.features.spec import DAY_NS
-from warptape.kernels.records import SECOND_NS, TIME_MAX_NS, Records
+from warptape.kernels.records import SECOND_NS, TIME_MAX_NS, TIME_MIN_NS, Records
 
 # What stands for a time that cannot be used.
-BAD_TIME, AMBIGUOUS_TIME, SKIPPED_TIME = 0, -1, -2
+BAD_TIME, AMBIGUOUS_TIME, SKIPPED_TIME = (TIME_MIN_NS - days * DAY_NS for days in (1, 2, 3))
 TIME_FAULTS = {
     BAD_TIME: "bad_time",
     AMBIGUOUS_TIME: "ambiguous_local_time",
@@ -22,6 +22,7 @@ TIME_FAULTS = {
 }
 
 _EPOCH_MIN_NS = 3652 * DAY_NS  # 1980: below it, a number such as 202603101400 would pass for milliseconds
+_NEAR_ZERO_NS = 370 * DAY_NS
 _UNITS_NS = {"s": SECOND_NS, "ms": 1_000_000, "us": 1_000, "ns": 1}
 _EPOCH_BOUNDS = [ns // unit for unit in _UNITS_NS.values() for ns in (_EPOCH_MIN_NS, TIME_MAX_NS)]
 _UNITS_BETWEEN_BOUNDS = np.array([0, SECOND_NS, 0, 1_000_000, 0, 1_000, 0, 1, 0])
@@ -29,7 +30,7 @@ _UNITS_BETWEEN_BOUNDS = np.array([0, SECOND_NS, 0, 1_000_000, 0, 1_000, 0, 1, 0]
 _DATE_FORMATS = ("%Y %m %d", "%Y%m%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%b %d %Y", "%Y %b %d")
 _DATE_FILLER = re.compile(r"(?<=[a-z]{3})[a-z]*\W+|[-/, ]+")  # a space, in those formats
 _YEAR_LAST = r"^(?P<first>\d\d?)[-/](?P<second>\d\d?)[-/]\d{4}"
-_RUN_TOGETHER = r"^((?:19|20)\d{6})(?:-|(\d{4}|\d{6})$)"
+_RUN_TOGETHER = r"^((?:18|19|20)\d{6})(?:-|(\d{4}|\d{6})$)"
 _BARE_FRACTION = r"^(\d{8} \d{6}) ?(\d{3}|\d{6,9})$"
 _WRITTEN = (
     r"^(?P<date>\d{8}|\d{4}[-./]\w+[-./]\d\d?|\w+\W+\w+\W+\d{4})"
@@ -51,6 +52,9 @@ class TimeParser:
 
     def parse(self, column: pa.Array, dates: pa.Array | None = None) -> Records:
         """Each cell's time, or one of TIME_FAULTS. `dates` completes cells that hold only a time of day."""
+        return _without_stray_zeros(self._parse(column, dates))
+
+    def _parse(self, column: pa.Array, dates: pa.Array | None = None) -> Records:
         if dates is not None and (cells.is_text(column) or pa.types.is_time(column.type)):
             column = _with_dates(tidy(column), dates)
         if pa.types.is_date(column.type):
@@ -58,11 +62,13 @@ class TimeParser:
         if pa.types.is_timestamp(column.type):
             return self._from_timestamps(column)
         if pa.types.is_floating(column.type):
-            return self._counted(_from_floats(to_numpy(column.cast(pa.float64()))))
+            return self._counted(_from_floats(to_numpy(column.cast(pa.float64()), np.nan)))
         if pa.types.is_integer(column.type):
-            counts = to_numpy(column.cast(pa.int64(), safe=False))
-            ts = counts * _unit_ns(counts)
-            return self._counted(ts) if ts.all() else np.where(ts, ts, self._from_any_text(tidy(column)))
+            counts = to_numpy(column.cast(pa.int64(), safe=False), BAD_TIME)
+            if (units := _unit_ns(counts)).all():
+                return self._counted(counts * units)
+            ts = self._counted(np.where(units, counts * units, BAD_TIME))
+            return np.where(units, ts, self._from_any_text(tidy(column)))
         return self._from_text(cells.to_text(column))
 
     def _from_text(self, text: pa.Array) -> Records:
@@ -72,24 +78,25 @@ class TimeParser:
                 parsed = text.cast(kind)
                 if getattr(kind, "tz", None) and self.are_midnights and matches(text[:1], "[ T]00:00").all():
                     break  # the cast has lost the offsets, which say whether all are midnights
-                return self.parse(parsed)
+                return self._parse(parsed)
             except pa.ArrowInvalid:
                 continue
         return self._from_any_text(tidy(text))
 
     def _from_timestamps(self, column: pa.Array) -> Records:
         unit_ns = _UNITS_NS[column.type.unit]
-        counts = to_numpy(column.view(pa.int64()))
-        ts = np.where((counts > 0) & (counts < TIME_MAX_NS // unit_ns), counts * unit_ns, BAD_TIME)
+        counts = to_numpy(column.view(pa.int64()), BAD_TIME)
+        is_in_range = (counts >= TIME_MIN_NS // unit_ns) & (counts < TIME_MAX_NS // unit_ns)
+        ts = np.where(is_in_range, counts * unit_ns, BAD_TIME)
         return self._zoned(ts, column.type.tz) if column.type.tz else self._from_wall_clock(ts)
 
     def _counted(self, ts: Records) -> Records:
         return self._zoned(ts, self._timezone or "UTC")
 
     def _zoned(self, ts: Records, zone: str) -> Records:
-        self.saw_zone |= bool(ts.any())
+        self.saw_zone = self.saw_zone or bool(is_time(ts).any())
         if self.are_midnights:
-            stamps = from_numpy(ts[ts > 0]).view(pa.timestamp("ns", zone))
+            stamps = from_numpy(ts[is_time(ts) & (ts != 0)]).view(pa.timestamp("ns", zone))
             self._note_wall_clock(to_numpy(pc.local_timestamp(stamps).view(pa.int64())))
         return ts
 
@@ -97,7 +104,8 @@ class TimeParser:
         self.are_midnights = self.are_midnights and not (wall_ts % DAY_NS).any()
 
     def _from_wall_clock(self, wall_ts: Records) -> Records:
-        self.saw_no_zone |= bool(wall_ts.any())
+        wall_ts = _without_stray_zeros(wall_ts)
+        self.saw_no_zone |= bool(is_time(wall_ts).any())
         self._note_wall_clock(wall_ts)
         if not self._timezone:
             return wall_ts
@@ -107,12 +115,11 @@ class TimeParser:
         earliest, latest = (to_numpy(each.view(pa.int64())) for each in instants)
         # For a time that the clocks skipped, Arrow gives the instants on either side of the change.
         faults = [wall_ts == BAD_TIME, latest - earliest == 1, latest != earliest]
-        ts = np.select(faults, [BAD_TIME, SKIPPED_TIME, AMBIGUOUS_TIME], earliest)
-        return np.where((ts < SKIPPED_TIME) | (ts >= TIME_MAX_NS), BAD_TIME, ts)
+        return np.select(faults, [BAD_TIME, SKIPPED_TIME, AMBIGUOUS_TIME], _in_range(earliest))
 
     def _from_any_text(self, text: pa.Array) -> Records:
         epochs = self._counted(_from_written_epochs(text))
-        if epochs.all():
+        if (is_count := is_time(epochs)).all():
             return epochs
         formats: tuple[str, ...] = _DATE_FORMATS
         if (year_last := matches(text, _YEAR_LAST)).any():
@@ -127,11 +134,11 @@ class TimeParser:
         has_zone = matches(pc.struct_field(parts, "zone"), ".")
         offset_ns = (_whole(parts, "zone_hour") * 60 + _whole(parts, "zone_minute")) * 60 * SECOND_NS
         zoned = wall_ts + np.where(matches(pc.struct_field(parts, "sign"), "-"), offset_ns, -offset_ns)
-        zoned[(wall_ts == BAD_TIME) | (zoned < 0) | (zoned >= TIME_MAX_NS)] = BAD_TIME
-        self.saw_zone |= bool((has_zone & (wall_ts > 0) & (epochs == 0)).any())
+        zoned = np.where(is_time(wall_ts), _in_range(zoned), BAD_TIME)
+        self.saw_zone |= bool((has_zone & is_time(wall_ts) & ~is_count).any())
         self._note_wall_clock(wall_ts)
         written = np.where(has_zone, zoned, self._from_wall_clock(np.where(has_zone, BAD_TIME, wall_ts)))
-        return np.where(epochs, epochs, written)
+        return np.where(is_count, epochs, written)
 
 
 def day_comes_first(column: pa.Array) -> bool | None:
@@ -141,9 +148,20 @@ def day_comes_first(column: pa.Array) -> bool | None:
     return None if day_first == month_first else day_first > month_first
 
 
-def is_before_1970(column: pa.Array) -> Records:
-    """Whether each cell has such a year. The engine's sessions and calendars start in 1970."""
-    return matches(tidy(column), r"(^|[-/., ])(1[78]\d\d|19[0-6]\d)(\d{4})?($|[-/., T])")
+def is_time(ts: Records) -> Records:
+    """And not one of TIME_FAULTS."""
+    return ts >= TIME_MIN_NS
+
+
+def _in_range(ts: Records) -> Records:
+    return np.where(is_time(ts) & (ts < TIME_MAX_NS), ts, BAD_TIME)
+
+
+def _without_stray_zeros(ts: Records) -> Records:
+    """The first instant of 1970 is what many programs write for no time, unless others are near it."""
+    if ts.all() or ((ts != 0) & (abs(ts) < _NEAR_ZERO_NS)).any():
+        return ts
+    return np.where(ts == 0, BAD_TIME, ts)
 
 
 def _with_dates(text: pa.Array, dates: pa.Array) -> pa.Array:
@@ -153,16 +171,26 @@ def _with_dates(text: pa.Array, dates: pa.Array) -> pa.Array:
 
 
 def _unit_ns(counts: Records) -> Records:
-    """The unit that puts each count between 1980 and 2100, or 0."""
-    least, most = np.digitize([counts.min(initial=TIME_MAX_NS), counts.max(initial=0)], _EPOCH_BOUNDS)
-    return _UNITS_BETWEEN_BOUNDS[least if least == most else np.digitize(counts, _EPOCH_BOUNDS)]
+    """The unit that puts each count between 1980 and 2100, or 0. A history may begin before."""
+    latest = counts.max(initial=0)
+    least, most = np.digitize([counts.min(initial=TIME_MAX_NS), latest], _EPOCH_BOUNDS)
+    if least == most and not np.isnan(latest):
+        return _UNITS_BETWEEN_BOUNDS[most]
+    gaps, unit_ns = np.diff(counts.astype(np.float64)), _UNITS_BETWEEN_BOUNDS[most]
+    is_history = (
+        unit_ns and ((gaps > 0).all() or (gaps < 0).all()) and abs(gaps).max() * unit_ns < _NEAR_ZERO_NS
+    )
+    if is_history and counts.min() >= TIME_MIN_NS // unit_ns:
+        return unit_ns
+    return _UNITS_BETWEEN_BOUNDS[np.digitize(counts, _EPOCH_BOUNDS)]
 
 
 def _from_floats(counts: Records) -> Records:
     """A float holds today's time to a quarter of a microsecond, so a fraction is rounded to a whole one."""
     units = _unit_ns(counts)
     fraction, whole = np.modf(np.where(units, counts, 0))
-    return whole.astype(np.int64) * units + np.rint(fraction * units / 1000).astype(np.int64) * 1000
+    ts = whole.astype(np.int64) * units + np.rint(fraction * units / 1000).astype(np.int64) * 1000
+    return np.where(units, ts, BAD_TIME)
 
 
 def _from_written_epochs(text: pa.Array) -> Records:
@@ -170,10 +198,11 @@ def _from_written_epochs(text: pa.Array) -> Records:
     text = pc.if_else(is_grouped, pc.replace_substring_regex(text, r"\D", ""), text)
     parts = pc.extract_regex(text, r"^(?P<whole>\d{1,18}|[1-8]\d{18})(?:[.,](?P<fraction>\d*))?$")
     whole = _whole(parts, "whole")
-    ts = whole * _unit_ns(whole) + _billionths(parts) * _unit_ns(whole) // SECOND_NS
+    units = _unit_ns(whole)
     # A spreadsheet shortens a long number to six digits and an exponent, which loses the time.
     exact_enough = pc.match_substring_regex(text, r"^\d\.\d{6,}[eE]\+?\d\d?$")
-    return ts + _from_floats(to_numpy(pc.if_else(exact_enough, text, "0").cast(pa.float64())))
+    shortened = _from_floats(to_numpy(pc.if_else(exact_enough, text, "0").cast(pa.float64())))
+    return np.where(units, whole * units + _billionths(parts) * units // SECOND_NS, shortened)
 
 
 def _wall_clock(parts: pa.StructArray, date_formats: tuple[str, ...]) -> Records:
@@ -189,9 +218,10 @@ def _wall_clock(parts: pa.StructArray, date_formats: tuple[str, ...]) -> Records
     hour, minute, second = (_whole(parts, name) for name in ("hour", "minute", "second"))
     half = pc.struct_field(parts, "half")
     hour = np.where(matches(half, "m") & (hour <= 12), hour % 12 + 12 * matches(half, "p"), hour)
-    is_time = (day >= 0) & (day < TIME_MAX_NS // DAY_NS) & (hour < 24) & (minute < 60) & (second < 60)
+    is_day = (day >= TIME_MIN_NS // DAY_NS) & (day < TIME_MAX_NS // DAY_NS)
+    is_real = is_day & (hour < 24) & (minute < 60) & (second < 60)
     seconds = ((day * 24 + hour) * 60 + minute) * 60 + second
-    return np.where(is_time, seconds * SECOND_NS + _billionths(parts), BAD_TIME)
+    return np.where(is_real, seconds * SECOND_NS + _billionths(parts), BAD_TIME)
 
 
 def _whole(parts: pa.StructArray, name: str) -> Records:

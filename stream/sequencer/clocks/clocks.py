@@ -46,7 +46,7 @@ class Clocks:
                 own = compile_condition(features, rule.condition)
                 self._conditions[index] = Condition(own, clock, instruments_max, features.book_levels_max)
             if length.is_filled:
-                opens_s, closes_s = (table.values for table in calendar.regular_hours(features.calendar))
+                opens_s, closes_s = (table.since_1970 for table in calendar.regular_hours(features.calendar))
                 self._state.update(opens_s=address_of(opens_s), closes_s=address_of(closes_s))
                 self._state["day_count"] = len(opens_s)
                 hooks.resume_filling(self._state.address, index)  # compile now

@@ -51,7 +51,7 @@ def note_event(clocks: Any, sequencer: Any, length: int, event: Any) -> None:
     is_bar = event.kind == records.BAR
     ts = event.ts - is_bar
     if series.start_ts == NO_TIME:
-        series.start_ts, series.flags, series.values[CLOSE] = ts, event.flags & ROUND_THE_CLOCK, nan
+        series.start_ts, series.flags, series.values[CLOSE] = ts or 1, event.flags & ROUND_THE_CLOCK, nan
         begin_filling(clocks, sequencer, length, series.flags)
     if event.flags & records.STAND_IN or not (is_bar or event.flags & records.DATED):
         return
@@ -99,7 +99,7 @@ def _fill(clocks: Any, sequencer: Any, length: int, market: int) -> None:
     interval = interval_of(sequencer, length, clock.fill_ts[market], flags)
     for slot in range(sequencer.instrument_count):
         series = series_of(clock, slot)
-        has_begun = NO_TIME < series.start_ts < interval.end_ts and series.flags == flags
+        has_begun = NO_TIME != series.start_ts < interval.end_ts and series.flags == flags
         is_closed = layout.series_of(sequencer, slot, length).closed_ts >= interval.end_ts
         if not has_begun or is_closed or series.is_off_grid:
             continue
@@ -127,7 +127,7 @@ def _when_open(clocks: Any, sequencer: Any, from_ts: int) -> int:
     """The first time in regular hours from then on."""
     opens_s, closes_s = floats_at(clocks.opens_s), floats_at(clocks.closes_s)
     local_seconds(sequencer, from_ts)
-    for day in range(sequencer.session, clocks.day_count):
+    for day in range(max(sequencer.session, 0), clocks.day_count):
         if closes_s[day] > opens_s[day] and time_at(sequencer, int(closes_s[day])) > from_ts:
             return int(max(from_ts, time_at(sequencer, int(opens_s[day]))))
     return int(NEVER)

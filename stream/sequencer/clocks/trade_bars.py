@@ -62,7 +62,7 @@ def _add_trade(bar: Any, step: Any, ts: int, closes_by: int) -> None:
     if sets_prices >= bar.has_prices:
         bar.values[HIGH], bar.values[LOW] = max(bar.values[HIGH], price), min(bar.values[LOW], price)
         bar.values[CLOSE], bar.has_prices = price, sets_prices
-    bar.start_ts = bar.start_ts or ts
+    bar.start_ts = bar.start_ts or ts or records.FROM_EPOCH
     if VOLUME_TRADE >> step.trigger & 1:
         bar.values[VOLUME] += size
         bar.amount += 1.0 if closes_by == BY_TRADES else size if closes_by == BY_SHARES else abs(price) * size

@@ -286,9 +286,93 @@ def test_negative_prices_vouch_only_for_their_own_instrument_in_any_block(monkey
     assert read(trades, layouts={"stocks": Layout(negative_prices=False)}).values() == [5]
 
 
-def test_dates_before_1970_are_counted_as_such(tmp_path):
-    rows = (f"{day},2,3,1,2" for day in ("1969-12-30", "12/31/1969", "1970-01-05", "1970-01-06", "soon"))
-    assert read(write(tmp_path / "a", BARS, *rows)).rejected == {"before_1970": 2, "bad_time": 1}
+@pytest.mark.parametrize(
+    "spell", [lambda days: days.strftime("%m/%d/%Y"), lambda days: days.as_unit("s").asi8]
+)
+def test_a_long_history_has_its_old_dates(spell):
+    days = pd.date_range("1895-01-01", "1985-01-01", freq="13D").union(pd.to_datetime(["1970-01-01"]))
+    result = read(pd.DataFrame({"time": spell(days), "price": 1.0, "size": 1}), symbol="A")
+    assert (result.events["ts"].tolist(), result.rejected) == (days.as_unit("ns").asi8.tolist(), {})
+
+
+@pytest.mark.parametrize("zone", [None, "America/New_York"])
+def test_the_first_instant_of_1970_among_later_times_is_no_time(tmp_path, zone):
+    rows = (f"{time},1,1" for time in ["1970-01-01 00:00:00", "2026-03-10 14:00:00", "1700-01-01"] * 20)
+    assert read(write(tmp_path / "a", "time,price,size", *rows), timezone=zone).rejected == {"bad_time": 40}
+
+
+def databento_bars(step_s, rtype=33, count=20):
+    times = [T0 + n * step_s * SECOND for n in range(count)]
+    prices = dict.fromkeys(["open", "high", "low", "close"], 2.5)
+    return pd.DataFrame({"ts_event": times, "rtype": rtype, "publisher_id": 1, "symbol": "ZZ", **prices})
+
+
+def lengths_s(result):
+    return set((result.events["ts"] - result.events["detail"]) // SECOND)
+
+
+@pytest.mark.parametrize(
+    ("step_s", "rtype", "text"), [(300, 33, "300s"), (86_400, 34, "1d"), (60, 34, "60s")]
+)
+def test_resampled_bars_are_not_taken_for_the_length_that_they_state(step_s, rtype, text):
+    bars = databento_bars(step_s, rtype)
+    with pytest.raises(WarptapeError, match=f"but they are {text} apart.*`bar` in a layout"):
+        read(bars)
+    assert lengths_s(read(bars, layouts={"own": Layout(like="databento-bars", bar=text)})) == {step_s}
+
+
+def test_a_stated_length_stands_for_sparse_bars_and_gives_way_to_that_of_the_run(tmp_path):
+    assert lengths_s(read(databento_bars(60, count=99).iloc[[0, 10, 20, 30, 47, 60, 90]])) == {60}
+    assert lengths_s(read(databento_bars(300), bar_ns=3600 * SECOND)) == {300}
+    with pytest.raises(WarptapeError, match="several lengths"):
+        read(pd.concat([databento_bars(60), databento_bars(3600, 34).assign(symbol="YY")]))
+    lines = (f"{T0 // SECOND + 300 * n},2,3,1,2,5,1" for n in range(20))
+    with pytest.raises(WarptapeError, match="--bar 300s"):
+        read(write(tmp_path / "AAUSD_1.csv", *lines))
+
+
+@pytest.mark.parametrize("dropped", [[], ["rtype"], ["ts_recv", "rtype"], ["ts_in_delta", "rtype"]])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_databentos_book_gives_no_trades_without_its_actions(dropped, depth):
+    cells = {"ts_recv": T0, "ts_event": T0, "rtype": 1, "ts_in_delta": 5, "price": 10**9, "size": 7}
+    for level in range(depth):
+        cells |= {f"bid_px_0{level}": (2 - level) * 10**9, f"ask_px_0{level}": (3 + level) * 10**9}
+        cells |= {f"bid_sz_0{level}": 1, f"ask_sz_0{level}": 1}
+    result = read(pd.DataFrame([cells]).drop(columns=dropped), symbol="ZZ")
+    assert TRADE not in result.events["kind"] and result.values() == ([2], [2, 1, 3, 4])[depth - 1]
+
+
+def test_databentos_trades_without_their_actions_are_scaled_or_refused():
+    trades = pd.DataFrame({"ts_event": T0, "rtype": [0, 1], "price": 25 * 10**8, "size": 7, "symbol": "ZZ"})
+    assert read(trades).values() == [2.5]
+    with pytest.raises(WarptapeError, match="set price_scale"):
+        read(trades.drop(columns="rtype"))
+
+
+@pytest.mark.parametrize("header", [[], ["date,time,open,high,low,close,volume"]])
+@pytest.mark.parametrize(
+    ("name", "symbol"),
+    [(f"EURUSD{length}", "EURUSD") for length in ("M1", "M15", "H4", "D1", "15", "1440", "-M5", "_M1")]
+    + [("ZZM6", "ZZM6"), ("US30-H1", "US30")],
+)
+def test_a_length_of_bar_is_no_part_of_a_symbol(tmp_path, header, name, symbol):
+    path = write(tmp_path / f"{name}.csv", *header, *(f"2026.03.10,14:0{n},2,3,1,2,5" for n in range(2)))
+    assert read(path).symbols == [symbol] * 2
+
+
+def test_a_number_in_a_name_is_a_date_if_the_rows_agree_and_is_otherwise_not_guessed_at(tmp_path):
+    def files(root, *numbers):
+        lines = (("time,price,size", f"2024-0{month}-02T15:00Z,1,1") for month in (1, 2))
+        return [write(tmp_path / f"{root}_{n}.csv", *own) for n, own in zip(numbers, lines, strict=True)]
+
+    for numbers in ("2401", "2402"), ("0102", "0202"), ("0124", "0224"):
+        assert read(files("SPY", *numbers)).symbols == ["SPY", "SPY"]
+    assert read(files("HK", "0102", "0700")).symbols == ["HK_0102", "HK_0700"]
+    with pytest.raises(WarptapeError, match="give --symbol ES; if not, give a layout"):
+        read(contracts := files("ES", "2403", "2406"))
+    assert read(contracts, symbol="ES").symbols == ["ES", "ES"]
+    own = {"own": Layout(file_name=r"(?P<symbol>ES_\d+)")}
+    assert read(contracts, layouts=own).symbols == ["ES_2403", "ES_2406"]
 
 
 @pytest.mark.parametrize(
