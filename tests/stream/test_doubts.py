@@ -21,6 +21,7 @@ from support.events import (
     event,
     feature_set,
     new_engine,
+    order,
     quote,
     random_market,
     run,
@@ -91,6 +92,8 @@ def compare(formulas, on, events, broken, models=(), **options):
 
 
 EXAMPLES = [entry.example.replace("SPY", "BBB") for entry in catalogue() if entry.example]
+OF_ORDERS = [each for each in EXAMPLES if re.search("book_orders|size_(added|cancelled|executed)", each)]
+EXAMPLES = [each for each in EXAMPLES if each not in OF_ORDERS]
 EXAMPLES += ["side", "ema(price, '3s')", "wilder(close, '5s')", "wma(mid, '5s')", "lag(close, '5s')"]
 EXAMPLES += ["accumulate(size, floor(local_time() / 60))", "accumulate(volume, floor(local_time() / 60))"]
 EXAMPLES += ["ema(where(size > 700, price, null), 3)", "rank(close - cross_mean(close))"]
@@ -111,6 +114,24 @@ def test_every_function_is_flagged_until_it_is_right_and_no_longer_than_it_remem
         ):
             assert bool(flags & PARTIAL_TOTAL) == bool(NEVER_FORGET.search(formula)), formula
             assert clean_count or flags & PARTIAL_TOTAL, formula
+
+
+def test_what_reads_orders_is_flagged_until_a_snapshot_and_for_as_long_as_it_remembers():
+    orders = []
+    for number in range(1200):
+        seconds, side, restored = number / 10, number // 2 % 2 * 2 - 1, number % 100 == 0
+        action = (
+            records.RESTORE
+            if restored
+            else (records.ADD, records.CANCEL, records.EXECUTE)[number % 2 * (1 + number % 3 // 2)]
+        )
+        orders.append(
+            order(seconds, action, number // 2, side, 10 - side, 1 if number % 2 else 2 + number % 7)
+        )
+    events = np.array(orders, records.EVENT)
+    events["received_ts"] = events["ts"]
+    broken = with_gap(events, np.arange(len(events)), 330, 20)
+    assert list(compare(OF_ORDERS, "book", events, broken)) == [(AFTER_GAP, 200)] * 4
 
 
 @pytest.mark.parametrize("seed", range(12))
