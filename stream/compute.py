@@ -71,6 +71,8 @@ class Compute(threading.Thread):
         self.is_muted = False
         self._engine, self._events, self._latency, self._clock = engine, events, latency, clock
         self._on_error = on_error
+        # Given several batches at once, a GPU runs one while the next is planned.
+        self._records_at_once = max(engine.batch_max, len(events.records) // 3 * (engine.device == "gpu"))
         self._is_stopping = False
         self._batch_start_ns = 0
         self._claimed_bytes = 0
@@ -127,7 +129,7 @@ class Compute(threading.Thread):
         """Run the span with all that adjoin it, and return any other work that was taken to find them."""
         start, stop, position = span
         following = None
-        while following is None and stop - start < self._engine.batch_max and not self._inbox.empty():
+        while following is None and stop - start < self._records_at_once and not self._inbox.empty():
             following = self._inbox.get()
             if isinstance(following, Span) and following.start == stop:
                 _, stop, position = following
@@ -156,7 +158,9 @@ class Compute(threading.Thread):
             self.row_counts[output] += len(rows)
             to_send += len(rows) if self.publisher.sinks[output] else 0
         times = ring.read_ns[done], ring.decoded_ns[done], self._batch_start_ns, ready_ns
-        arrivals = self._latency.computed(ring.records[done], *times, not to_send)
+        arrivals = self._latency.computed(
+            ring.records[done], *times, not to_send, batch.events == batch.records
+        )
         self.event_count += batch.events
         if to_send:
             position = self.results.commit(self._claimed_bytes)

@@ -5,6 +5,7 @@ The buckets are HdrHistogram's, in nanoseconds at three significant digits.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,15 +93,23 @@ class Latency:
         self.computed_at_once(Fields(TIMING), 0, 0, 0)
 
     def computed(
-        self, events: Records, read_ns: Times, decoded_ns: Times, start_ns: int, ready_ns: int, is_done: bool
+        self,
+        events: Records,
+        read_ns: Times,
+        decoded_ns: Times,
+        start_ns: int,
+        ready_ns: int,
+        is_done: bool,
+        are_whole: bool = False,
     ) -> Times:
         """Compute thread: count a batch, and return what `acknowledged` needs, unless it `is_done`.
 
-        An event arrived at its `read_ns`, or at its own `received_ts` where that is NO_TIME.
+        An event arrived at its `read_ns`, or at its own `received_ts` where that is NO_TIME. If each record
+        is known to be a whole event, a file's need not be read again.
         """
         arrivals = np.empty((len(events), 2), np.int64)
         count = _record_computed(
-            self._of_compute, events, read_ns, decoded_ns, start_ns, ready_ns, is_done, arrivals
+            self._of_compute, events, read_ns, decoded_ns, start_ns, ready_ns, is_done, are_whole, arrivals
         )
         return arrivals[:count].copy()
 
@@ -145,33 +154,36 @@ def _record_computed(
     start_ns: int,
     ready_ns: int,
     is_done: bool,
+    are_whole: bool,
     arrivals: Times,
 ) -> int:
     """Fill `arrivals` with (time, events that arrived then), and return how many there are."""
-    runs, run_arrived_ns, run_decoded_ns = 0, -1, -1
-    decode = queue = total = 0
-    compute = _bucket(ready_ns - start_ns)
-    for index in range(len(events)):
-        event = events[index]
-        if not is_whole_event(event):
-            continue
-        arrived_ns = read_ns[index] if read_ns[index] != NO_TIME else event["received_ts"]
-        if arrived_ns == NO_TIME:
-            arrived_ns = decoded_ns[index]
-        if arrived_ns != run_arrived_ns or decoded_ns[index] != run_decoded_ns:
-            run_arrived_ns = arrived_ns
-            run_decoded_ns = decoded_ns[index]
-            decode, queue = _bucket(run_decoded_ns - arrived_ns), _bucket(start_ns - run_decoded_ns)
-            total = _bucket(ready_ns - arrived_ns)
-            arrivals[runs, 0], arrivals[runs, 1] = arrived_ns, 0
-            runs += 1
-        arrivals[runs - 1, 1] += 1
-        counts[_DECODE, decode] += 1
-        counts[_QUEUE, queue] += 1
-        counts[_COMPUTE, compute] += 1
-        if is_done:
-            counts[_TOTAL, total] += 1
+    runs = stop = 0
+    while stop < len(events):
+        first, count = stop, 0
+        arrived_ns, queued_ns = (
+            _arrival_ns(events[first], read_ns[first], decoded_ns[first]),
+            decoded_ns[first],
+        )
+        while stop < len(events) and decoded_ns[stop] == queued_ns:
+            if _arrival_ns(events[stop], read_ns[stop], queued_ns) != arrived_ns:
+                break
+            count += are_whole or is_whole_event(events[stop])
+            stop += 1
+        counts[_DECODE, _bucket(queued_ns - arrived_ns)] += count
+        counts[_QUEUE, _bucket(start_ns - queued_ns)] += count
+        counts[_COMPUTE, _bucket(ready_ns - start_ns)] += count
+        counts[_TOTAL, _bucket(ready_ns - arrived_ns)] += count * is_done
+        arrivals[runs, 0], arrivals[runs, 1] = arrived_ns, count
+        runs += count > 0
     return runs
+
+
+@subroutine
+def _arrival_ns(event: Any, read_ns: int, decoded_ns: int) -> int:
+    if read_ns != NO_TIME:
+        return read_ns
+    return int(event.received_ts) if event.received_ts != NO_TIME else decoded_ns
 
 
 @brief_kernel

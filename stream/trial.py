@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Protocol, TypeVar
 
 from warptape.kernels.errors import NoRoom
+from warptape.kernels.features.program import nodes_of
 from warptape.kernels.records import Records
 from warptape.stream.device import Device
 from warptape.stream.engine import Engine
@@ -17,8 +18,8 @@ log = logging.getLogger(__name__)
 E = TypeVar("E", bound=Engine)
 
 SAMPLE_EVENTS = 1 << 18
-WORTH_A_TRIAL_S = 3.0
-"""The GPU takes a few seconds to start and compile, so a shorter replay cannot gain."""
+GPU_START_S, COMPILE_S_PER_NODE = 3.0, 0.01
+"""A replay that is shorter than these cannot gain."""
 GAIN_MIN = 1.2
 WINDOWS_MIN = 10_000
 _TRIAL_S = 0.3
@@ -54,7 +55,8 @@ def _choose(
     if len(sample) < SAMPLE_EVENTS:
         return "cpu", "the input is short"
     cpu_rate = _events_per_s(open_on("cpu", UncountedRejects()), sample)
-    if len(sample) / max(share_read, 1e-9) < cpu_rate * WORTH_A_TRIAL_S:
+    start_s = GPU_START_S + COMPILE_S_PER_NODE * len(list(nodes_of(on_cpu.program.phases)))
+    if len(sample) / max(share_read, 1e-9) < cpu_rate * start_s:
         return "cpu", "it will be done before the GPU could gain"
     gpu_rate = _events_per_s(open_on("gpu", UncountedRejects()), sample)
     rates = f"{cpu_rate / 1e6:.3g} million a second on the CPU, and {gpu_rate / 1e6:.3g} on the GPU"

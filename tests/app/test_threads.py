@@ -126,7 +126,7 @@ def pretend_gpu(monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     monkeypatch.setattr("warptape.devices.gpu_obstacle", lambda: None)
     monkeypatch.setattr(trial, "SAMPLE_EVENTS", 2000)
-    monkeypatch.setattr(trial, "WORTH_A_TRIAL_S", 0)
+    monkeypatch.setattr(trial, "GPU_START_S", -1000)
 
     def pretend(**delays_s):
         def open_backend(device, *_):
@@ -162,7 +162,7 @@ def test_a_long_recording_goes_to_the_quicker_device_and_loses_nothing_to_the_tr
 def test_a_short_recording_never_starts_the_gpu(pretend_gpu, caplog, monkeypatch):
     pretend_gpu(cpu=0)
     warptape.replay(list(market(500)), FEATURES)
-    monkeypatch.setattr(trial, "WORTH_A_TRIAL_S", 1000)
+    monkeypatch.setattr(trial, "GPU_START_S", 1000)
     warptape.replay(list(market(5000)), FEATURES)
     assert "the input is short" in caplog.text and "before the GPU could gain" in caplog.text
 
@@ -175,7 +175,7 @@ def test_a_model_of_windows_takes_the_gpu_and_wide_features_are_tried_there(tmp_
     warptape.replay(
         trades[:20_000], {"p": "price"}, model=tmp_path / "model.onnx", model_inputs="p", model_window=4
     )
-    monkeypatch.setattr(trial, "WORTH_A_TRIAL_S", 0)
+    monkeypatch.setattr(trial, "GPU_START_S", -1000)
     wide = {"z": "zscore(price, range(2, 130))"}
     rows = [warptape.replay(trades, wide, threads=1, device=device) for device in ("auto", "cpu")]
     assert rows[0] == rows[1]

@@ -104,8 +104,8 @@ class MemoryTable(_ArrowTable):
 class ParquetTable(_ArrowTable):
     format = "Parquet"
 
-    def __init__(self, file: TextFile) -> None:
-        self.path, self._file = file.path, file
+    def __init__(self, file: TextFile, threads: int) -> None:
+        self.path, self._file, self._threads = file.path, file, threads
         with self._open() as parquet:
             super().__init__(file.name, parquet.schema_arrow, parquet.metadata.num_rows)
 
@@ -129,7 +129,10 @@ class ParquetTable(_ArrowTable):
     def chunks(self, names: list[str]) -> Chunks:
         text_types = pa.string(), pa.large_string()
         with self._open([name for name in names[1:] if self._schema.field(name).type in text_types]) as file:
-            yield from self._numbered(file.iter_batches(BLOCK_EVENTS, columns=names, use_threads=False))
+            has_spare_threads = self._threads > len(names)  # Arrow takes one for each column
+            yield from self._numbered(
+                file.iter_batches(BLOCK_EVENTS, columns=names, use_threads=has_spare_threads)
+            )
 
     @contextmanager
     def _open(self, labels: Sequence[str] = ()) -> Iterator["pa.parquet.ParquetFile"]:

@@ -1,6 +1,7 @@
 """Records a `torch.export` program as a CUDA graph, which then runs in one launch."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -25,7 +26,7 @@ def capture(file: bytes, shape: tuple[int, ...], precision: str, stream: Any) ->
             torch.autocast("cuda", _TYPES[precision], enabled=precision != "fp32", cache_enabled=False),
             warnings.catch_warnings(action="ignore"),  # that a recurrent layer's weights are apart
         ):
-            module = _on_gpu(load_program(file))
+            module = _on_gpu(load_program(file), is_exact=precision == "fp32")
             given = torch.zeros(shape, dtype=torch.float32, device="cuda")
             dtype = input_of(module).dtype
             _outputs(module, given.to(dtype))  # libraries set themselves up, which cannot be recorded
@@ -56,7 +57,7 @@ class _Replay:
         return self._outputs
 
 
-def _on_gpu(program: Any) -> Any:
+def _on_gpu(program: Any, is_exact: bool) -> Any:
     """Attention is one operator in the graph, for which PyTorch takes a fused kernel."""
     module = move_to_device_pass(program, "cuda").module(check_guards=False)
     aten = torch.ops.aten
@@ -66,8 +67,20 @@ def _on_gpu(program: Any) -> Any:
                 part.graph.erase_node(node)
             elif node.target == aten.view.default:  # the GPU's kernels may leave other strides
                 node.target = aten.reshape.default
+            elif is_exact and str(node.target).startswith(("aten.lstm.", "aten.gru.", "aten.rnn_")):
+                node.target = _without_cudnn(node.target)
         part.recompile()
     return module
+
+
+def _without_cudnn(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """Its recurrent layers are off by over 1e-5, even in FP32."""
+
+    def exactly(*arguments: Any, **keywords: Any) -> Any:
+        with torch.backends.cudnn.flags(enabled=False):
+            return operator(*arguments, **keywords)
+
+    return exactly
 
 
 def _outputs(module: Any, given: Any) -> list[Any]:
