@@ -72,7 +72,7 @@ class Compute(threading.Thread):
         self._engine, self._events, self._latency, self._clock = engine, events, latency, clock
         self._on_error = on_error
         # Given several batches at once, a GPU runs one while the next is planned.
-        self._records_at_once = max(engine.batch_max, len(events.records) // 3 * (engine.device == "gpu"))
+        self._records_at_once = max(engine.batch_max, len(events.records) // 4)
         self._is_stopping = False
         self._batch_start_ns = 0
         self._claimed_bytes = 0
