@@ -1,6 +1,6 @@
 """Whole commands and calls on all the machine's cores, and on its GPU if it has one.
 
-    uv run --group bench python -m benchmarks.all_cores [market] [wide] [polars] [depth] [--scale SHARE]
+    uv run --group bench python -m benchmarks.all_cores [replay] [dataset] [wide] [polars] [depth]
 
 Markets are simulated. `depth` gives each of 200 instruments a real capture, in Tardis's layout: `book.csv` in
 TEST_INPUTS_FOLDER. A command's time is by the wall clock, less its start, which is its time on a few events.
@@ -75,9 +75,13 @@ def write_market(folder: Path, market: SimulatedMarket, count: float) -> tuple[l
 def command(
     measure: str, subject: str, count: int, few: list[Path], paths: list[Path], *words: object
 ) -> Iterator[Figure]:
+    """The last of the words is the output."""
     quiet = *words, "--log-level", "error"
     start_s = min(run_measured(*quiet, *few).wall_s for _ in range(2))  # the first compiles
-    usages = [run_measured(*quiet, *paths) for _ in range(OPTIONS.rounds)]
+    usages = []
+    for _ in range(OPTIONS.rounds):
+        Path(str(words[-1])).unlink()  # or deleting the last rows would be timed
+        usages.append(run_measured(*quiet, *paths))
     yield Figure(measure, subject, count / (median(each.wall_s for each in usages) - start_s) / 1e6, "M/s")
     yield Figure(f"{measure}, start", subject, start_s, "s")
     yield Figure(f"{measure}, peak memory", subject, max(each.peak_bytes for each in usages) / 1e9, "GB")
@@ -97,24 +101,25 @@ def last_group(path: Path) -> pa.Table:
     return file.read_row_group(file.num_row_groups - 1)
 
 
-def market(folder: Path) -> Iterator[Figure]:
+def market(name: str, config: object, folder: Path) -> Iterator[Figure]:
     few, _ = write_market(folder, full_market(), 1000)
     paths, count = write_market(folder, full_market(), MARKET_EVENTS * OPTIONS.scale)
-    out = folder / "rows.parquet"
-    labels = """\n[labels]\nnext = "forward_return(mid, '1s')"\n"""
-    (labelled := folder / "labelled.toml").write_text(
-        files("warptape.configs").joinpath("stocks.toml").read_text() + labels
-    )
-    for name, config in {"replay": "stocks", "dataset": labelled}.items():
-        endings = []
-        for device in DEVICES:
-            options = name, "-c", config, "--device", device, "--out", out
-            yield from command(
-                f"{name}, {count / 1e6:.0f} M events", NAMES[device], count, few, paths, *options
-            )
-            endings.append(last_group(out))
-            out.unlink()
-        check_alike(endings)
+    out, endings = folder / "rows.parquet", []
+    for device in DEVICES:
+        options = name, "-c", config, "--device", device, "--out", out
+        yield from command(f"{name}, {count / 1e6:.0f} M events", NAMES[device], count, few, paths, *options)
+        endings.append(last_group(out))
+    check_alike(endings)
+
+
+def replay(folder: Path) -> Iterator[Figure]:
+    return market("replay", "stocks", folder)
+
+
+def dataset(folder: Path) -> Iterator[Figure]:
+    standard, config = files("warptape.configs").joinpath("stocks.toml").read_text(), folder / "labelled.toml"
+    config.write_text(f"""{standard}\n[labels]\nnext = "forward_return(mid, '1s')"\n""")
+    return market("dataset", config, folder)
 
 
 def wall_s(work: Callable[[], object]) -> float:
@@ -196,7 +201,7 @@ def depth(folder: Path) -> Iterator[Figure]:
     check_alike(endings)
 
 
-PARTS = {part.__name__: part for part in (market, wide, polars, depth)}
+PARTS = {part.__name__: part for part in (replay, dataset, wide, polars, depth)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

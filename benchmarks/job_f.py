@@ -209,7 +209,7 @@ def command_against_loop(name: str, frames: Path, folder: Path) -> Iterator[Figu
     first, rows = folder / "first.jsonl", folder / "rows.parquet"
     with frames.open("rb") as file:
         first.write_bytes(file.readline())
-    options = ["-c", write_settings(folder / "job.toml"), "--device", "cpu", "--http", "off"]
+    options = ["-c", write_settings(folder / "job.toml"), "--device", "cpu", "--threads", 1, "--http", "off"]
 
     def cpu_s(path: Path, out: object) -> float:
         return run_measured("replay", path, *options, "--log-level", "error", "--out", out).cpu_s

@@ -10,8 +10,18 @@ import numpy as np
 import pynvml
 import torch
 
-from benchmarks.common.lstm_models import SHAPES, network_of, torch_twin
+from benchmarks.common.engines import (
+    BATCH_MAX,
+    full_market,
+    history,
+    in_ring,
+    seconds_for,
+    values_of,
+    warm_engine,
+)
+from benchmarks.common.lstm_models import SHAPES, network_of, onnx_of, torch_twin
 from benchmarks.harness import Figure, best_seconds, publish
+from warptape.kernels.features.spec import FeatureSet, ModelSpec, OutputSpec
 from warptape.kernels.models.recurrent.backend import ModelMemory
 from warptape.kernels.models.recurrent.gpu.batch import GpuModelBackend
 from warptape.kernels.models.recurrent.gpu.program import current_card
@@ -83,6 +93,23 @@ def warptape(shape, precision, checked, exact):
     yield Figure(f"{shape}: fresh windows, host to host", subject, batch / seconds, "/s")
 
 
+def from_events():
+    """Trades of the full market, through the engine, to scored rows in host memory."""
+    width, _, window = SHAPES["small"]
+    inputs = tuple(f"gap_{length}" for length in range(2, 2 + width))
+    features = {"gap": f"price - ema(price, range(2, {2 + width}))"}
+    model = ModelSpec("score", onnx_of("small"), inputs, window, precision="fp16", tolerance=1)
+    engine = warm_engine(
+        FeatureSet((OutputSpec(features, on="trade", models=(model,), dtype="float32"),)),
+        "gpu",
+        history(2 * width),
+    )
+    stretches = np.split(in_ring(engine, full_market(trade_share=1).events(12 * BATCH_MAX)), 4)
+    assert np.isfinite(values_of(engine, stretches[0])).all()
+    rate = np.median([len(events) / seconds_for(engine, events) for events in stretches[1:]])
+    yield Figure("small: fresh windows, from events to rows", "warptape fp16", rate, "/s")
+
+
 def measure():
     pynvml.nvmlInit()
     torch.manual_seed(0)
@@ -95,6 +122,7 @@ def measure():
         for precision in ELEMENTS:
             yield from warptape(shape, precision, checked, exact)
             cupy.get_default_memory_pool().free_all_blocks()
+    yield from from_events()
 
 
 if __name__ == "__main__":

@@ -66,6 +66,7 @@ def bar_frames(count: int) -> Tape:
 def served(model_file: Path, precision: str) -> tuple[dict[str, float], np.ndarray]:
     """Windows a second in each manner, and the last `WINDOW` bars' rows as [symbol, bar, column]."""
     section = {"file": model_file.name, "precision": precision, "tolerance": TOLERANCES["bf16"]}
+    section["batch"] = SYMBOLS
     section["inputs"] = [f"z_{length}" for length in range(3, 3 + INPUTS)]
     features = {"z": f"zscore(close, range(3, {3 + INPUTS}))"}
     config = model_file.with_name(f"{precision}.toml")

@@ -69,8 +69,28 @@ def _on_gpu(program: Any, is_exact: bool) -> Any:
                 node.target = aten.reshape.default
             elif is_exact and str(node.target).startswith(("aten.lstm.", "aten.gru.", "aten.rnn_")):
                 node.target = _without_cudnn(node.target)
+            elif node.target == aten.linear.default and not node.kwargs:
+                _fuse_linear(node, may_take_relu=is_exact)
         part.recompile()
     return module
+
+
+def _fuse_linear(node: Any, may_take_relu: bool) -> None:
+    """Have the product's own kernel add the bias, and apply a ReLU that follows, as PyTorch's layers do."""
+    node.target = _linear
+    if may_take_relu and len(node.args) == 3 and node.args[2] is not None and len(node.users) == 1:
+        (user,) = node.users
+        if user.target == torch.ops.aten.relu.default:
+            node.target, user.target = _linear_with_relu, torch.ops.aten.alias.default
+
+
+def _linear(values: Any, *weights_and_bias: Any) -> Any:
+    return torch.nn.functional.linear(values.contiguous(), *weights_and_bias)
+
+
+def _linear_with_relu(values: Any, weights: Any, bias: Any) -> Any:
+    rows = torch.ops.aten._addmm_activation(bias, values.reshape(-1, values.shape[-1]), weights.T)
+    return rows.reshape(*values.shape[:-1], -1)
 
 
 def _without_cudnn(operator: Callable[..., Any]) -> Callable[..., Any]:
