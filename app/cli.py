@@ -15,11 +15,13 @@ from warptape.commands.research import backtest, batch, dataset, promote, sweep
 from warptape.commands.simulation import simulate, soak
 from warptape.kernels.errors import WarptapeError
 from warptape.logs import start_logging
+from warptape.stopping import heed_interrupts
 
 log = logging.getLogger(__name__)
 
 COMMANDS: list[Command] = [demo, run, replay, inspect, simulate, soak, tail, fetch, profile, doctor, features]
 COMMANDS += [dataset, batch, sweep, backtest, promote]
+_ON_FILES = {command.__name__ for command in (replay, profile, dataset, batch, sweep, backtest)}
 
 cli = typer.Typer(
     add_completion=False,
@@ -52,6 +54,8 @@ def _warptape(
 def main() -> None:
     """Run the command line. Faults in the user's input or surroundings end in one message."""
     start_logging()
+    if sys.argv[1:2] and sys.argv[1] in _ON_FILES:
+        heed_interrupts()
     try:
         cli(prog_name="warptape")
     except (WarptapeError, OSError) as error:

@@ -22,6 +22,7 @@ from warptape.service.files import ReplayFiles
 from warptape.settings import Settings
 from warptape.settings.outputs import NO_FILE
 from warptape.settings.root import HTTP_OFF
+from warptape.stopping import leave_if_compiling
 from warptape.stream.engine import Engine
 from warptape.stream.pace import Pace
 from warptape.stream.pipeline import Pipeline, running, tune_interpreter
@@ -121,7 +122,9 @@ async def _play(
         monitor.watch(pipeline)
         try:
             with showing_progress(monitor, lambda: recording.progress() * (pace.share_due if pace else 1)):
-                stopped_by = await _until_signal(asyncio.create_task(_consume_all(recording, pipeline, pace)))
+                stopped_by = await _until_signal(
+                    asyncio.create_task(_consume_all(recording, pipeline, pace)), pipeline
+                )
         finally:
             monitor.phase = "stopping"
         if not stopped_by:
@@ -139,12 +142,13 @@ async def _consume_all(recording: Recording, pipeline: Pipeline, pace: Pace | No
     await pipeline.acknowledged()
 
 
-async def _until_signal(work: asyncio.Task[None]) -> signal.Signals | None:
+async def _until_signal(work: asyncio.Task[None], pipeline: Pipeline) -> signal.Signals | None:
     caught: list[signal.Signals] = []
 
     def stop(number: signal.Signals) -> None:
         caught.append(number)
         work.cancel()
+        leave_if_compiling(128 + number, lambda: not pipeline.status().events)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop, number)

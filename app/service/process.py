@@ -1,20 +1,15 @@
 """The service as a process: its signals and its HTTP server."""
 
 import asyncio
-import logging
-import os
 import signal
 from collections.abc import Awaitable, Callable
 
 from warptape.build import check_destinations
-from warptape.kernels.native.compiling import is_compiling
 from warptape.monitor import Monitor, serving
 from warptape.service.live import LiveRun
 from warptape.service.role import AllInOne
+from warptape.stopping import leave_if_compiling
 
-log = logging.getLogger(__name__)
-
-_COMPILE_PATIENCE_S = 0.2
 _SECOND_INTERRUPT_AFTER_S = 1  # a terminal and a launcher may each pass on the same Ctrl-C
 
 Run = Callable[[asyncio.Event, asyncio.Event], Awaitable[None]]
@@ -32,15 +27,8 @@ async def serve(
 
     def terminate() -> None:
         stopping.set()
-        loop.call_later(_COMPILE_PATIENCE_S, leave_if_compiling)
-
-    def leave_if_compiling() -> None:
-        """There are no rows to drain yet, and the state folder is safe against a kill at any moment."""
-        if monitor.phase == "starting" and is_compiling():
-            log.info("stopped while compiling; the kernels that were finished are kept")
-            os._exit(0)
-        if monitor.phase == "starting":
-            loop.call_later(_COMPILE_PATIENCE_S, leave_if_compiling)
+        # The state folder is safe against a kill at any moment.
+        leave_if_compiling(0, lambda: monitor.phase == "starting")
 
     def interrupt() -> None:
         terminate()

@@ -54,6 +54,15 @@ def deliver(feed, service, frames):
     service.wait_for(lambda: service.metric("feed_frames_total") >= before + len(frames))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_during_the_first_compile_does_not_wait_for_it(feed, tmp_path, number):
+    with Service(feed.url, *SUMS, "--device", "cpu", XDG_CACHE_HOME=str(tmp_path)) as service:
+        service.wait_for_log("using the CPU")
+        service.stop(number)
+        assert "stopped while compiling" in service.log
+
+
 def replayed(tmp_path, *arguments):
     result = warptape("replay", tmp_path / "state", "--device", "cpu", "--out", "-", *arguments)
     return [json.loads(line) for line in result.stdout.splitlines()]

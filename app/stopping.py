@@ -1,0 +1,40 @@
+"""A stop signal during the first compile, which nothing can interrupt and which takes many seconds."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_S = 0.25
+
+
+def leave_if_compiling(status: int, has_not_begun: Callable[[], bool]) -> None:
+    """Give an orderly stop a moment. Then end the process, if it is still compiling and has made nothing."""
+
+    def watch() -> None:
+        from warptape.kernels.native.compiling import is_compiling
+
+        while True:
+            time.sleep(_PATIENCE_S)
+            if not has_not_begun():
+                return
+            if is_compiling():
+                log.info("stopped while compiling; the kernels that were finished are kept")
+                os._exit(status)
+
+    threading.Thread(target=watch, name="stop", daemon=True).start()
+
+
+def heed_interrupts() -> None:
+    """For commands that work on files. Numba swallows some interrupts, and asyncio puts them off."""
+
+    def interrupt(number: int, _frame: object) -> None:
+        leave_if_compiling(128 + number, lambda: True)
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
