@@ -401,7 +401,7 @@ class Engine:
         if (count := len(self.instruments)) > (known := self._backend.instrument_count):
             self._backend.admit(count)
             self._sequencer.admit(count)
-            self._clocks.admit(count)
+            self._clocks.admit(self.instruments.names[:count])
             self.doubts.admit(count)
             self._raise_seq(slice(known, count))
 

@@ -186,6 +186,15 @@ def test_every_instrument_is_ranked_in_every_interval_from_its_first_event():
     ]
 
 
+def test_forex_has_no_empty_bars_at_the_weekend_and_crypto_has():
+    times = pd.to_datetime(["2024-03-01 18:30", "2024-03-03 21:30", "2024-03-04 01:30"], utc=True)
+    trades = pd.DataFrame({"timestamp": times.repeat(2), "symbol": ["EUR/USD", "BTC-USD"] * 3})
+    rows = warptape.frame(trades.assign(price=1.0, size=1), BAR, on="bar", bar="1h", empty_bars=True)
+    hours = rows.groupby("symbol")["bar_start"].apply(lambda starts: starts.dt.hour.tolist())
+    assert hours["EUR/USD"] == [18, 19, 20, 21, 22, 23, 0, 1]
+    assert hours["BTC-USD"] == [hour % 24 for hour in range(18, 74)]
+
+
 def test_a_vendors_bars_off_the_grid_are_counted_and_not_filled():
     engine = new_engine(features_of(BAR, empty_bars=True))
     rows = collect(engine, ended([bar(0, 1, length_s=300), bar(900, 2, length_s=300)]))

@@ -1,6 +1,6 @@
 """Owns the other clocks' memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,13 @@ class Clocks:
                 self._state.address, entry_of(hooks.before_event), entry_of(hooks.after_event)
             )
 
-    def admit(self, instrument_count: int) -> None:
-        self._count = instrument_count
+    def admit(self, names: Sequence[tuple[str, str | None]]) -> None:
+        """Takes every instrument's symbol and venue."""
+        for series in self._series.values():
+            series["is_forex"][self._count : len(names)] = ["/" in name[0] for name in names[self._count :]]
+        self._count = len(names)
         for condition in self._conditions.values():
-            condition.admit(instrument_count)
+            condition.admit(len(names))
 
     def prepare_for(self, event: Any) -> None:
         for condition in self._conditions.values():
@@ -93,8 +96,10 @@ class Clocks:
         self._clocks["fill_end_ts"] = NEVER
         for index, series in self._series.items():
             saved = arrays[f"{index}/series"][: self._count]
+            is_forex = series["is_forex"].copy()
             series[: self._count] = 0
             series[: len(saved)] = saved
+            series["is_forex"] = is_forex
             if self._clocks["is_filled"][index]:
                 hooks.resume_filling(self._state.address, index)
         for index, condition in self._conditions.items():

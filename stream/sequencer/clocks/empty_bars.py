@@ -4,6 +4,7 @@ from math import nan
 from typing import Any
 
 from warptape.kernels import records
+from warptape.kernels.features.spec import DAY_NS, HOUR_NS, WEEK_NS
 from warptape.kernels.native.addresses import floats_at, step_at
 from warptape.kernels.native.jit import rare_subroutine, subroutine
 from warptape.kernels.records import CLOSE, NO_TIME, ROUND_THE_CLOCK
@@ -14,6 +15,9 @@ from warptape.stream.sequencer.clocks.layout import ALWAYS, IN_REGULAR_HOURS, MA
 from warptape.stream.sequencer.intervals import interval_of
 from warptape.stream.sequencer.layout import NEVER, NOBODY
 from warptape.stream.sequencer.wall_clock import local_seconds, time_at
+
+# Forex is shut, in summer or in winter, from 21:00 UTC on Friday until 22:00 on Sunday.
+_FIRST_WEEKEND_TS, _WEEKEND_NS = DAY_NS + 21 * HOUR_NS, 49 * HOUR_NS
 
 
 @subroutine
@@ -97,11 +101,13 @@ def _next_to_fill(clocks: Any, sequencer: Any, event: Any) -> tuple[int, int, in
 def _fill(clocks: Any, sequencer: Any, length: int, market: int) -> None:
     clock, flags = clock_at(clocks.clocks, length), market * ROUND_THE_CLOCK
     interval = interval_of(sequencer, length, clock.fill_ts[market], flags)
+    weekend_end_ts = interval.start_ts - (interval.start_ts - _FIRST_WEEKEND_TS) % WEEK_NS + _WEEKEND_NS
     for slot in range(sequencer.instrument_count):
         series = series_of(clock, slot)
+        is_shut = series.is_forex and flags and interval.end_ts <= weekend_end_ts
         has_begun = NO_TIME != series.start_ts < interval.end_ts and series.flags == flags
         is_closed = layout.series_of(sequencer, slot, length).closed_ts >= interval.end_ts
-        if not has_begun or is_closed or series.is_off_grid:
+        if not has_begun or is_closed or is_shut or series.is_off_grid:
             continue
         bar = layout.open_bar_of(sequencer, slot, interval.place)
         if bar.due_ts == NO_TIME:

@@ -33,7 +33,8 @@ SERIES = np.dtype(
         ("amount", "f8"),
         ("has_prices", "i4"),  # from a trade that may set them
         ("flags", "u2"),  # the ROUND_THE_CLOCK of its events
-        ("is_off_grid", "u2"),
+        ("is_off_grid", "u1"),
+        ("is_forex", "u1"),
         ("values", "f8", (5,)),  # of the open bar, or the last close if bars are filled
     ]
 )
