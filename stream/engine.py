@@ -121,7 +121,7 @@ class Engine:
         tables = (
             node.detail for node in nodes_of(program.phases) if isinstance(node.detail, calendar.DayTable)
         )
-        self._watches_calendar = any(table is not calendar.months() for table in tables) or any(
+        self._watches_calendar = any(not table.covers_all_days for table in tables) or any(
             length.is_filled or (length.is_used and length.counting == FROM_OPEN)
             for length in program.bar_lengths
         )

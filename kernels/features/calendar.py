@@ -32,6 +32,7 @@ class DayTable:
 
     name: str
     values: NDArray[np.float64] = field(repr=False)
+    covers_all_days: bool = field(default=False, repr=False)
 
     @property
     def since_1970(self) -> NDArray[np.float64]:
@@ -47,7 +48,8 @@ def month_starts() -> NDArray[np.int64]:
 @cache
 def months() -> DayTable:
     days = np.arange(-DAYS_BEFORE_1970, TIME_MAX_NS // SECOND_NS // DAY_S + 2).astype("datetime64[D]")
-    return DayTable("month", (days.astype("datetime64[M]").astype(np.int64) % 12 + 1).astype(np.float64))
+    numbers = days.astype("datetime64[M]").astype(np.int64) % 12 + 1
+    return DayTable("month", numbers.astype(np.float64), covers_all_days=True)
 
 
 @cache
@@ -88,6 +90,20 @@ def zone_offsets(calendar: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
             starts.append(week[bisect_left(week, True, key=lambda time_s: offset_s(time_s) != offsets[-1])])
             offsets.append(offset_s(starts[-1]))
     return np.array([*starts, np.iinfo(np.int64).max]), np.array(offsets)
+
+
+@cache
+def session_offsets(calendar: str) -> DayTable:
+    """Each session's offset from UTC in seconds. If it changes, that of the open, or else the lesser."""
+    starts_s, offsets_s = zone_offsets(calendar)
+    changes_s = starts_s[1:-1] + offsets_s[:-1]
+    days = np.arange(-DAYS_BEFORE_1970, TIME_MAX_NS // SECOND_NS // DAY_S + 2)
+    edges_s = days * DAY_S + session_start_s(calendar) + np.array([[0], [DAY_S]])
+    opens, closes = (table.values for table in regular_hours(calendar))
+    trading = np.flatnonzero(closes > opens)
+    edges_s[:, trading] = opens[trading]
+    least_s = offsets_s[changes_s.searchsorted(edges_s)].min(axis=0).astype(np.float64)
+    return DayTable(f"{calendar} offset", least_s, covers_all_days=True)
 
 
 def session_start_s(calendar: str) -> int:

@@ -7,10 +7,13 @@ ticks do, so that there it is joined from bars alone.
 from collections.abc import Callable
 from functools import partial, reduce
 
+import numpy as np
+
 from warptape.kernels import triggers
+from warptape.kernels.array_types import Ints
 from warptape.kernels.features import builtins
 from warptape.kernels.features.builtins import NULL, Setting, duration_of
-from warptape.kernels.features.calendar import DAY_S
+from warptape.kernels.features.calendar import DAY_S, session_offsets
 from warptape.kernels.features.expression import (
     ArgumentError,
     Expr,
@@ -56,26 +59,33 @@ def resampling_functions(setting: Setting) -> dict[str, Callable[..., Bar]]:
 
 
 def resample(setting: Setting, duration: Expr, extended: Expr) -> Bar:
-    length_ns = _length_ns(setting, duration)
-    period = _period(setting, length_ns)
-    return _joined(setting, period, _in_hours(setting, extended), length_ns >= DAY_NS, is_past=True)
+    is_of_days = _lengths_ns(setting, duration) >= DAY_NS
+    if is_of_days.any() != is_of_days.all():
+        raise ArgumentError("the lengths of one grid must all be shorter than a day, or all be whole days")
+    is_in = both(_in_hours(setting, extended), _fits(setting, duration))
+    return _joined(setting, _period(setting, duration), is_in, bool(is_of_days.all()), is_past=True)
 
 
 def today(setting: Setting, extended: Expr) -> Bar:
-    _length_ns(setting, constant(DAY_NS, is_duration=True))
-    return _joined(setting, ambient(readings.session), _in_hours(setting, extended), True, is_past=False)
+    day = constant(DAY_NS, is_duration=True)
+    return _in_session(setting, both(_in_hours(setting, extended), _fits(setting, day)))
 
 
 def opening_range(setting: Setting, duration: Expr) -> Bar:
-    if (length_ns := _length_ns(setting, duration)) % SECOND_NS or length_ns >= DAY_NS:
+    lengths_ns = _lengths_ns(setting, duration)
+    if (lengths_ns % SECOND_NS).any() or lengths_ns.max() >= DAY_NS:
         raise ArgumentError("an opening range is a whole number of seconds, and shorter than a day")
-    opening, now = builtins.session_edge(setting, 0), ambient(readings.local_seconds)
-    left_s = subtract(add(opening, constant(length_ns // SECOND_NS)), add(now, _span_s(setting)))
-    is_in = both(both(is_false(_less(now, opening)), is_false(_less(left_s, ZERO))), _in_hours(setting, ZERO))
+    start, end = ambient(readings.local_seconds), _end_s(setting)
+    opening = builtins.session_edge(setting, 0)
+    closing = add(opening, constant(lengths_ns // SECOND_NS, duration.axes))
+    touches = both(both(_less(opening, end), _less(start, closing)), _in_hours(setting, ZERO))
+    sticks_out = either(_less(start, opening), _less(closing, end))
+    across_edge = _in_session(setting, both(touches, sticks_out))["close"]
+    is_whole = _fill_null(multiply(across_edge, ZERO), ONE)
     # A bar that ends with the range shows it, but a tick in its last second does not.
-    is_over = _less(left_s, _where(_is_bar(setting), constant(setting.bar_ns >= SECOND_NS), ZERO))
-    bar = _joined(setting, ambient(readings.session), is_in, True, is_past=False)
-    return {name: _where(is_over, x, NULL) for name, x in bar.items()}
+    shows_at_end = _where(_is_bar(setting), constant(setting.bar_ns >= SECOND_NS), ZERO)
+    is_known = both(_less(closing, add(end, shows_at_end)), is_whole)
+    return {name: _where(is_known, x, NULL) for name, x in _in_session(setting, touches).items()}
 
 
 def kept_to_bars(x: Expr, bar_triggers: int, *, needs_a_bar: bool = True) -> Expr:
@@ -94,48 +104,48 @@ def kept_to_bars(x: Expr, bar_triggers: int, *, needs_a_bar: bool = True) -> Exp
     return source(Form.SAMPLE, bar_triggers, x, detail=0) if is_of_bars and x.moves & ~bar_triggers else x
 
 
-def _length_ns(setting: Setting, duration: Expr) -> int:
-    if duration.axes:
-        raise ArgumentError("this takes one duration, not a grid")
-    length_ns = int(duration_of(duration))
-    if length_ns > DAY_NS and length_ns % DAY_NS:
-        raise ArgumentError("a length of over a day must be a whole number of days")
-    is_cut_at_sessions = setting.is_from_open and setting.bar_ns < DAY_NS <= length_ns
-    if setting.bar_ns and length_ns % setting.bar_ns and not is_cut_at_sessions:
-        raise ArgumentError(
-            f"{length_text(length_ns)} cannot be joined from bars of {length_text(setting.bar_ns)}: "
-            "set `bar` to a length that divides it"
-        )
-    return length_ns
+def _lengths_ns(setting: Setting, duration: Expr) -> Ints:
+    lengths_ns: Ints = duration_of(duration).astype(np.int64)
+    for length_ns in map(int, lengths_ns.flat):
+        if length_ns > DAY_NS and length_ns % DAY_NS:
+            raise ArgumentError("a length of over a day must be a whole number of days")
+        is_cut_at_sessions = setting.is_from_open and setting.bar_ns < DAY_NS <= length_ns
+        if setting.bar_ns and length_ns % setting.bar_ns and not is_cut_at_sessions:
+            raise ArgumentError(
+                f"{length_text(length_ns)} cannot be joined from bars of {length_text(setting.bar_ns)}: "
+                "set `bar` to a length that divides it"
+            )
+    return lengths_ns
 
 
-def _period(setting: Setting, length_ns: int) -> Expr:
+def _period(setting: Setting, duration: Expr) -> Expr:
     """It rises where a bar of that length would begin."""
-    session = ambient(readings.session)
-    if length_ns >= DAY_NS:
-        shift = 0 if length_ns % WEEK_NS else _DAYS_AFTER_MONDAY
-        return floor_divide(add(session, constant(shift)), constant(length_ns // DAY_NS))
-    from_1970 = apply(readings.hop_number, ambient(readings.event_instant), constant(length_ns))
-    if not setting.is_from_open or not SECOND_NS % length_ns:
+    session, lengths_ns = ambient(readings.session), _lengths_ns(setting, duration)
+    by_lane = partial(constant, axes=duration.axes)
+    if lengths_ns.min() >= DAY_NS:
+        shifts = np.where(lengths_ns % WEEK_NS, 0, _DAYS_AFTER_MONDAY)
+        return floor_divide(add(session, by_lane(shifts)), by_lane(lengths_ns // DAY_NS))
+    from_1970 = apply(readings.hop_number, ambient(readings.event_instant), by_lane(lengths_ns))
+    if not setting.is_from_open or not (SECOND_NS % lengths_ns).any():
         return from_1970
-    if length_ns % SECOND_NS:
+    if (lengths_ns % SECOND_NS).any():
         raise ArgumentError("counted from the open, this takes a whole number of seconds")
     since_open_s = subtract(ambient(readings.local_seconds), builtins.session_edge(setting, 0))
-    in_session = floor_divide(since_open_s, constant(length_ns // SECOND_NS))
+    in_session = floor_divide(since_open_s, by_lane(lengths_ns // SECOND_NS))
     from_open = add(multiply(session, constant(4 * DAY_S)), in_session)
     return _where(ambient(readings.in_utc_session), from_1970, from_open)
 
 
 def _in_hours(setting: Setting, extended: Expr) -> Expr:
     """A bar counts if it reaches into regular hours. A vendor's daily bar stands at its midnight."""
-    if extended.value is None or extended.axes or extended.is_duration:
+    if extended.axes or extended.is_duration or extended.value not in (0, 1):
         raise ArgumentError("extended is 0 or 1")
     if extended.value:
         return ONE
     now = ambient(readings.local_seconds)
     opening, closing = (builtins.session_edge(setting, edge) for edge in (0, 1))
     is_daily = both(_is_bar(setting), _equal(now, multiply(ambient(readings.session), constant(DAY_S))))
-    is_open = both(_less(opening, add(now, _span_s(setting))), _less(now, closing))
+    is_open = both(_less(opening, _end_s(setting)), _less(now, closing))
     return either(is_daily, _fill_null(is_open, ZERO))
 
 
@@ -143,9 +153,25 @@ def _is_bar(setting: Setting) -> Expr:
     return ambient(readings.fires, detail=setting.bar_triggers) if setting.bar_ns else ZERO
 
 
-def _span_s(setting: Setting) -> Expr:
-    """How many seconds of the wall clock a step lies in."""
-    return _where(_is_bar(setting), constant(max(setting.bar_ns // SECOND_NS, 1)), ONE)
+def _end_s(setting: Setting) -> Expr:
+    """The whole second of the wall clock by which a step is over. A vendor's bar may be longer than `bar`."""
+    offset_s = builtins.look_up(session_offsets(setting.calendar), ambient(readings.session))
+    utc_s = floor_divide(add(ambient(readings.microseconds), constant(999_999)), constant(1_000_000))
+    of_bar = add(utc_s, _where(ambient(readings.in_utc_session), ZERO, offset_s))
+    return _where(_is_bar(setting), of_bar, add(ambient(readings.local_seconds), ONE))
+
+
+def _fits(setting: Setting, duration: Expr) -> Expr:
+    """Whether a step is no longer than that. A vendor's day may end at midnight in any zone."""
+    lengths_ns = _lengths_ns(setting, duration)
+    rounding_s = np.where(lengths_ns % SECOND_NS, 3, 1)
+    too_long_s = lengths_ns // SECOND_NS + np.where(lengths_ns >= DAY_NS, DAY_S, rounding_s)
+    span_s = subtract(_end_s(setting), ambient(readings.local_seconds))
+    return _less(span_s, constant(too_long_s, duration.axes))
+
+
+def _in_session(setting: Setting, is_in: Expr) -> Bar:
+    return _joined(setting, ambient(readings.session), is_in, True, is_past=False)
 
 
 def _joined(setting: Setting, period: Expr, is_in: Expr, is_of_sessions: bool, *, is_past: bool) -> Bar:

@@ -93,6 +93,56 @@ def test_minutes_read_an_indicator_of_hours(minutes, origin, offset):
     assert_allclose(rows["x"], before_each(talib.RSI(bars.groupby(hours)["close"].last(), 14), hours), 1e-9)
 
 
+@pytest.mark.parametrize("length", ["5min", "20min", "1h"])
+def test_a_vendors_bars_count_at_their_own_length_whatever_bar_is(minutes, length):
+    bars = minutes[0].set_index("timestamp").resample(length).agg(JOIN).dropna().reset_index()
+    features = {"past": "daily()", "now": "today()", "first": "opening_range('1h')", "two": "resample('2h')"}
+    told, untold = (warptape.frame(bars, features, symbol="SPY", on="bar", bar=bar) for bar in (length, None))
+    pd.testing.assert_frame_equal(untold, told)
+    opens = minutes[0][minutes[2]].groupby(minutes[1])["open"].first()
+    assert told["now_open"].isin(opens).mean() > 0.9
+    assert told["first_high"].notna().any() == (length == "5min")  # the others lie across 09:30 and 10:30
+
+
+def test_bars_that_are_too_long_give_null(minutes):
+    bars = minutes[0].set_index("timestamp").resample("1h", offset="30min").agg(JOIN).dropna().reset_index()
+    features = {"half": "opening_range('30m').high", "short": "resample('30m').high"}
+    features |= {"first": "opening_range('1h').high", "high": "high"}
+    rows = warptape.frame(bars, features, symbol="SPY", on="bar", timezone=lean.ZONE)
+    assert rows[["half", "short"]].isna().all(axis=None)
+    first = rows.set_index("bar_start").at_time("09:30")
+    assert len(first) > 250 and first["first"].equals(first["high"])
+
+
+@pytest.mark.parametrize("day", ["2024-03-10", "2024-11-03"])
+def test_no_bar_seems_too_long_as_the_clocks_change(day):
+    times = pd.date_range(day, periods=900, freq="1min", tz="UTC")
+    bars = pd.DataFrame({"timestamp": times} | dict.fromkeys(JOIN, 1.0))
+    rows = warptape.frame(bars, {"x": "resample('5m').volume", "n": "counted(x)"}, symbol="AAA", on="bar")
+    assert (rows["x"][5:] == 5).all() and rows["n"].iloc[-1] == 179
+
+
+@pytest.mark.parametrize(
+    ("position", "lengths"),
+    [
+        ("close > opening_range({}).high", ["5m", "30m"]),
+        ("close > sma(resample({}).close, 3)", ["5m", "1h"]),
+        ("close > resample({}).low", ["1d", "1w"]),
+    ],
+)
+def test_their_lengths_can_be_swept(minutes, position, lengths):
+    bars = minutes[0][:8000]
+    strategy = {"position": position.format("n"), "grid": {"n": lengths}}
+    gains = warptape.sweep(bars, strategy, device="cpu")["pnl"].to_pylist()
+    grid = warptape.frame(bars, {"x": position.format(lengths)}, on="bar")
+    for length, gain in zip(lengths, gains, strict=True):
+        signal = warptape.frame(bars, {"x": position.format(repr(length))}, on="bar")["x"]
+        assert_array_equal(grid[f"x_{length}"], signal)
+        held = signal.fillna(0).shift(fill_value=0)
+        paid = (held.diff() * bars["open"]).sum()
+        assert gain == pytest.approx(held.iloc[-1] * bars["close"].iloc[-1] - paid) and gain
+
+
 def test_a_vendors_daily_bars_are_sessions(minutes):
     days = minutes[0].groupby(minutes[1].rename("date")).agg(JOIN)
     rows = warptape.replay(days.reset_index(), {"past": "daily()"}, symbol="SPY", on="bar").to_pandas()
@@ -162,7 +212,7 @@ def test_a_quote_does_not_end_a_day_whose_last_bar_is_yet_to_come():
 def test_they_depend_on_no_batch_size_restart_device_or_later_event(on, device):
     events = random_market(2, 1500)
     events["ts"] += np.arange(len(events)) // 300 * DAY_NS
-    formulas = {"past": "daily()", "now": "today(1)", "first": "opening_range('1810s')"}
+    formulas = {"past": "daily()", "now": "today(1)", "first": "opening_range(['1810s', '1812s'])"}
     formulas |= {"mean": "sma(daily().close, [2, 3])", "longer": "ema(resample('5s').high, 3) - mid"}
     features = feature_set(formulas, on=on, bar="1s")
     whole = collect(new_engine(features), ended(events))
@@ -180,8 +230,9 @@ def test_they_depend_on_no_batch_size_restart_device_or_later_event(on, device):
         ("resample('90s')", "cannot be joined from bars of 60s"),
         ("resample('36h')", "whole number of days"),
         ("resample(5)", "takes a duration"),
-        ("resample(['5m', '1h'])", "not a grid"),
+        ("resample(['5m', '1d'])", "all be shorter than a day"),
         ("daily(close)", "extended is 0 or 1"),
+        ("daily(2)", "extended is 0 or 1"),
         ("opening_range('1d')", "shorter than a day"),
     ],
 )
