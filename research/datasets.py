@@ -98,11 +98,11 @@ class Dataset:
             return [own]
         beside = data.output_of(labeller.of_rows, own.on, "labels")
         beside = replace(beside, conflate_ns=own.conflate_ns, condition=row_condition(scope, own))
-        watched = (
-            data.output_of([x for series in group for x in series.columns], on, f"labels on {on}")
-            for on, group in labeller.watched.items()
-        )
-        return [own, beside, *watched]
+        outputs = [own, beside]
+        for (on, also_on), group in labeller.watched.items():
+            columns = [x for series in group for x in series.columns]
+            outputs.append(replace(data.output_of(columns, on, f"labels {len(outputs)}"), also_on=also_on))
+        return outputs
 
     def _unlabelled(self, engine: Engine, blocks: Iterator[Records]) -> Iterator[pa.RecordBatch]:
         group: list[pa.RecordBatch] = []

@@ -1,5 +1,6 @@
 """Folds of a training set in which no training label overlaps a test row's."""
 
+from datetime import timedelta
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,11 @@ from warptape.research.labels.labeller import LABEL_END_TS
 
 
 def purged_splits(
-    rows: Any, folds: int = 5, *, train: Literal["before", "around"] = "before", embargo: str = "0s"
+    rows: Any,
+    folds: int = 5,
+    *,
+    train: Literal["before", "around"] = "before",
+    embargo: str | timedelta = "0s",
 ) -> list[tuple[Ints, Ints]]:
     """The positions of each fold's training and test rows, as scikit-learn's `cv` takes them.
 
@@ -21,7 +26,9 @@ def purged_splits(
     """
     if train not in ("before", "around"):
         raise WarptapeError(f"train is {train!r}: write before or around")
-    embargo_ns = duration_ns(str(embargo))
+    embargo_ns = duration_ns(
+        f"{embargo.total_seconds():f}s" if isinstance(embargo, timedelta) else str(embargo)
+    )
     starts_ts, ends_ts = (_times(rows, name) for name in ("ts", LABEL_END_TS))
     times = np.unique(starts_ts)
     untested = int(train == "before")

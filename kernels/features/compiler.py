@@ -63,6 +63,8 @@ class ReadOutput(OutputSpec):
     expressions: tuple[Expr, ...] = ()
     condition: Expr | None = None
     """Stands for `when`."""
+    also_on: int = 0
+    """Triggers that make rows besides those of `on`."""
 
 
 def compile_features(features: FeatureSet, score_counts: ScoreCounts) -> Program:
@@ -214,7 +216,8 @@ def _bar_span_ns(features: FeatureSet, mask: int) -> int:
 
 
 def _row_triggers(features: FeatureSet, spec: OutputSpec) -> int:
-    return triggers.trigger_mask(spec.on, features.length_index(spec))
+    also_on = spec.also_on if isinstance(spec, ReadOutput) else 0
+    return triggers.trigger_mask(spec.on, features.length_index(spec)) | also_on
 
 
 def _bar_lengths(features: FeatureSet, phases: Sequence[Phase]) -> tuple[BarLength, ...]:

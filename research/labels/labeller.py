@@ -42,13 +42,11 @@ class Labeller:
         self._reads_others = reads_others
         self._labels, self._features, self._zones, self._period = labels, features, zones, period
         self._looks = list(dict.fromkeys(labels.looks.values()))
-        self.series = {
-            look.series: WatchedSeries(look.series, bool(features.outputs[0].bar_rule))
-            for look in self._looks
-        }
-        self.watched: dict[Trigger, list[WatchedSeries]] = {}
+        self.series = {look.series: WatchedSeries(look.series, features.outputs[0]) for look in self._looks}
+        self.watched: dict[tuple[Trigger, int], list[WatchedSeries]] = {}
         for series in self.series.values():
-            self.watched.setdefault("bar" if series.is_of_bars else "event", []).append(series)
+            on: Trigger = "bar" if series.is_of_bars else "event"
+            self.watched.setdefault((on, series.also_on), []).append(series)
         step_counts = (series.step_count for series in self.series.values())
         of_calendar = ambient(readings.session), ambient(readings.in_utc_session)
         self.of_rows = [*of_calendar, *step_counts, *labels.operands]

@@ -5,10 +5,12 @@ import numpy as np
 from warptape.kernels.array_types import Floats, Ints, Mask
 from warptape.kernels.features.builtins import counted
 from warptape.kernels.features.expression import Expr, ambient, apply, gated, pulse
+from warptape.kernels.features.spec import OutputSpec
 from warptape.kernels.growth import grown
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.primitives import arithmetic, readings
 from warptape.kernels.records import NO_TIME, Records
+from warptape.kernels.triggers import ANY_STATUS, BARS_LAST_CELL
 from warptape.research.recorded_data import BAR_CLOSE
 
 _VALUE = np.dtype([("slot", "i8"), ("ts", "i8"), ("value", "f8"), ("step", "i8"), ("session", "i8")])
@@ -40,14 +42,20 @@ class Timeline:
 
 
 class WatchedSeries:
-    def __init__(self, x: Expr, trades_close_bars: bool) -> None:
-        self.is_of_bars = x.moves == BAR_CLOSE
-        self.is_of_intervals = self.is_of_bars and not trades_close_bars
+    def __init__(self, x: Expr, output: OutputSpec) -> None:
+        """A series of both ticks and bars steps as it would under an operator in that output's rows."""
+        moves = gated(x).moves
+        self.is_of_bars = moves == BAR_CLOSE or (output.on == "bar" and bool(moves & BAR_CLOSE))
+        self.is_of_intervals = self.is_of_bars and not output.bar_rule
         """Otherwise it steps with events, of which several may share a time."""
+        self.also_on = 0 if self.is_of_bars else moves & (ANY_STATUS | BARS_LAST_CELL)
+        """Its steps that no event's row shows."""
         self.step_count = counted(x)
         at_steps = apply(arithmetic.when, gated(x), self.step_count)
-        self.columns = (x, pulse(at_steps, at_steps.moves), ambient(readings.session))
+        self.columns = [x, pulse(at_steps, at_steps.moves), ambient(readings.session)]
         """What the engine must compute for `add`."""
+        if self.also_on & BARS_LAST_CELL:
+            self.columns.append(ambient(readings.fires, detail=BARS_LAST_CELL))
         self._values, self._spare, self._count = _EDGE.copy(), _EDGE.copy(), 1
         """The first edge, and all values. Both arrays are used again and again, as fresh pages are slow."""
         self.tidy(0)
@@ -57,6 +65,9 @@ class WatchedSeries:
         return self._count * _VALUE.itemsize
 
     def add(self, header: Records, columns: Floats) -> None:
+        if self.also_on & BARS_LAST_CELL:  # it stands in its bar's last nanosecond, and is known at the end
+            header = header.copy()
+            header["ts"] += columns[:, -1] > 0
         if (needed := self._count + len(header) + 1) > len(self._values):
             self._values, self._spare = (
                 grown(self._values[: self._count], 2 * needed),

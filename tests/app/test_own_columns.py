@@ -137,6 +137,18 @@ def test_a_dataset_can_label_a_column(trades):
     assert_array_equal(rows["next"], trades.groupby("symbol")["pred"].shift(-1))
 
 
+@pytest.mark.parametrize(("step", "horizon"), [("1min", "'2m'"), ("B", "'2d'")])
+@pytest.mark.parametrize("more", [{}, {"place": "rank(close)"}])
+def test_a_dataset_can_label_a_column_of_bars(step, horizon, more):
+    bars = bars_with_predictions(step, 9)
+    labels = {"next": "forward_value(column('Other'), 1)", "sum": f"forward_sum(column('Other'), {horizon})"}
+    rows = warptape.frame(bars, {"x": "close"} | more, labels, on="bar", bar="1d" if step == "B" else step)
+    later = [bars.groupby("symbol")["Other"].shift(-steps) for steps in (1, 2)]
+    assert_array_equal(rows["next"], later[0])
+    assert_array_equal(rows["sum"], later[0] + later[1])
+    assert_array_equal(rows["label_end_ts"][:-6], rows["ts"][6:])
+
+
 def test_outside_predictions_are_swept_and_backtested():
     bars = bars_with_predictions().query("symbol == 'A'").reset_index(drop=True)
     strategy = {"position": "way * sign(sma(column('pred'), n))", "bars_per_year": 1}

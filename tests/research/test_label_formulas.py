@@ -1,5 +1,6 @@
 """Labels as expressions, against plain loops over each row's future."""
 
+import json
 import math
 
 import numpy as np
@@ -178,8 +179,8 @@ def test_a_label_reads_nothing_after_its_stated_end(ticks, horizon):
 def test_purged_splits_keep_just_the_rows_that_overlap_no_test_label(ticks, train):
     rows = warptape.frame(ticks, {"x": "mid"}, {"y": "forward_return(mid, [3, 9])"}).dropna()
     rows = rows[rows["symbol"] != "C"].sample(frac=1, random_state=0)
-    splits = warptape.purged_splits(rows, 4, train=train, embargo="5s")
     embargo = pd.Timedelta("5s")
+    splits = warptape.purged_splits(rows, 4, train=train, embargo="5s" if train == "before" else embargo)
     for trained, tested in splits:
         first, last = rows["ts"].iloc[tested].min(), rows["label_end_ts"].iloc[tested].max()
         expected = [
@@ -202,3 +203,50 @@ def test_splits_that_cannot_be_made_are_refused(ticks):
         warptape.purged_splits(rows, 20)
     with pytest.raises(warptape.WarptapeError, match="folds is 1"):
         warptape.purged_splits(rows, 1, train="around")
+
+
+@pytest.mark.parametrize("bar", ["5s", "7 trades"])
+@pytest.mark.parametrize(
+    "formula", ["close / vwap()", "volume * last", "today().high - close", "close - mid"]
+)
+def test_in_bars_rows_a_series_of_ticks_and_bars_steps_on_bars(ticks, formula, bar):
+    labels = {"value": "forward_value(x, 2)", "sum": "forward_sum(x, 2)"}
+    rows = warptape.frame(ticks, {"x": formula}, labels, on="bar", bar=bar)
+    rows = rows[rows["symbol"] == "A"]
+    next_one, next_two = (rows["x"].shift(-steps)[:-3] for steps in (1, 2))
+    assert next_two.count() > 50
+    np.testing.assert_array_equal(rows["value"][:-3], next_two)
+    np.testing.assert_allclose(rows["sum"][:-3], next_one + next_two, atol=1e-9)
+
+
+def test_in_trades_rows_a_series_that_reads_volume_steps_on_bars(ticks):
+    label = {"y": "forward_sum(volume * last, '20s')"}
+    rows = warptape.frame(ticks, {"x": "last"}, label, on="trade", bar="5s").query("symbol == 'A'").dropna()
+    bars = warptape.frame(ticks, {"x": "volume * last"}, on="bar", bar="5s").query("symbol == 'A'")
+    sums = [bars["x"][bars["ts"].between(ts, ts + pd.Timedelta("20s"), "right")].sum() for ts in rows["ts"]]
+    assert len(sums) > 300
+    np.testing.assert_allclose(rows["y"], sums)
+
+
+def test_a_label_sees_a_halt_in_which_nothing_is_quoted(tmp_path):
+    start_ms = 1773151200_000
+    quotes = [
+        {"ev": "Q", "sym": "A", "bp": 9, "bs": 1, "ap": 11, "as": 1, "t": start_ms + at * 1000}
+        for at in (1, 9, 400)
+    ]
+    bands = [
+        {
+            "ev": "LULD",
+            "T": "A",
+            "h": 12,
+            "l": 8,
+            "i": [indicator],
+            "z": 3,
+            "t": (start_ms + at * 1000) * 10**6,
+        }
+        for at, indicator in ((0, 16), (10, 17), (310, 18))
+    ]
+    events = bands[0], *quotes[:2], *bands[1:], quotes[2]
+    (path := tmp_path / "frames.jsonl").write_text("\n".join(json.dumps([event]) for event in events))
+    rows = warptape.frame(path, {"x": "mid"}, {"y": "forward_max(halted, '5s')"}, on="quote")
+    assert rows["y"][:2].tolist() == [0, 1]
