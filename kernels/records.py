@@ -147,6 +147,7 @@ RESUMES = SETS_HIGH_LOW
 AFTER_LOSS = (
     ADDS_VOLUME  # of an order: its book has missed some before it, even if STARTS_SNAPSHOT empties it
 )
+ONLY_FLOW = SETS_LAST  # of an order: the levels that follow it give the book, and end its event
 ENDS_BARS_ROW = ADDS_VOLUME  # of a cell: the last of a bar's row
 
 EASTMOST_NS = 13 * 3600 * SECOND_NS

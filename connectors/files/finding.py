@@ -12,6 +12,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import pyarrow as pa
 
+from warptape.connectors.files.book_files import without_book_files
 from warptape.connectors.files.file_symbols import without_extensions
 from warptape.connectors.files.formats import ZIP_MARK, open_reader
 from warptape.connectors.files.reading import Reader, Reading, UnusableFile
@@ -96,7 +97,7 @@ def _unzipped(path: Path) -> Path | None:
 
 def _open_each(path: Path, kind: str, files: Iterable[TextFile], reading: Reading) -> list[Opened]:
     opened = []
-    for file in files:
+    for file in without_book_files(list(files), lambda file: file.path):
         with passing_over(reading.rejects):
             opened += [each._replace(was_found=True) for each in _open_file(file, reading)]
     if not opened:

@@ -49,4 +49,4 @@ def open_reader(file: TextFile, head: bytes, reading: Reading) -> Reader:
         rows = rest.rest_table(file, reading)
     else:
         rows = delimited.CsvTable(file, head, reading)
-    return reader.TableReader(rows, reading)
+    return reader.TableReader(rows, reading, file)

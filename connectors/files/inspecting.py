@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warptape.connectors.files.book_files import without_book_files
 from warptape.connectors.files.finding import Input, Opened, open_input
 from warptape.connectors.files.reading import Reading, join
 from warptape.connectors.files.zones import Zones
@@ -38,7 +39,7 @@ def inspect_inputs(
     """Each file is read to its end, and its first `count` events are kept. A refused one gives its fault."""
     reading = replace(reading, zones=_AnyZones())
     files: list[Opened] = []
-    for given in inputs:
+    for given in without_book_files(list(inputs)):
         try:
             files += open_input(given, reading)
         except WarptapeError as fault:

@@ -49,6 +49,7 @@ class Layout(BaseModel):
     order_actions: dict[str, OrderAction] = Field(default_factory=dict)
     sides_are_makers: bool = False
     starts_afresh: bool = False
+    has_book_file: bool = False
 
     # Cells.
     words: dict[Column, dict[str, str]] = Field(default_factory=dict)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from warptape.connectors.files.ahead import ahead, on_own_thread, reading_thread
+from warptape.connectors.files.book_files import without_book_files
 from warptape.connectors.files.finding import Input, Opened, is_table, open_input, passing_over
 from warptape.connectors.files.merging import OF_FILES, merge
 from warptape.connectors.files.reading import Blocks, Closed, Reading, start_reading
@@ -42,7 +43,7 @@ def open_files(
     # Once glibc has freed a block this large, it reuses the readers' smaller ones without page faults.
     # That saves a tenth of the time of reading a large CSV file.
     np.empty(31 << 20, np.uint8)
-    files = [file for given in as_list(paths) for file in open_input(given, reading)]
+    files = [file for given in without_book_files(as_list(paths)) for file in open_input(given, reading)]
     if not files:
         raise WarptapeError("there are no files to replay")
     reading.extra_columns.check_all_were_found()

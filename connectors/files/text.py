@@ -6,7 +6,7 @@ import lzma
 import tempfile
 import weakref
 import zlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO, Any, Self
@@ -41,7 +41,7 @@ class TextFile:
         self.progress = 0.0
         self._member: ZipInfo | None = None
         self._member_count = 1
-        self._scratch: Self | None = None
+        self._zip: Self | None = None  # a scratch copy must outlast its members
 
     @property
     def name(self) -> str:
@@ -50,17 +50,21 @@ class TextFile:
     def member(self, entry: ZipInfo, count: int) -> Self:
         """One of this zip's `count` files, which share its limits."""
         file = copy.copy(self)
-        file.path, file.size_bytes, file.packing = (
-            self.path / entry.filename.lstrip("/"),
-            entry.compress_size,
-            "zip",
-        )
-        file._member, file._member_count, file._scratch = (
-            entry,
-            count,
-            self,
-        )  # a copy must outlast its members
+        file.path, file.size_bytes = self.path / entry.filename.lstrip("/"), entry.compress_size
+        file.packing, file._member, file._member_count, file._zip = "zip", entry, count, self
         return file
+
+    def neighbours(self, is_wanted: Callable[[Path], bool]) -> Iterator["TextFile"]:
+        """Files in its zip, or else in its folder."""
+        if self._zip:
+            with ZipFile(self.stored_at) as archive:
+                members = [self._zip.member(entry, self._member_count) for entry in archive.infolist()]
+            return (member for member in members if is_wanted(member.path))
+        return (
+            TextFile(path)
+            for path in sorted(self.path.parent.glob("*"))
+            if is_wanted(path) and path.is_file()
+        )
 
     @classmethod
     def saved(cls, chunks: Iterable[bytes], path: Path) -> Self:

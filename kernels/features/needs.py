@@ -12,6 +12,7 @@ from warptape.kernels.triggers import (
     ANY_TRADE,
     AUCTION_IMBALANCE,
     BAR_END,
+    BOOK_MESSAGE,
     EVERY_STEP,
     PRICE_BANDS,
     TOP_OF_BOOK,
@@ -20,7 +21,12 @@ from warptape.kernels.triggers import (
 log = logging.getLogger(__name__)
 
 _NAMES_MAX = 12
-_EVENTS_OF = {TOP_OF_BOOK: "quotes", PRICE_BANDS: "price bands", AUCTION_IMBALANCE: "imbalances"}
+_EVENTS_OF = {
+    TOP_OF_BOOK: "quotes",
+    BOOK_MESSAGE: "orders",
+    PRICE_BANDS: "price bands",
+    AUCTION_IMBALANCE: "imbalances",
+}
 _ROWS_NEED = {
     "event": "trades, quotes, bars or book messages",
     "trade": "trades",
@@ -65,7 +71,8 @@ def warn_of_unmoved(features: Mapping[str, Expr], triggers_seen: int) -> None:
     unmoved = {name: x for name, x in features.items() if x.moves and not (x.moves & seen and has_value(x))}
     if not unmoved or not seen:
         return
-    lacking = {x.moves for x in walk(unmoved.values()) if not x.moves & seen and not x.inputs and x.moves}
+    sources = (x for x in walk(unmoved.values()) if x.moves and not any(each.moves for each in x.inputs))
+    lacking = {x.moves for x in sources if not x.moves & seen}
     kinds = {_EVENTS_OF.get(mask, "trades" if mask & ANY_TRADE else "bars") for mask in lacking}
     names = [*unmoved][:_NAMES_MAX] + [f"and {len(unmoved) - _NAMES_MAX} more"] * (len(unmoved) > _NAMES_MAX)
     log.warning(

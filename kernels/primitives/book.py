@@ -37,7 +37,7 @@ from warptape.kernels.triggers import BOOK_MESSAGE, TOP_OF_BOOK
 
 # Words of a book's header.
 MADE_OF, OVERFLOWED, LEVELS_MAX, ROOM, IS_MID_EVENT, FLOWS = range(6)
-NOTHING, LEVELS, ORDERS = 0.0, 1.0, 2.0
+NOTHING, LEVELS, ORDERS, LEVELS_WITH_FLOWS = 0.0, 1.0, 2.0, 3.0
 # Words of each side's flows: the sizes in the latest event.
 ADDED, CANCELLED, EXECUTED = range(FLOW_WORDS := 3)
 # Words of a side's header.
@@ -167,7 +167,7 @@ def apply_order(book: Pointer, step: Step) -> None:
     if book[IS_MID_EVENT] == 0.0:
         for index in range(2 * FLOW_WORDS):
             book[FLOWS + index] = 0.0
-    book[MADE_OF], book[IS_MID_EVENT] = ORDERS, 0.0 if BOOK_MESSAGE >> step.trigger & 1 else 1.0
+    book[MADE_OF], book[IS_MID_EVENT] = ORDERS, 1.0
     change, sign, gained = step.place, step.values[SIDE], step.values[SIZE]
     if change == EMPTIED:
         empty_book(book)
@@ -196,7 +196,7 @@ def best_size(book: Pointer, sign: float) -> float:
 def apply_level(book: Pointer, step: Step) -> int:
     """Change one level. A message's last step then becomes a quote, and the book's faults are returned."""
     if step.place == SET:
-        book[MADE_OF], sign = LEVELS, step.values[SIDE]
+        book[MADE_OF], sign = LEVELS if book[IS_MID_EVENT] == 0.0 else LEVELS_WITH_FLOWS, step.values[SIDE]
         if step.values[SNAPSHOT_STARTS] != 0.0:
             empty_book(book)
         if sign != 0.0:
@@ -205,6 +205,7 @@ def apply_level(book: Pointer, step: Step) -> int:
         apply_order(book, step)
     if not BOOK_MESSAGE >> step.trigger & 1:
         return 0
+    book[IS_MID_EVENT] = 0.0
     bid, ask = best_price(book, 1.0), best_price(book, -1.0)
     step.values[BID], step.values[BID_SIZE] = bid, best_size(book, 1.0)
     step.values[ASK], step.values[ASK_SIZE] = ask, best_size(book, -1.0)
@@ -233,11 +234,10 @@ def answer(book: Pointer, question: int, sign: float, parameter: float) -> float
     if question == SIZE_AT:
         return levels[2 * int(parameter) - 1] if parameter <= count else nan
     if question >= ORDERS_AT:
-        if book[MADE_OF] != ORDERS:
-            return nan
         if question == FLOW:
-            return finite(flows_of(book, sign)[int(parameter)])
-        return order_counts_of(book, side)[int(parameter) - 1] if parameter <= count else nan
+            return finite(flows_of(book, sign)[int(parameter)]) if book[MADE_OF] >= ORDERS else nan
+        is_counted = book[MADE_OF] == ORDERS and parameter <= count
+        return order_counts_of(book, side)[int(parameter) - 1] if is_counted else nan
     if count == 0:
         return nan
     total = 0.0

@@ -40,7 +40,7 @@ _NOTHING = 0.0, 0.0, 0.0, 0.0
 
 @subroutine
 def interruption_by_order(sequencer: Any, instrument: Any, event: Any) -> int:
-    if not instrument.has_book and sequencer.book_count >= BOOKS_MAX:
+    if event.flags & records.ONLY_FLOW or (not instrument.has_book and sequencer.book_count >= BOOKS_MAX):
         return 0
     table = order_table_at(sequencer.order_tables, event.instrument)
     if 4 * table.count > table.room or not table.room or table.room > max(32 * table.count, ROOM_MIN):
@@ -65,6 +65,11 @@ def take_order(sequencer: Any, instrument: Any, event: Any) -> tuple[Change, Cha
     """Two changes of levels, which may be NO_LEVEL. An event that has changed no order makes none."""
     table = order_table_at(sequencer.order_tables, event.instrument)
     action, price, size = int(event.values[ACTION]), event.values[PRICE], event.values[SIZE]
+    executed = size if action == records.EXECUTE else 0.0
+    if event.flags & records.ONLY_FLOW:
+        table.is_begun = False
+        gained = size if action == records.ADD else -size
+        return (NO_LEVEL, _NOTHING), (records.UNMOVED, (price, gained, float(event.side), executed))
     is_idle = action == records.NO_CHANGE or action == records.FILL
     first, starts_snapshot = (NO_LEVEL, _NOTHING), _starts_snapshot(table, event)
     if starts_snapshot or not (table.is_begun or is_idle):
@@ -86,7 +91,6 @@ def take_order(sequencer: Any, instrument: Any, event: Any) -> tuple[Change, Cha
         order.filled += size if action == records.FILL and held else 0.0
         return first, (records.UNMOVED if has_changed else NO_LEVEL, _NOTHING)
     if action >= records.CANCEL:
-        executed = size if action == records.EXECUTE else 0.0
         if not agrees:
             if held:
                 first = records.DROPPED, _resize(table, place, 0.0, 0.0)[1]

@@ -115,10 +115,7 @@ class TableEvents:
         """The columns that its rows give cells for. It depends on the other tables."""
         return self._reading.extra_columns.of_kind(self._kind)
 
-    def blocks(self, is_reversed: bool) -> Blocks:
-        orders = None
-        if self.has_orders:
-            orders = OrderLog(self._table.name, self._reading.instruments.limit, self.layout.starts_afresh)
+    def blocks(self, is_reversed: bool, orders: OrderLog | None) -> Blocks:
         extra_names = self.extra_names()
         for chunk, columns in on_own_thread(self._chunks(self.names, self._extras), self._reading.threads):
             self._reject_malformed(chunk)

@@ -15,6 +15,9 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.jit import lean_kernel
 from warptape.kernels.records import ACTION, ENDS_MESSAGE, EVENT, ORDER, STARTS_SNAPSHOT, Records
 
+ROW_INDEX = 3
+"""The place in an order's values for the index of its row, where a second file goes row for row."""
+
 _CLEAR, _UNKNOWN = -1, -2
 _ACTIONS = {
     "add": records.ADD,
@@ -36,8 +39,9 @@ _OWN_LOSS, _FORGOTTEN = -1, -2
 class OrderLog:
     """One pass over a table's rows, in their own order. A row that is given up spoils its book."""
 
-    def __init__(self, where: str, instruments_max: int, starts_afresh: bool) -> None:
-        self._where = where
+    def __init__(self, where: str, instruments_max: int, starts_afresh: bool, is_paired: bool) -> None:
+        self._where, self._is_paired = where, is_paired
+        self.row_count = 0  # malformed ones too
         self._losses_seen = np.full(instruments_max, _FORGOTTEN * starts_afresh)
         self._losses = 0  # of rows whose instrument is not known
         self._malformed = np.empty(0, np.int64)
@@ -45,11 +49,18 @@ class OrderLog:
     def note_malformed(self, row_numbers: Records) -> None:
         self._losses += len(self._malformed)
         self._malformed = row_numbers
+        self.row_count += len(row_numbers)
 
     def events(self, rows: TableRows, markets: Records, trades: Records, trade_rows: Records) -> Records:
         """A row that is a trade gives that first."""
         flags = self._fill(rows, markets)
-        losses = self._losses + np.searchsorted(self._malformed, rows.row_numbers)
+        malformed_before = np.searchsorted(self._malformed, rows.row_numbers)
+        if self._is_paired:
+            rows.values.append(
+                self.row_count - len(self._malformed) + malformed_before + np.arange(len(rows))
+            )
+        self.row_count += len(rows)
+        losses = self._losses + malformed_before
         is_nameless = (rows.fields["instrument"] < 0) & (rows.fields["instrument"] != UNWANTED)
         if is_nameless.any():
             losses += is_nameless.cumsum()

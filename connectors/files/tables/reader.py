@@ -1,11 +1,13 @@
 """A table's events in time order, sorted if they must be, with rows of levels grouped into book messages."""
 
+import logging
 from collections.abc import Iterable
 from itertools import islice
 from typing import Literal
 
 import numpy as np
 
+from warptape.connectors.files.book_files import book_file_of
 from warptape.connectors.files.merging import BY_ARRIVAL, BY_TIME, sorted_blocks
 from warptape.connectors.files.reading import Blocks, Reading, arrival, join, pick
 from warptape.connectors.files.tables.bars import last_versions
@@ -13,12 +15,16 @@ from warptape.connectors.files.tables.depth import with_sides_kept
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.connectors.files.tables.extras import within_their_bars
 from warptape.connectors.files.tables.facts import table_facts
-from warptape.connectors.files.tables.orders import with_true_ends
+from warptape.connectors.files.tables.orders import OrderLog, with_true_ends
+from warptape.connectors.files.tables.paired_books import with_books
 from warptape.connectors.files.tables.table import Table
+from warptape.connectors.files.text import TextFile
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.records import ENDS_MESSAGE, NO_TIME, STARTS_SNAPSHOT, TIME_MAX_NS, WILD_TIME, Records
 from warptape.stream.clock import TABLE_AHEAD_MAX_NS, lone_leaps
+
+log = logging.getLogger(__name__)
 
 # Recorded depth is huge and comes in order of arrival, so only its start is checked.
 _DEPTH_SURVEY_CHUNKS = 4
@@ -29,15 +35,28 @@ MESSAGE_LEVELS_MAX = 2_000_000
 
 
 class TableReader:
-    def __init__(self, table: Table, reading: Reading) -> None:
+    def __init__(self, table: Table, reading: Reading, file: TextFile | None = None) -> None:
         self.progress = 0.0
         self._table = table
         self._reading = reading
         self._events = TableEvents(table, reading)
         self._event_count = 0
+        layout = self._events.layout
+        self._book_file = book_file_of(file) if file and layout.has_book_file else None
+        if layout.has_book_file and not self._book_file:
+            log.warning(
+                "%s: its `orderbook` file is not beside it. A book of the messages alone lacks some orders, "
+                "and keeps others that have gone, so it is flagged as stale and may be far from the true one",
+                table.name,
+            )
+        self._orders = None
+        if self._events.has_orders:
+            limit = reading.instruments.limit
+            self._orders = OrderLog(table.name, limit, layout.starts_afresh, self._book_file is not None)
 
     def facts(self) -> dict[str, str]:
-        return table_facts(self._table, self._events)
+        book = {"book": f"from {self._book_file.name}"} if self._book_file else {}
+        return table_facts(self._table, self._events) | book
 
     def blocks(self) -> Blocks:
         order, wild_from_ts = self._survey()
@@ -46,9 +65,12 @@ class TableReader:
         blocks = self._as_stored(1.0) if order == "rising" else self._sorted(order == "falling")
         if self._events.has_levels:
             blocks = whole_messages(blocks, self._table.name)
-        elif self._events.has_orders:
+        elif orders := self._orders:
             are_marked = "order_flags" in self._events.names
             blocks = with_true_ends(blocks, self._table.name, are_marked, self._reading.instruments.limit)
+            if self._book_file:
+                price_scale = self._events.spelling.price_scale
+                blocks = with_books(blocks, self._book_file, price_scale, lambda: orders.row_count)
         elif self._events.has_bars:
             blocks = last_versions(blocks, self._table.name, self._reading)
             blocks = within_their_bars(blocks) if self._events.extra_names() else blocks
@@ -60,7 +82,7 @@ class TableReader:
             yield block
 
     def _as_stored(self, share_of_work: float, is_reversed: bool = False) -> Blocks:
-        for block in self._events.blocks(is_reversed):
+        for block in self._events.blocks(is_reversed, self._orders):
             self.progress = self._table.progress * share_of_work
             self._event_count += len(block)
             yield block

@@ -258,7 +258,7 @@ def test_clean_tables_are_read_without_pandas(tmp_path):
         ("polygon/rest_client/v3_trades*", "AAPL", 2, None),
         ("polygon/rest_client/v2_aggs*", "AAPL", 2, DAY),
         ("alpaca/*", "SPOT", 23_991, None),
-        ("lobster/*message*", "AMZN", 11_419 + 55_070, None),
+        ("lobster/*message*", "AMZN", 11_419 + 55_070 + 2 * 51_450, None),
         ("bars/SPY*", "SPY", 102_236, 60),
         ("bars/FXY*", "FXY", 78_974, 60),
         ("bars/DBB*", "DBB", 38_964, 60),

@@ -1,5 +1,7 @@
 """Files of single orders, from their rows to the books that they make."""
 
+import shutil
+
 import databento_dbn as dbn
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ import warptape
 from support.events import DEVICES, collect, feature_set, new_engine
 from support.files import T0, dbn_file, read, write
 from warptape.connectors.files.layouts import Layout
+from warptape.connectors.files.tables import delimited, paired_books
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import AFTER_GAP, CROSSED, STALE_BOOK
 
@@ -78,10 +81,18 @@ def test_a_real_futures_book_never_crosses_after_its_first_trade_and_its_flows_a
     assert (rows.executed_BID + rows.executed_ASK).sum() == filled
 
 
-def test_lobsters_flows_are_those_of_its_messages_and_its_book_is_never_whole(real_data):
-    rows, rejected = books(path := next(real_data.glob("lobster/*message*")), FLOWS)
-    table = pd.read_csv(path).query("Type <= 4")
-    assert len(rows) == table.Time.nunique() and (rows["flags"] & STALE_BOOK).all()
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", [None, "lobster-orders"])
+def test_lobsters_flows_are_those_of_its_messages_and_its_book_is_that_of_its_other_file(
+    real_data, layout, device
+):
+    top = {"BestAsk": "ask", "BestAskVolume": "ask_size", "BestBid": "bid", "BestBidVolume": "bid_size"}
+    path = next(real_data.glob("lobster/*message*"))
+    rows, rejected = books(path, FLOWS | top, device, layout=layout)
+    table = (
+        pd.read_csv(path).join(pd.read_csv(next(real_data.glob("lobster/*orderbook*")))).query("Type <= 4")
+    )
+    assert len(rows) == table.Time.nunique()
     for side, direction in ("BID", 1), ("ASK", -1):
         sizes = table.Size * (table.Direction == direction)
         assert (
@@ -92,7 +103,83 @@ def test_lobsters_flows_are_those_of_its_messages_and_its_book_is_never_whole(re
             rows[f"added_{side}"].tolist() == (sizes * (table.Type == 1)).groupby(table.Time).sum().tolist()
         )
         assert rows[f"cancelled_{side}"].sum() == sizes[table.Type.isin([2, 3])].sum()
-    assert rejected["unknown_order"] >= (~table.OrderId.isin(table.OrderId[table.Type == 1])).sum() > 0
+    if layout:
+        assert (rows["flags"] & STALE_BOOK).all()
+        assert rejected["unknown_order"] >= (~table.OrderId.isin(table.OrderId[table.Type == 1])).sum() > 0
+    else:
+        np.testing.assert_array_equal(rows[[*top]], table.groupby("Time")[[*top]].last() / [1e4, 1, 1e4, 1])
+        assert not rejected and not rows["flags"].any()
+
+
+LOBSTER = {  # a message, and the two levels that it leaves
+    "34200.1,1,11,100,500000,1": "501000,7,500000,100,502000,9,499000,5",
+    "34200.2,5,0,3,500500,1": "501000,7,500000,100,502000,9,499000,5",
+    "34200.3,4,2,7,501000,-1": "502000,9,500000,100,503000,4,499000,5",
+    "34200.3,4,3,9,502000,-1": "503000,4,500000,100,9999999999,0,499000,5",
+    "34200.4,2,11": "503000,4,500000,80,9999999999,0,499000,5",
+    "34200.5,3,11,80,500000,1": "503000,4,499000,5,9999999999,0,-9999999999,0",
+}
+
+
+def lobster(folder, day=10, **others):
+    parts = {"message": LOBSTER, "orderbook": LOBSTER.values()} | others
+    return [write(folder / f"Z_2026-03-{day}_1_2_{part}_2.csv", *rows) for part, rows in parts.items()]
+
+
+@pytest.mark.parametrize("given", ["messages", "both", "folder", "zip", "small blocks"])
+def test_lobsters_two_files_are_read_together_however_they_are_given(tmp_path, monkeypatch, given):
+    paths = lobster(folder := tmp_path / "day")
+    if given == "small blocks":
+        monkeypatch.setattr(delimited, "_CHUNK_BYTES", 30)
+        monkeypatch.setattr(paired_books, "CHUNK_BYTES", 50)
+    ways = {
+        "both": paths[::-1],
+        "folder": folder,
+        "zip": shutil.make_archive(tmp_path / "all", "zip", folder),
+    }
+    features = TOP | {"asks": "book_levels(ASK)", "offer": "ask", "queue": "book_orders(BID, 1)"} | FLOWS
+    rows, rejected = books(ways.get(given, paths[0]), features)
+    assert rows[
+        ["best", "all", "asks", "offer", "added_BID", "executed_ASK", "cancelled_BID"]
+    ].to_numpy().tolist() == [
+        [50, 105, 2, 50.1, 100, 0, 0],
+        [50, 105, 1, 50.3, 0, 16, 0],
+        [49.9, 5, 1, 50.3, 0, 0, 80],
+    ]
+    assert rows.queue.isna().all() and not rows["flags"].any() and rejected == {"malformed_row": 1}
+
+
+def test_a_day_of_lobsters_without_its_book_is_stale_and_spoils_no_other(tmp_path, caplog):
+    for day in (10, 11, 12):
+        lobster(tmp_path, day)
+    next(tmp_path.glob("*-11_*orderbook*")).unlink()
+    rows, _ = books(tmp_path, TOP)
+    assert (rows["flags"] & STALE_BOOK != 0).tolist() == [False] * 3 + [True] * 3 + [False] * 3
+    assert rows["all"].fillna(0).tolist() == [105, 105, 5, 100, 100, 0, 105, 105, 5]
+    assert "2026-03-11_1_2_message_2.csv: its `orderbook` file is not beside it" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"orderbook": [*LOBSTER.values()][1:]}, "one row for each message"),
+        ({"message": [*LOBSTER][1:]}, "one row for each message"),
+        ({"orderbook": []}, "one row for each message"),
+        ({"orderbook": ["50.1,7,50,100"] * 6}, "could not convert string '50.1'"),
+        ({"orderbook": ["0,501000,7,500000,100"] * 6}, "not levels of an ask"),
+        ({"message": [*LOBSTER][2:] + [*LOBSTER][:2]}, "not in order of time"),
+    ],
+)
+def test_a_book_file_that_does_not_fit_its_messages_is_refused(tmp_path, files, cause):
+    with pytest.raises(WarptapeError, match=f"orderbook_2.csv: .*{cause}"):
+        read(lobster(tmp_path, **files))
+
+
+@pytest.mark.parametrize("formula", ["size_added(BID)", "rolling_sum(size_added(BID), '1s')"])
+def test_flows_that_the_input_cannot_move_are_said_to_need_orders(caplog, formula):
+    quotes = pd.DataFrame({"symbol": "A", "time": [T0], "bid": 1.0, "ask": 2.0})
+    warptape.replay(quotes, {"added": formula})
+    assert caplog.messages == ["the input has no orders, so it can never move: added"]
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
