@@ -264,6 +264,10 @@ class Engine:
         bids, asks = self._backend.depth(slot, levels)
         return bids, asks
 
+    @property
+    def models_on_gpu(self) -> set[str]:
+        return {name for (_, name), model in self._models.items() if model.is_on_gpu}
+
     def swap_model(self, name: str, onnx: bytes) -> None:
         models = [model for (_, model_name), model in self._models.items() if model_name == name]
         if not models:

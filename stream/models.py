@@ -90,8 +90,10 @@ def completed(spec: ModelSpec) -> ModelSpec:
     return replace(spec, inputs=description.inputs, window=description.window)
 
 
-def check_swap(old: ModelSpec, new: ModelSpec) -> None:
+def check_swap(old: ModelSpec, new: ModelSpec, is_on_gpu: bool = False) -> None:
     """Raise unless the old model's scorer can take the new one's file, on whichever device it is."""
+    from warptape.kernels.models.runtimes import torch_export
+
     (old_kind, was, _), (new_kind, now, _) = serving_of(old), serving_of(new)
     obstacles = {
         f"is served by {now.runtime} and not by {was.runtime}": new_kind is not old_kind,
@@ -102,6 +104,8 @@ def check_swap(old: ModelSpec, new: ModelSpec) -> None:
     }
     if obstacle := next((text for text, holds in obstacles.items() if holds), None):
         raise WarptapeError(f"the new model {new.name!r} {obstacle}, which needs a restart")
+    if is_on_gpu and new_kind is torch_export:  # only a try shows whether it can be recorded as a CUDA graph
+        new_kind.open_scorer(new, "gpu").close()
 
 
 def device_for(spec: ModelSpec, asked: Device | None, usual: Device) -> Device:

@@ -113,13 +113,13 @@ class Changes:
         old, new = models_of(self._features), models_of(features)
         if list(map(_fixed_part, old)) != list(map(_fixed_part, new)):
             return {}
-        swaps = {}
+        swaps, on_gpu = {}, self._handover.engine.models_on_gpu if self._handover else ()
         for was, now in zip(old, new, strict=True):
             if now.onnx == was.onnx:
                 continue
             if any(len({each.onnx for each in models if each.name == now.name}) > 1 for models in (old, new)):
                 raise WarptapeError(f"different models are called {now.name!r}, so none can be swapped")
-            check_swap(was, now)  # so that a bad file never reaches the journal
+            check_swap(was, now, now.name in on_gpu)  # so that a bad file never reaches the journal
             swaps[now.name] = now.onnx
         return swaps
 

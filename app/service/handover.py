@@ -25,6 +25,11 @@ class Handover:
     def __init__(self, player: Player[Engine], checkpointer: Checkpointer, monitor: Monitor) -> None:
         self._player, self._checkpointer, self._monitor = player, checkpointer, monitor
 
+    @property
+    def engine(self) -> Engine:
+        """The one that is running."""
+        return self._player.runner.engine
+
     def open_switch(self, settings: Settings, features: FeatureSet) -> Switch:
         player = self._player
         return Switch(settings, features, player.runner, player.journal, player.recorders)

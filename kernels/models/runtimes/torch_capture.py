@@ -1,7 +1,8 @@
 """Records a `torch.export` program as a CUDA graph, which then runs in one launch."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
@@ -23,6 +24,7 @@ def capture(file: bytes, shape: tuple[int, ...], precision: str, stream: Any) ->
             torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)),
             torch.no_grad(),
             torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+            _exact_products(),
             torch.autocast("cuda", _TYPES[precision], enabled=precision != "fp32", cache_enabled=False),
             warnings.catch_warnings(action="ignore"),  # that a recurrent layer's weights are apart
         ):
@@ -42,6 +44,19 @@ def capture(file: bytes, shape: tuple[int, ...], precision: str, stream: Any) ->
             'lower its batch, or set its device to "cpu"'
         ) from None
     return Graph("PyTorch", shape, _Replay(recorded, module, given, outputs, stream))
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    """A script that trains in this process has often turned TF32 on."""
+    products = torch.backends.cuda.matmul
+    if was_on := products.fp32_precision == "tf32":
+        products.allow_tf32 = False  # the older setting, which sets the newer one too
+    try:
+        yield
+    finally:
+        if was_on:
+            products.allow_tf32 = True
 
 
 class _Replay:

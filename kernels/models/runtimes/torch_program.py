@@ -8,6 +8,9 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.models.runtimes.graph import in_one_line
 from warptape.kernels.models.runtimes.torch_archive import plain_copy
 
+_ASSERTING = ("aten._assert_async.", "aten.binary_cross_entropy.", "aten.multinomial.")
+_NEVER_INDEXING = ("output", "aten.to.", "aten._assert_tensor_metadata.", "aten.sym_size.")
+
 
 def load_program(file: bytes) -> Any:
     archive = plain_copy(file)
@@ -38,20 +41,43 @@ def gpu_obstacle(module: Any) -> str:
 
     if input_of(module).dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return "its input is not of float32 or narrower floats"
-    from_input = set(module.graph.find_nodes(op="placeholder"))
+    obstacle = _obstacle_in(module, set(module.graph.find_nodes(op="placeholder")))
+    return obstacle or ("" if torch.backends.cuda.is_built() else "this build of PyTorch has no CUDA")
+
+
+def _obstacle_in(module: Any, from_input: set[Any]) -> str:
+    """Follows the values of the input through a graph, from the nodes that have them at its start."""
     for node in module.graph.nodes:
-        if from_input.isdisjoint(node.all_input_nodes):
+        name, sources = str(node.target), node.all_input_nodes
+        if name.startswith("aten.new_") or "_like." in name:  # these read only a shape
             continue
-        name, value = str(node.target), node.meta.get("val")
-        if name in ("cond", "while_loop") or name.startswith(
-            ("aten.item", "aten.nonzero", "aten.masked_select")
-        ):
-            return "its values decide its branches or shapes, which a CUDA graph cannot follow"
-        if not isinstance(value, torch.SymInt):
+        if not (sources := from_input.intersection(sources[:1] if "_as." in name else sources)):
+            continue
+        if obstacle := _obstacle_at(node, sources):
+            return obstacle
+        if name.startswith("wrap_with_"):  # a block under `no_grad` or `autocast` is a graph of its own
+            inner = getattr(module, node.all_input_nodes[0].target)
+            takers = inner.graph.find_nodes(op="placeholder")
+            pairs = zip(takers, node.args[-len(takers) :], strict=True)
+            if obstacle := _obstacle_in(inner, {taker for taker, given in pairs if given in sources}):
+                return obstacle
+        if name != "aten.sym_size.int":
             from_input.add(node)
-        is_cast = name.startswith(
-            ("aten.to.", "aten._to_copy", "aten.type_as", "aten.bucketize", "aten.searchsorted")
-        )
-        if is_cast and value.dtype in (torch.int32, torch.int64):
-            return "it makes indices of its inputs, and one out of range would stop the whole GPU"
-    return "" if torch.backends.cuda.is_built() else "this build of PyTorch has no CUDA"
+    return ""
+
+
+def _obstacle_at(node: Any, sources: set[Any]) -> str:
+    import torch
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+    name, value = str(node.target), node.meta.get("val")
+    has_unknown_size = isinstance(value, torch.Tensor) and has_free_unbacked_symbols(value)
+    if name in ("cond", "while_loop", "aten.item.default") or has_unknown_size:
+        return "its values decide its branches or shapes, which a CUDA graph cannot follow"
+    if name.startswith(_ASSERTING):
+        return "it asserts something of its inputs, and a failure would stop the whole GPU"
+    types = {getattr(source.meta.get("val"), "dtype", None) for source in sources}
+    is_harmless = name.startswith(_NEVER_INDEXING) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if types & {torch.int32, torch.int64} and not is_harmless:
+        return "it makes indices of its inputs, and one out of range would stop the whole GPU"
+    return ""

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 
 import numpy as np
@@ -15,8 +16,9 @@ from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.models.gpu import OPTIONS, constants
 from warptape.kernels.models.runtimes import torch_export
+from warptape.kernels.models.runtimes.torch_program import gpu_obstacle, load_program
 from warptape.kernels.models.runtimes.window_plan import plan_windows
-from warptape.stream.models import completed, device_for
+from warptape.stream.models import check_swap, completed, device_for
 
 NAMES, WINDOW = ("a", "b", "c"), 5
 
@@ -76,15 +78,86 @@ def test_a_plan_has_each_full_window_and_each_instruments_last():
     assert plan.kept.tolist() == [[0, 0, 4, 0], [1, 4, 1, 1], [2, 5, 1, 2]] and seen.tolist() == [4, 3, 10]
 
 
-@pytest.mark.slow
-def test_a_graph_that_could_stop_the_gpu_stays_on_the_cpu(torch):
-    def looked_up(x, table):
+def with_table(torch, forward):
+    return ModelSpec("score", exported(torch, partial(forward, torch), torch.nn.Embedding(6, 1))[1], NAMES)
+
+
+def cast_without_gradients(torch, x, table):
+    with torch.no_grad():
+        indices = x[:, -1, 0].long()
+    return table(indices)
+
+
+def looked_up_outside_autocast(torch, x, table):
+    with torch.autocast("cpu", enabled=False):
         return table(x[:, -1, 0].long())
 
-    spec = ModelSpec("score", exported(torch, looked_up, torch.nn.Embedding(4, 1))[1], NAMES)
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda _, x, table: table(x[:, -1, 0].long()), "it makes indices"),
+        (lambda _, x, table: table((x[:, :, 0] > 0).sum(1)), "it makes indices"),
+        (lambda torch, x, table: table(torch.where(x[:, -1, 0] > 2, 7, 0) + 1), "it makes indices"),
+        (cast_without_gradients, "it makes indices"),
+        (looked_up_outside_autocast, "it makes indices"),
+        (lambda torch, x, _: torch._assert_async((x >= 0).all()) or x[:, -1], "it asserts"),
+        (lambda _, x, __: x[:, -1] + 0 * x[x > 0].sum(), "its values decide"),
+    ],
+)
+def test_a_graph_that_could_stop_the_gpu_stays_on_the_cpu(torch, forward, cause):
+    spec = with_table(torch, forward)
     assert device_for(spec, None, "gpu") == "cpu"
-    with pytest.raises(WarptapeError, match="cannot run on the GPU, since it makes indices of its inputs"):
+    with pytest.raises(WarptapeError, match=f"cannot run on the GPU, since {cause}"):
         device_for(spec, "gpu", "gpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda torch, x, table: (x + table(torch.arange(5).expand_as(x[:, :, 0])))[:, -1],
+        lambda _, x, __: (x[:, -1].argmax(1), x.max(1).values),
+        lambda _, x, __: (x > 0.5).sum(1) / 5,
+    ],
+)
+def test_positions_labels_and_counts_are_no_obstacle(torch, trained, monkeypatch, forward):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    for spec in (with_table(torch, forward), trained[1]):
+        assert not gpu_obstacle(load_program(spec.onnx).module(check_guards=False))
+
+
+@pytest.mark.gpu
+def test_a_swap_to_a_graph_that_cannot_be_recorded_is_refused_beforehand(torch, trained):
+    """An inverse waits for the GPU, to learn whether there is one."""
+    old, given = trained[1], steps(100)
+    _, file = exported(torch, lambda x: torch.linalg.inv(x[:, :3] + 5 * torch.eye(3))[:, 0, :2])
+    scorer, twin = (torch_export.open_scorer(old, "gpu") for _ in range(2))
+    with pytest.raises(WarptapeError, match="PyTorch cannot run it on the GPU"):
+        check_swap(old, replace(old, onnx=file), is_on_gpu=True)
+    check_swap(old, replace(old, onnx=network(torch, seed=1)[1]), is_on_gpu=True)
+    assert_array_equal(scorer.score(*given), twin.score(*given))
+
+
+@pytest.mark.gpu
+def test_tf32_stays_off_though_the_process_has_it_on_and_a_relu_hides_no_nan(torch):
+    def forward(x, first, second, last):
+        return last(second(first(x.log()).relu()).relu())
+
+    torch.manual_seed(0)
+    layers = (torch.nn.Linear(*sizes) for sizes in ((3, 256), (256, 256), (256, 2)))
+    spec, given = ModelSpec("score", exported(torch, forward, *layers, shape=(2, 3))[1], NAMES), steps(900)
+    torch.set_float32_matmul_precision("high")
+    try:
+        scorer = torch_export.open_scorer(spec, "gpu")
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    ours, on_cpu = scorer.score(*given), torch_export.open_scorer(spec, "cpu").score(*given)
+    is_scored = np.isfinite(on_cpu)
+    assert_allclose(ours[is_scored], on_cpu[is_scored], atol=1e-5, rtol=0)
+    assert 0 < is_scored.mean() < 0.2 and np.isnan(ours[~is_scored]).all()
 
 
 @pytest.mark.gpu
