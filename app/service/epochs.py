@@ -18,7 +18,8 @@ _CLOCK_SLACK_US = 1_000_000
 
 
 def booted_us() -> int:
-    return (time.time_ns() - time.monotonic_ns()) // 1000
+    """The monotonic clock would not do, as it stands still while the host sleeps."""
+    return (time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)) // 1000
 
 
 def _new_name() -> str:

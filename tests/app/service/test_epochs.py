@@ -3,6 +3,7 @@
 import logging
 import shutil
 import time
+from functools import partial
 
 import pytest
 
@@ -12,6 +13,7 @@ from support.world import MEANS, SUMS, World
 from warptape.connectors.feed.backfill import fetching
 from warptape.connectors.repeats import Repeats
 from warptape.kernels.records import PARTIAL_TOTAL, REPAIRED
+from warptape.service.epochs import booted_us
 from warptape.service.recovery import ENDINGS_MAX
 
 LONG = {"number": "size", "all": "accumulate(size)", "long": "sma(size, 100)"}
@@ -44,7 +46,18 @@ def assert_replay_is_live(world, replays):
     assert [distinct(rows) for rows in replays] == world.published()
 
 
-@pytest.mark.parametrize("clocks_set_back", [(), ("time_ns",), ("time_ns", "monotonic_ns")])
+def an_hour_earlier(clock, *arguments):
+    return clock(*arguments) - 3600 * 10**9
+
+
+def test_the_hosts_sleep_hides_no_setting_back_of_its_clock(monkeypatch):
+    before_us = booted_us()
+    monkeypatch.setattr(time, "monotonic_ns", partial(an_hour_earlier, time.monotonic_ns))  # it slept
+    monkeypatch.setattr(time, "time_ns", partial(an_hour_earlier, time.time_ns))
+    assert (before_us - booted_us()) / 1e6 == pytest.approx(3600, abs=10)
+
+
+@pytest.mark.parametrize("clocks_set_back", [(), ("time_ns",), ("time_ns", "clock_gettime_ns")])
 @pytest.mark.parametrize("is_copy", [False, True])
 def test_a_restored_folder_gives_no_identity_twice(world, tmp_path, monkeypatch, is_copy, clocks_set_back):
     """A whole machine that is restored takes its time since booting back too, so no epoch begins."""
@@ -58,7 +71,7 @@ def test_a_restored_folder_gives_no_identity_twice(world, tmp_path, monkeypatch,
         else:
             world.roll_back(backup)
         for clock in clocks_set_back:
-            monkeypatch.setattr(time, clock, lambda now=getattr(time, clock): now() - 3600 * 10**9)  # noqa: B008
+            monkeypatch.setattr(time, clock, partial(an_hour_earlier, getattr(time, clock)))
         await world.run(20)
         return await world.replay()
 
