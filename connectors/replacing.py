@@ -1,11 +1,15 @@
 """Files that are whole or absent."""
 
+import errno
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from warptape.kernels.errors import WarptapeError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -21,5 +25,9 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield unfinished
         unfinished.replace(path)
+    except OSError as error:
+        if error.errno not in _NO_ROOM or error.filename:  # a failed write names no file
+            raise
+        raise WarptapeError(f"cannot write {path}: {os.strerror(error.errno).lower()}") from error
     finally:
         unfinished.unlink(missing_ok=True)

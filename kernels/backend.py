@@ -138,6 +138,9 @@ class Backend(ABC):
     def warm_up(self) -> None:
         """Compile and load every kernel."""
 
+    def close(self) -> None:  # noqa: B027
+        """End its threads. Its memory goes when it does."""
+
     @abstractmethod
     def _point_at_state(self) -> None:
         """Tell the kernels where the state and the pool now are."""

@@ -365,6 +365,7 @@ class Engine:
         return needs.history_ns(self.program, lacking)
 
     def close(self) -> None:
+        self._backend.close()
         for model in self._models.values():
             model.scorer.close()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Protocol, TypeVar
 
-from warptape.kernels.errors import NoRoom
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.program import nodes_of
 from warptape.kernels.records import Records
 from warptape.stream.device import Device
@@ -34,11 +34,12 @@ class Recording(Protocol):
 
 def on_quicker_device(on_cpu: E, open_on: Callable[[Device, Rejects], E], source: Recording) -> E:
     """That engine, or one on the GPU in its place. Neither it nor the source may have been used yet."""
+    sample = source.sample(SAMPLE_EVENTS)
     try:
-        device, reason = _choose(on_cpu, open_on, source.sample(SAMPLE_EVENTS), source.progress)
+        device, reason = _choose(on_cpu, open_on, sample, source.progress)
         engine = open_on(device, on_cpu.rejects) if device == "gpu" else on_cpu
-    except NoRoom as error:
-        engine, reason = on_cpu, f"on the GPU {error}"
+    except WarptapeError as error:  # if the CPU has the fault too, the run itself will meet it
+        engine, reason = on_cpu, f"the trial of the GPU failed: {error}"
     if engine is not on_cpu:
         on_cpu.close()
     log.info("using the %s: %s", engine.device.upper(), reason)

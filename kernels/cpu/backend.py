@@ -83,7 +83,7 @@ class CpuBackend(Backend):
 
     def _deal(self, count: int) -> list[Share]:
         if not self._crew:
-            return self._shares
+            return self._shares[:1]
         operations = count * (self._shares[0].operations_per_step + _BOOK_OPERATIONS * self._has_books)
         if (wanted := min(self.threads, operations // SHARE_OPERATIONS_MIN, count // SHARE_STEPS_MIN)) < 2:
             return self._shares[:1]
@@ -94,16 +94,19 @@ class CpuBackend(Backend):
         return self._shares[:dealt]
 
     def _run_all(self, stages: list[Stage], count: int) -> None:
-        if self._crew and len(stages) > 1:
-            self._crew.run(stages, count)
-        else:
-            stages[0].run(count)
+        if len(stages) > 1 and (crew := self._crew):
+            return crew.run(stages, count)
+        for stage in stages:
+            stage.run(count)
 
     def warm_up(self) -> None:
         if self.threads > 1:
             self._crew = Crew(self.threads)
             deal(self.step_slots[:0], 0, self._edges[:2].copy())
         self.run(0, [], None)
+
+    def close(self) -> None:
+        self._crew = None
 
     def take_overflows(self) -> NDArray[np.bool_] | None:
         if not self._overflowed_steps[0]:

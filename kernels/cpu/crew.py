@@ -1,5 +1,6 @@
 """Threads that each run one share of a batch. They wait in compiled code, and so never need the GIL."""
 
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -24,14 +25,14 @@ class Crew:
 
     def __init__(self, size: int) -> None:
         self._seats = np.zeros(size, SEAT)
-        self._has_threads = False
+        self._threads_process: int | None = None
         _open_seats(address_of(self._seats), size)
         for compiled in (_serve, _run_seats):
             entry_of(compiled)  # compiles it now
 
     def run(self, stages: Sequence[Stage], step_count: int) -> None:
         """All at once, and wait for them."""
-        if not self._has_threads:
+        if self._threads_process != os.getpid():  # a fork takes no threads along
             self._start_threads()
         seats = self._seats[: len(stages)]
         seats["entry"] = [stage.entry for stage in stages]
@@ -43,7 +44,7 @@ class Crew:
         for number in range(1, len(self._seats)):
             threading.Thread(target=_sit, args=(self._seats[number:],), name="features", daemon=True).start()
         weakref.finalize(self, _dismiss, self._seats).atexit = False
-        self._has_threads = True
+        self._threads_process = os.getpid()
 
 
 def _sit(seats: NDArray) -> None:

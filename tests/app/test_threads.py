@@ -1,8 +1,9 @@
 """Threads change no row, and `--device auto` judges a recording by its own events."""
 
-import gc
 import logging
+import multiprocessing
 import random
+import resource
 import threading
 import time
 
@@ -19,7 +20,9 @@ from support.models import lstm_model
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.kernels.cpu import backend
 from warptape.kernels.cpu.share import deal
+from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import TRADE
+from warptape.researching import open_dataset
 from warptape.settings import load_settings
 from warptape.stream import trial
 
@@ -98,8 +101,35 @@ def test_files_give_the_same_rows_and_rejects_and_leave_no_thread(tmp_path, limi
     before = set(threading.enumerate())
     alone, shared = (warptape.replay(tmp_path, FEATURES, threads=count, limits=limits) for count in (1, 4))
     assert alone.equals(shared, check_metadata=True) and b"bad_price" in alone.schema.metadata[b"warptape"]
-    gc.collect()
     wait_until(lambda: set(threading.enumerate()) <= before, 10)
+
+
+def test_a_stream_works_in_a_fork_and_its_threads_end_when_it_is_closed():
+    first, second = (trades := market(20_000)[0])[:10_000], trades[10_000:]
+    before = set(threading.enumerate())
+    with warptape.FeatureStream(FEATURES, threads=3, device="cpu") as stream:
+        stream.feed(first)
+        assert set(threading.enumerate()) > before
+        child = multiprocessing.get_context("fork").Process(target=stream.feed, args=(second,), daemon=True)
+        child.start()
+        child.join(30)
+        child.kill()
+        assert child.exitcode == 0
+    wait_until(lambda: set(threading.enumerate()) <= before, 10)
+
+
+def test_a_training_set_that_does_not_fit_is_named_and_the_earlier_one_is_kept(tmp_path):
+    parquet.write_table(market(50_000)[0], trades := tmp_path / "trades.parquet")
+    training_set = open_dataset([trades], load_settings(features=FEATURES, on="trade", threads=3))
+    training_set.write(out := tmp_path / "set.parquet")
+    earlier, limits = out.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(earlier) // 2, limits[1]))
+    try:
+        with pytest.raises(WarptapeError, match=r"cannot write .*set\.parquet: file too large"):
+            training_set.write(out)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert out.read_bytes() == earlier and set(tmp_path.iterdir()) == {trades, out}
 
 
 def test_a_recording_takes_the_cores_of_its_quota(monkeypatch):
@@ -157,6 +187,18 @@ def test_a_long_recording_goes_to_the_quicker_device_and_loses_nothing_to_the_tr
     ].replace(b"cpu", quicker.encode())
     assert warptape.dataset(tables, FEATURES, labels).read_all() == labelled
     assert caplog.text.count(f"using the {quicker.upper()}: the first events go at") == 2
+
+
+def test_a_gpu_that_fails_its_trial_leaves_the_recording_to_the_cpu(pretend_gpu, caplog, monkeypatch):
+    def open_backend(device, *_):
+        if device == "gpu":
+            raise WarptapeError("the GPU failed: it is busy")
+        return backend.CpuBackend
+
+    monkeypatch.setattr("warptape.stream.engine.open_backend", open_backend)
+    tables = list(market(5000))
+    assert warptape.replay(tables, FEATURES) == warptape.replay(tables, FEATURES, device="cpu")
+    assert "using the CPU: the trial of the GPU failed" in caplog.text
 
 
 def test_a_short_recording_never_starts_the_gpu(pretend_gpu, caplog, monkeypatch):
