@@ -116,6 +116,24 @@ def test_every_function_is_flagged_until_it_is_right_and_no_longer_than_it_remem
             assert clean_count or flags & PARTIAL_TOTAL, formula
 
 
+@pytest.mark.parametrize("on", ["event", "bar"])
+def test_filters_and_longer_bars_are_flagged_where_a_gap_does_change_them(on):
+    """Each day has the same hours, from before the opening range ends until after."""
+    day = random_market(1, 6000)
+    events = np.tile(day, 4)
+    events["ts"] += np.arange(4).repeat(len(day)) * DAY_NS
+    events["received_ts"] = T0 + 4 * DAY_NS + np.arange(len(events))
+    broken = with_gap(events, np.flatnonzero(np.append(True, day["kind"][:-1] != records.LEVEL)), 500, 300)
+    filters = ["cusum(log_returns(last), 0.001)", "sum_reaches(side * size, 2000)"]
+    longer = ["daily().volume", "sma(daily().volume, 2)", "today().volume", "opening_range('2100s').volume"]
+    formulas = [*filters, *longer, "sma(resample('1m').volume, 3)"]
+    for formula, (flags, clean_count) in zip(formulas, compare(formulas, on, events, broken), strict=True):
+        features = feature_set({"x": formula}, on=on, bar="1s")
+        whole, ours = (next(tables(features, each))["x"] for each in (events, broken))
+        assert ((whole - ours).abs() > 0).any(), formula
+        assert bool(flags & PARTIAL_TOTAL) == (formula in filters) == (not clean_count), formula
+
+
 def test_what_reads_orders_is_flagged_until_a_snapshot_and_for_as_long_as_it_remembers():
     orders = []
     for number in range(1200):
