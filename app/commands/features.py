@@ -4,13 +4,14 @@ import itertools
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.catalogue import Entry, catalogue
+from warptape.research.labels.entries import LABEL_ENTRIES
 
 _PAGE_HEAD = """# Functions
 
@@ -40,8 +41,9 @@ def features(
 ) -> None:
     """List or search the inputs and functions that features can use. A name gives its formula and warm-up."""
     search = " ".join(words or ()).lower()
-    named = [entry for entry in catalogue() if search in map(str.lower, entry.names)]
-    entries = named or _matching(search)
+    known = (*catalogue(), *LABEL_ENTRIES)
+    named = [entry for entry in known if search in map(str.lower, entry.names)]
+    entries = named or _matching(known, search)
     groups: Groups = {}
     for entry in entries:
         groups.setdefault(entry.group, []).append(entry)
@@ -51,13 +53,17 @@ def features(
         typer.echo("\n\n".join(_page(groups)))
     elif named:
         typer.echo("\n\n".join(map(_as_text, named)))
+        if related := [
+            each.name for each in known if f"_{search}_" in f"{each.name}_" and each.name[0] != "_"
+        ]:
+            typer.echo(f"\nSee also {', '.join(related)}.")
     else:
         typer.echo("\n\n".join("\n".join([group, *map(_as_line, own)]) for group, own in groups.items()))
 
 
-def _matching(search: str) -> list[Entry]:
+def _matching(known: Sequence[Entry], search: str) -> list[Entry]:
     """The entries that have every word, in a name, a parameter, the subject or the description."""
-    listed = [entry for entry in catalogue() if not entry.name.startswith("_")]
+    listed = [entry for entry in known if not entry.name.startswith("_")]
     texts = (
         f"{each.signature} {each.also} {each.group} {each.means} {each.about}".lower() for each in listed
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from support.command import warptape
 from warptape.kernels.features.catalogue import catalogue
 from warptape.kernels.features.parser import parse
+from warptape.research.labels.entries import LABEL_ENTRIES
 
 
 def test_the_manuals_page_is_current():
@@ -32,9 +33,17 @@ def test_a_search_lists_the_entries_that_have_all_of_its_words():
     assert all(part in warptape("features", "max").stdout for part in ("max(*series)", "MAX(real"))
 
 
+def test_a_search_finds_labels_and_the_longer_names_that_end_in_its_word():
+    assert "triple_barrier(x" in warptape("features", "triple", "barrier").stdout
+    assert "only a label" in warptape("features", "forward_return").stdout
+    assert "See also rolling_median" in warptape("features", "median").stdout
+
+
 def test_an_editor_is_given_a_snippet_of_each_entry():
     snippets = json.loads(warptape("features", "--snippets").stdout)
-    assert set(snippets) == {entry.name for entry in catalogue() if not entry.name.startswith("_")}
+    assert set(snippets) == {
+        entry.name for entry in (*catalogue(), *LABEL_ENTRIES) if not entry.name.startswith("_")
+    }
     assert snippets["KAMA"]["body"] == "KAMA(${1:real}, timeperiod=${2:30})"
     assert [snippets[name]["body"] for name in ("atr", "vwap", "mid")] == ["atr(n=${1:14})", "vwap()", "mid"]
     for snippet in snippets.values():
