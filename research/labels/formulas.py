@@ -30,6 +30,7 @@ from warptape.kernels.features.expression import (
 )
 from warptape.kernels.features.operators import ZERO
 from warptape.kernels.features.parser import Formula, FormulaError, Value, suggestion
+from warptape.kernels.features.ports import LatestOfSymbol
 from warptape.kernels.features.resampling import kept_to_bars
 from warptape.kernels.features.scope import LOOKING_AHEAD, FeatureScope
 from warptape.kernels.features.spec import DAY_NS
@@ -69,6 +70,8 @@ class Look:
     horizon: LabelSpan
     delay: LabelSpan
     label: str = field(compare=False)
+    symbols: frozenset[str] = frozenset()
+    """If it is made of named symbols' ticks alone, it is followed at their events, and not the row's own."""
 
 
 class Labels:
@@ -114,8 +117,10 @@ class Labels:
         self._seen.add(x)
         parts = x.inputs
         if isinstance(x.detail, Forward):
+            series, spans = kept_to_bars(parts[0], BAR_CLOSE), (_span(*parts[1:3]), _span(*parts[3:5]))
+            is_in_time = not (any(span.steps for span in spans) or series.moves & BAR_CLOSE)
             self.looks[x] = Look(
-                kept_to_bars(parts[0], BAR_CLOSE), _span(*parts[1:3]), _span(*parts[3:5]), label
+                series, *spans, label, _symbols(series, label) if is_in_time else frozenset()
             )
             parts = barriers_of(x)
         elif not _looks_ahead(x):
@@ -140,6 +145,24 @@ def name_is_taken(name: str) -> WarptapeError:
 
 def _looks_ahead(*expressions: Expr) -> bool:
     return any(isinstance(x.detail, Forward) for x in walk(expressions))
+
+
+def _symbols(series: Expr, label: str) -> frozenset[str]:
+    """Those whose ticks the series is arithmetic on."""
+    terms, seen, pending = set(), set(), [series]
+    while pending:
+        if (x := pending.pop()).moves and x not in seen:
+            seen.add(x)
+            pending += x.inputs if x.is_arithmetic else ()
+            terms |= set() if x.is_arithmetic else {x}
+    named = [x.detail.name for x in terms if isinstance(x.detail, LatestOfSymbol)]
+    if 0 < len(named) < len(terms):
+        raise WarptapeError(
+            f"label {label}: the series moves with the row's symbol and with {min(named)}. Give each its "
+            f"own call, as in forward_diff(mid, '5s') - forward_diff(mid[{min(named)!r}], '5s'), or follow "
+            "it at the row's own quotes with sample(x, mid)"
+        )
+    return frozenset(named)
 
 
 def _span(length: Expr, is_in_weeks: Expr) -> LabelSpan:

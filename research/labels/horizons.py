@@ -68,7 +68,7 @@ class Horizon:
     ) -> None:
         self._look, self._series, self._hours, self._zones = look, series, hours, zones
         self._stands = stands
-        self._slots = stands["slot"]
+        self._slots = np.zeros(len(stands), np.int64) if look.symbols else stands["slot"]
         self._markets = stands["market"]
 
     def stretch(self, step_counts: Ints, settled_ts: int, end_ts: int) -> Stretch:

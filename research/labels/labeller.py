@@ -42,7 +42,10 @@ class Labeller:
         self._reads_others = reads_others
         self._labels, self._features, self._zones, self._period = labels, features, zones, period
         self._looks = list(dict.fromkeys(labels.looks.values()))
-        self.series = {look.series: WatchedSeries(look.series, features.outputs[0]) for look in self._looks}
+        self.series = {
+            (look.series, look.symbols): WatchedSeries(look.series, features.outputs[0], look.symbols)
+            for look in self._looks
+        }
         self.watched: dict[tuple[Trigger, int], list[WatchedSeries]] = {}
         for series in self.series.values():
             on: Trigger = "bar" if series.is_of_bars else "event"
@@ -86,7 +89,7 @@ class Labeller:
             # By its time alone, a daily bar from further east might pass for one before the end.
             rows = kept(given, ~is_of_days(given.header) | self._period.has_not_ended(given.header))
             for series, columns in zip(group, np.hsplit(rows.values, len(group)), strict=True):
-                series.add(rows.header, columns)
+                series.add(rows, columns)
 
     def release(self, settled_ts: int, is_end: bool) -> Iterator[pa.RecordBatch]:
         """The labelled rows, in order. Every series is complete up to `settled_ts`."""
@@ -106,8 +109,9 @@ class Labeller:
         step_counts = dict(zip(self.series, np.nan_to_num(counts).astype(np.int64).T, strict=True))
         stretches = {}
         for look in self._looks:
-            horizon = Horizon(look, self.series[look.series], stands, self.hours, self._zones)
-            stretches[look] = horizon.stretch(step_counts[look.series], settled_ts, self._period.end_ts)
+            key = look.series, look.symbols
+            horizon = Horizon(look, self.series[key], stands, self.hours, self._zones)
+            stretches[look] = horizon.stretch(step_counts[key], settled_ts, self._period.end_ts)
         is_final = is_end | (np.max([each.final_ts for each in stretches.values()], axis=0) <= settled_ts)
         done = len(rows) if is_final.all() else int(is_final.argmin())
         rest = _Waiting(pa.concat_batches([rows[done:]]), stands[done:].copy(), columns[done:].copy())

@@ -12,6 +12,7 @@ from warptape.kernels.primitives import arithmetic, readings
 from warptape.kernels.records import NO_TIME, Records
 from warptape.kernels.triggers import ANY_STATUS, BARS_LAST_CELL
 from warptape.research.recorded_data import BAR_CLOSE
+from warptape.stream.rows import Rows
 
 _VALUE = np.dtype([("slot", "i8"), ("ts", "i8"), ("value", "f8"), ("step", "i8"), ("session", "i8")])
 """`step` counts the series' own steps, and is 0 in a row where it did not move."""
@@ -42,8 +43,12 @@ class Timeline:
 
 
 class WatchedSeries:
-    def __init__(self, x: Expr, output: OutputSpec) -> None:
-        """A series of both ticks and bars steps as it would under an operator in that output's rows."""
+    def __init__(self, x: Expr, output: OutputSpec, symbols: frozenset[str]) -> None:
+        """A series of both ticks and bars steps as it would under an operator in that output's rows.
+
+        With `symbols`, it has one timeline for all instruments, in slot 0, made of those symbols' events.
+        """
+        self._symbols, self._is_named = symbols, np.zeros(0, bool)
         moves = gated(x).moves
         self.is_of_bars = moves == BAR_CLOSE or (output.on == "bar" and bool(moves & BAR_CLOSE))
         self.is_of_intervals = self.is_of_bars and not output.bar_rule
@@ -64,7 +69,15 @@ class WatchedSeries:
     def nbytes(self) -> int:
         return self._count * _VALUE.itemsize
 
-    def add(self, header: Records, columns: Floats) -> None:
+    def add(self, rows: Rows, columns: Floats) -> None:
+        header = rows.header
+        if self._symbols:
+            if new_names := rows.instruments.names[len(self._is_named) :]:
+                matches = [bool(self._symbols & {symbol, f"{symbol}@{venue}"}) for symbol, venue in new_names]
+                self._is_named = np.append(self._is_named, matches)
+            is_named = self._is_named[header["instrument"]]
+            header, columns = header[is_named], columns[is_named]
+            header["instrument"] = 0
         if self.also_on & BARS_LAST_CELL:  # it stands in its bar's last nanosecond, and is known at the end
             header = header.copy()
             header["ts"] += columns[:, -1] > 0

@@ -9,6 +9,8 @@ import pytest
 
 import warptape
 from warptape.research import datasets, recorded_data
+from warptape.research.labels.entries import LABEL_ENTRIES
+from warptape.research.labels.formulas import FORWARD_MEASURES
 
 SECOND = 10**9
 
@@ -250,3 +252,38 @@ def test_a_label_sees_a_halt_in_which_nothing_is_quoted(tmp_path):
     (path := tmp_path / "frames.jsonl").write_text("\n".join(json.dumps([event]) for event in events))
     rows = warptape.frame(path, {"x": "mid"}, {"y": "forward_max(halted, '5s')"}, on="quote")
     assert rows["y"][:2].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("formula", ["mid['A']", "mid['A'] - mid['B']"])
+@pytest.mark.parametrize("block_events", [41, 1 << 16])
+def test_a_label_follows_other_symbols_at_their_own_ticks(ticks, formula, block_events, monkeypatch):
+    monkeypatch.setattr(recorded_data, "BLOCK_EVENTS", block_events)
+    monkeypatch.setattr(datasets, "GROUP_BYTES", block_events)
+    labels = {"diff": f"forward_diff({formula}, '3s')", "high": f"forward_max({formula}, '3s')"}
+    rows = warptape.dataset(ticks, {"x": "last"}, labels, on="trade").read_all().to_pandas()
+    quotes = ticks[1][[f"'{symbol}'" in formula for symbol in ticks[1]["symbol"]]]
+    a, b = (((quotes["bid"] + quotes["ask"]) / 2).where(quotes["symbol"] == name).ffill() for name in "AB")
+    series = quotes.assign(symbol="all", x=a - b if "B" in formula else a)
+    last_ts = max(each["ts"].max() for each in ticks)
+    found = [
+        plain_labels(each, 0, 1, 1) for each in paths(series, rows.assign(symbol="all"), 3 * SECOND, last_ts)
+    ]
+    expected = pd.DataFrame(found).dropna(subset="change")
+    assert len(expected) > 500 and expected["change"][rows["symbol"] == "C"].any()
+    np.testing.assert_allclose(
+        rows.loc[expected.index, ["diff", "high"]], expected[["change", "top"]], atol=1e-9
+    )
+
+
+def test_a_label_of_own_and_other_ticks_must_say_which_it_follows(ticks):
+    with pytest.raises(warptape.WarptapeError, match="Give each its own call"):
+        warptape.frame(ticks, {"x": "mid"}, {"y": "forward_diff(mid - mid['A'], '3s')"})
+    assert warptape.frame(ticks, {"x": "mid"}, {"y": "forward_diff(sample(mid - mid['A'], mid), '3s')"})[
+        "y"
+    ].any()
+
+
+def test_every_function_of_labels_is_listed_with_an_example_that_works(ticks):
+    labels = {entry.name.upper(): entry.example for entry in LABEL_ENTRIES}
+    assert len(labels) == len(FORWARD_MEASURES) + 1
+    assert warptape.frame(ticks, {"x": "mid"}, labels).notna().any().all()
