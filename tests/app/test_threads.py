@@ -118,6 +118,16 @@ def test_a_stream_works_in_a_fork_and_its_threads_end_when_it_is_closed():
     wait_until(lambda: set(threading.enumerate()) <= before, 10)
 
 
+def test_a_small_batch_is_read_without_a_thread(tmp_path, monkeypatch):
+    trades, quotes = market(200)
+    csv.write_csv(trades[100:], tmp_path / "later.csv")
+    monkeypatch.setattr("warptape.connectors.files.ahead.ThreadPoolExecutor", None)
+    with warptape.FeatureStream(FEATURES, on="trade", threads=4) as stream:
+        assert (
+            len(stream.feed([trades[:100], quotes[:100]])) + len(stream.feed(tmp_path / "later.csv")) == 199
+        )
+
+
 def test_a_training_set_that_does_not_fit_is_named_and_the_earlier_one_is_kept(tmp_path):
     parquet.write_table(market(50_000)[0], trades := tmp_path / "trades.parquet")
     training_set = open_dataset([trades], load_settings(features=FEATURES, on="trade", threads=3))
