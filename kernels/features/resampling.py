@@ -13,7 +13,7 @@ from warptape.kernels import triggers
 from warptape.kernels.array_types import Ints
 from warptape.kernels.features import builtins
 from warptape.kernels.features.builtins import NULL, Setting, duration_of
-from warptape.kernels.features.calendar import DAY_S, session_offsets
+from warptape.kernels.features.calendar import DAY_S, session_offsets, usual_hours_s, zone_offsets
 from warptape.kernels.features.expression import (
     ArgumentError,
     Expr,
@@ -62,13 +62,12 @@ def resample(setting: Setting, duration: Expr, extended: Expr) -> Bar:
     is_of_days = _lengths_ns(setting, duration) >= DAY_NS
     if is_of_days.any() != is_of_days.all():
         raise ArgumentError("the lengths of one grid must all be shorter than a day, or all be whole days")
-    is_in = both(_in_hours(setting, extended), _fits(setting, duration))
+    is_in = _counts(setting, duration, extended)
     return _joined(setting, _period(setting, duration), is_in, bool(is_of_days.all()), is_past=True)
 
 
 def today(setting: Setting, extended: Expr) -> Bar:
-    day = constant(DAY_NS, is_duration=True)
-    return _in_session(setting, both(_in_hours(setting, extended), _fits(setting, day)))
+    return _in_session(setting, _counts(setting, constant(DAY_NS, is_duration=True), extended))
 
 
 def opening_range(setting: Setting, duration: Expr) -> Bar:
@@ -134,6 +133,25 @@ def _period(setting: Setting, duration: Expr) -> Expr:
     in_session = floor_divide(since_open_s, by_lane(lengths_ns // SECOND_NS))
     from_open = add(multiply(session, constant(4 * DAY_S)), in_session)
     return _where(ambient(readings.in_utc_session), from_1970, from_open)
+
+
+def _counts(setting: Setting, duration: Expr, extended: Expr) -> Expr:
+    """Whether a step is part of a bar of that length."""
+    is_in = both(_in_hours(setting, extended), _fits(setting, duration))
+    if not extended.value and 0 < setting.bar_ns < DAY_NS and _lies_across_hours(setting):
+        raise ArgumentError(
+            f"bars of {length_text(setting.bar_ns)} lie across the open or close of {setting.calendar}, so "
+            "regular hours cannot be cut from them. Give extended=1 for all hours, which changes nothing for "
+            "crypto and forex; or set a shorter `bar`, and read the longer ones with resample"
+        )
+    return is_in
+
+
+def _lies_across_hours(setting: Setting) -> bool:
+    """Whether the output's bars do so on an ordinary day, in summer or in winter."""
+    hours_s = np.array(usual_hours_s(setting.calendar))
+    origins_s = hours_s[:1] if setting.is_from_open else zone_offsets(setting.calendar)[1][-2:]
+    return bool(((hours_s - origins_s[:, None]) * SECOND_NS % setting.bar_ns).any())
 
 
 def _in_hours(setting: Setting, extended: Expr) -> Expr:

@@ -1,5 +1,7 @@
 """Sessions, the opening range and longer bars, against pandas."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -96,11 +98,12 @@ def test_minutes_read_an_indicator_of_hours(minutes, origin, offset):
 @pytest.mark.parametrize("length", ["5min", "20min", "1h"])
 def test_a_vendors_bars_count_at_their_own_length_whatever_bar_is(minutes, length):
     bars = minutes[0].set_index("timestamp").resample(length).agg(JOIN).dropna().reset_index()
-    features = {"past": "daily()", "now": "today()", "first": "opening_range('1h')", "two": "resample('2h')"}
-    told, untold = (warptape.frame(bars, features, symbol="SPY", on="bar", bar=bar) for bar in (length, None))
-    pd.testing.assert_frame_equal(untold, told)
+    features = {"past": "daily(1)", "first": "opening_range('1h')", "two": "resample('2h')"}
+    told = warptape.frame(bars, features, symbol="SPY", on="bar", bar=length)
+    untold = warptape.frame(bars, features | {"now": "today()"}, symbol="SPY", on="bar")
+    pd.testing.assert_frame_equal(untold[told.columns], told)
     opens = minutes[0][minutes[2]].groupby(minutes[1])["open"].first()
-    assert told["now_open"].isin(opens).mean() > 0.9
+    assert untold["now_open"].isin(opens).mean() > 0.9
     assert told["first_high"].notna().any() == (length == "5min")  # the others lie across 09:30 and 10:30
 
 
@@ -239,3 +242,20 @@ def test_they_depend_on_no_batch_size_restart_device_or_later_event(on, device):
 def test_mistakes_are_refused(formula, message):
     with pytest.raises(WarptapeError, match=message):
         new_engine(feature_set({"x": formula}))
+
+
+@pytest.mark.parametrize(
+    ("bar", "settings", "fits"),
+    [
+        ("30m", {}, True),
+        ("1h", {}, False),
+        ("1h", {"bar_origin": "open"}, False),
+        ("65m", {"bar_origin": "open"}, True),
+        ("1h", {"calendar": "CMES"}, True),
+        ("30m", {"calendar": "XBOM"}, False),
+    ],
+)
+def test_regular_hours_are_refused_on_bars_that_lie_across_their_edges(bar, settings, fits):
+    new_engine(feature_set({"x": "today(extended=1)"}, bar=bar, **settings))
+    with nullcontext() if fits else pytest.raises(WarptapeError, match="lie across the open or close"):
+        new_engine(feature_set({"x": "daily()"}, bar=bar, **settings))
