@@ -1,12 +1,16 @@
 """Alpha158 on simulated daily bars, from a frame to a frame of factors, beside pandas on the same one core.
 
-python -m benchmarks.alpha158
+    uv run python -m benchmarks.alpha158 [pandas] [cpu] [gpu]
+
+It times those that are named, or all that this machine can run. Both devices are checked against pandas.
 """
 
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -39,11 +43,13 @@ def check(ours: pd.DataFrame, theirs: pd.DataFrame) -> None:
         np.testing.assert_allclose(ours[name], theirs[name], 1e-6, 1e-6, err_msg=name)
 
 
-def check_in_parts(ours: pd.DataFrame, bars: pd.DataFrame) -> None:
-    """Some symbols at a time, so that two whole results are never in memory."""
+def check_in_parts(results: list[pd.DataFrame], bars: pd.DataFrame) -> None:
+    """Some symbols at a time, so that pandas' whole result is never in memory beside ours."""
     for symbols in np.array_split(np.array(bars["symbol"].unique()), 10):
         is_chosen = bars["symbol"].isin(symbols).to_numpy()
-        check(ours[is_chosen], alpha158(bars[is_chosen]))
+        theirs = alpha158(bars[is_chosen])
+        for ours in results:
+            check(ours[is_chosen], theirs)
 
 
 def median_seconds(work: Callable[[], object]) -> float:
@@ -58,13 +64,20 @@ def median_seconds(work: Callable[[], object]) -> float:
 def main() -> None:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     bars = simulated_bars(SYMBOLS, DAYS)
-    subjects = {"pandas": lambda: alpha158(bars)}
-    for device in ("cpu",) if gpu_obstacle() else ("cpu", "gpu"):
-        subjects[f"warptape, {device}"] = lambda on=device: warptape.frame(bars, config="alpha158", device=on)
-        check_in_parts(subjects[f"warptape, {device}"](), bars)
-    measure = f"{SYMBOLS:,} symbols by {DAYS} days"
-    figures = [Figure(measure, name, median_seconds(work), "s") for name, work in subjects.items()]
-    publish("alpha158", figures, gpu=len(subjects) > 2)
+    devices = ("cpu",) if gpu_obstacle() else ("cpu", "gpu")
+    ours = {device: partial(warptape.frame, bars, config="alpha158", device=device) for device in devices}
+    check_in_parts([work() for work in ours.values()], bars)
+    subjects = {"pandas": partial(alpha158, bars)} | ours
+    figures = (
+        Figure(
+            f"{SYMBOLS:,} symbols by {DAYS} days",
+            name if name == "pandas" else f"warptape, {name}",
+            median_seconds(subjects[name]),
+            "s",
+        )
+        for name in sys.argv[1:] or subjects
+    )
+    publish("alpha158_gpu" if "gpu" in devices else "alpha158", figures, gpu="gpu" in devices)
 
 
 if __name__ == "__main__":
