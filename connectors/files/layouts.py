@@ -48,6 +48,7 @@ class Layout(BaseModel):
     sideless_actions: tuple[str, ...] = ()
     order_actions: dict[str, OrderAction] = Field(default_factory=dict)
     sides_are_makers: bool = False
+    shares_ids: bool = False
     starts_afresh: bool = False
     has_book_file: bool = False
 

@@ -86,7 +86,8 @@ class TableEvents:
             times = [
                 name for name in named.TIMES if name in self.names and self.layout.time_of_day != "digits"
             ]
-            table.whole_columns = [self.names[name] for name in times + ["order_id"] * self.has_orders]
+            ids = ["order_id"] * self.has_orders + ["id"] * (self.layout.shares_ids and "id" in self.names)
+            table.whole_columns = [self.names[name] for name in times + ids]
             table.real_columns = [self.names[name] for name in filter(named.is_number, self.names)]
         self._check_zone()
         is_overruled = self.clock.saw_no_zone and reading.timezone not in (None, self.timezone)

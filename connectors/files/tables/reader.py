@@ -15,6 +15,7 @@ from warptape.connectors.files.tables.depth import with_sides_kept
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.connectors.files.tables.extras import within_their_bars
 from warptape.connectors.files.tables.facts import table_facts
+from warptape.connectors.files.tables.identities import with_trades_told_apart
 from warptape.connectors.files.tables.orders import OrderLog, with_true_ends
 from warptape.connectors.files.tables.paired_books import with_books
 from warptape.connectors.files.tables.table import Table
@@ -63,6 +64,8 @@ class TableReader:
         if order == "falling" and self._events.has_orders:
             raise WarptapeError(f"{self._table.name}: its orders run newest first: reverse its rows")
         blocks = self._as_stored(1.0) if order == "rising" else self._sorted(order == "falling")
+        if self._events.layout.shares_ids:
+            blocks = with_trades_told_apart(blocks, self._reading.instruments.limit)
         if self._events.has_levels:
             blocks = whole_messages(blocks, self._table.name)
         elif orders := self._orders:

@@ -13,16 +13,16 @@ from warptape.connectors.files.tables import cells
 from warptape.connectors.files.tables.columns import is_number, is_price
 from warptape.connectors.files.tables.conditions import are_letters
 from warptape.connectors.files.tables.table import Match
+from warptape.connectors.files.tables.times import UNITS_NS
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import DAY_NS
-from warptape.kernels.records import SECOND_NS, Records
+from warptape.kernels.records import Records
 
 Columns = dict[str, pa.Array]
 """By our names."""
 
 SAMPLE_ROWS = 2000
 
-_UNITS_NS = {"s": SECOND_NS, "ms": SECOND_NS // 1000}
 _POWERS = {"K": "e3", "M": "e6", "B": "e9"}
 _DECIMAL_PRICE_MAX = 1e7
 _TICK_MIN = 100  # in billionths
@@ -110,7 +110,7 @@ class Spelling:
             text = cells.tidy(column)
             text = pc.replace_substring_regex(text, r"^(\d{5}(\d{3})*)$", r"0\1")  # saved as a number
             return pc.replace_substring_regex(text, r"^(\d\d)(\d\d)(\d\d)(\d*)$", r"\1:\2:\3.\40")
-        since_midnight_ns = np.rint(self.numbers("time", column) * _UNITS_NS[str(self.layout.time_of_day)])
+        since_midnight_ns = np.rint(self.numbers("time", column) * UNITS_NS[str(self.layout.time_of_day)])
         is_time = (since_midnight_ns >= 0) & (since_midnight_ns < DAY_NS)
         times = pa.array(np.where(is_time, since_midnight_ns, 0).astype(np.int64), mask=~is_time)
         return times.view(pa.time64("ns")).cast(pa.string())

@@ -23,8 +23,8 @@ TIME_FAULTS = {
 
 _EPOCH_MIN_NS = 3652 * DAY_NS  # 1980: below it, a number such as 202603101400 would pass for milliseconds
 _NEAR_ZERO_NS = 370 * DAY_NS
-_UNITS_NS = {"s": SECOND_NS, "ms": 1_000_000, "us": 1_000, "ns": 1}
-_EPOCH_BOUNDS = [ns // unit for unit in _UNITS_NS.values() for ns in (_EPOCH_MIN_NS, TIME_MAX_NS)]
+UNITS_NS = {"s": SECOND_NS, "ms": 1_000_000, "us": 1_000, "ns": 1}
+_EPOCH_BOUNDS = [ns // unit for unit in UNITS_NS.values() for ns in (_EPOCH_MIN_NS, TIME_MAX_NS)]
 _UNITS_BETWEEN_BOUNDS = np.array([0, SECOND_NS, 0, 1_000_000, 0, 1_000, 0, 1, 0])
 
 _DATE_FORMATS = ("%Y %m %d", "%Y%m%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%b %d %Y", "%Y %b %d")
@@ -36,7 +36,8 @@ _WRITTEN = (
     r"^(?P<date>\d{8}|\d{4}[-./]\w+[-./]\d\d?|\w+\W+\w+\W+\d{4})"
     r"(?:[ t,]+(?P<hour>\d\d?):?(?P<minute>\d\d)(?::?(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
     r" ?(?P<half>[ap]m)?)? ?"
-    r"(?P<zone>z|utc|gmt|(?:utc|gmt)?(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?$"
+    r"(?P<zone>z|utc|gmt|(?:utc|gmt)?(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?"
+    r"(?::(?P<zone_second>\d\d))?)?$"  # local mean time, before a place had a zone
 )
 
 
@@ -84,7 +85,7 @@ class TimeParser:
         return self._from_any_text(tidy(text))
 
     def _from_timestamps(self, column: pa.Array) -> Records:
-        unit_ns = _UNITS_NS[column.type.unit]
+        unit_ns = UNITS_NS[column.type.unit]
         counts = to_numpy(column.view(pa.int64()), BAD_TIME)
         is_in_range = (counts >= TIME_MIN_NS // unit_ns) & (counts < TIME_MAX_NS // unit_ns)
         ts = np.where(is_in_range, counts * unit_ns, BAD_TIME)
@@ -132,7 +133,8 @@ class TimeParser:
         parts = pc.extract_regex(pc.replace_substring_regex(text, _BARE_FRACTION, r"\1.\2"), _WRITTEN)
         wall_ts = _wall_clock(parts, formats)
         has_zone = matches(pc.struct_field(parts, "zone"), ".")
-        offset_ns = (_whole(parts, "zone_hour") * 60 + _whole(parts, "zone_minute")) * 60 * SECOND_NS
+        hour, minute, second = (_whole(parts, f"zone_{unit}") for unit in ("hour", "minute", "second"))
+        offset_ns = ((hour * 60 + minute) * 60 + second) * SECOND_NS
         zoned = wall_ts + np.where(matches(pc.struct_field(parts, "sign"), "-"), offset_ns, -offset_ns)
         zoned = np.where(is_time(wall_ts), _in_range(zoned), BAD_TIME)
         self.saw_zone |= bool((has_zone & is_time(wall_ts) & ~is_count).any())

@@ -14,7 +14,7 @@ from support.files import T0, dbn_file, read, write
 from warptape.connectors.files.layouts import Layout
 from warptape.connectors.files.tables import delimited, paired_books
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.records import AFTER_GAP, CROSSED, STALE_BOOK
+from warptape.kernels.records import AFTER_GAP, CROSSED, STALE_BOOK, TRADE
 
 HEADER = "ts_recv,ts_event,instrument_id,action,side,price,size,order_id,flags,symbol"
 TOP = {"best": "book_price(BID, 1)", "all": "depth(BID, 9)"}
@@ -273,6 +273,31 @@ def test_lobsters_orders_do_not_outlast_their_day(tmp_path):
     rows, rejected = books(paths, TOP | FLOWS)
     assert rows[["all", "added_BID", "cancelled_BID"]].to_numpy().tolist() == [[100, 100, 0], [30, 30, 0]]
     assert (rows["flags"] & STALE_BOOK).all() and not rejected
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["vendors/es_trades.dbn.zst", "vendors/es_mbp-1.dbn.zst"],
+        ["vendors/es_mbp-1_pretty.csv", "vendors/es_trades.dbn.zst"],
+        ["databento/ARL_mbo.csv.gz", "databento/ARL_mbp.csv.gz"],
+    ],
+)
+def test_a_trade_that_two_of_databentos_schemas_hold_counts_once(real_data, names):
+    alone = read(real_data / names[0]).events
+    sizes = alone["values"][alone["kind"] == TRADE, 1].tolist()
+    rows = warptape.replay([real_data / name for name in names], {"traded": "size"}, on="trade")
+    assert rows["traded"].to_pylist() == sizes and len(sizes) > 40
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_equal_trades_of_one_message_all_count(tmp_path, monkeypatch, copies):
+    monkeypatch.setattr(delimited, "_CHUNK_BYTES", 100)
+    times = [T0, T0, T0 + 1, T0, T0, T0 + 1, T0 + 2, T0]
+    lines = [f"{T0 + 9},{ts},T,B,0,10.5,5,77,A" for ts in times]
+    header = "ts_recv,ts_event,action,side,depth,price,size,sequence,symbol"
+    paths = [write(tmp_path / f"{copy}.csv", header, *lines) for copy in range(copies)]
+    assert len(warptape.replay(paths, {"traded": "size"}, on="trade")) == len(times)
 
 
 def test_rows_that_are_not_a_log_of_orders_are_refused(tmp_path):
