@@ -22,7 +22,7 @@ HEADER_LINE_MAX = 50
 HEADER_BYTES_MAX = 1 << 18
 _ROW_LINES_MAX = 100
 _ROW_LETTERS_MAX = 1 << 18
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 2 << 20  # an open file takes about 15 times this, and a merge has dozens
 _PLAIN_BYTES_MIN = 1 << 20  # less is not worth loading a kernel for
 _SEPARATORS = ",;\t|"
 

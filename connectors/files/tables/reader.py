@@ -28,7 +28,7 @@ from warptape.stream.clock import TABLE_AHEAD_MAX_NS, lone_leaps
 log = logging.getLogger(__name__)
 
 # Recorded depth is huge and comes in order of arrival, so only its start is checked.
-_DEPTH_SURVEY_CHUNKS = 4
+_DEPTH_SURVEY_CHUNKS = 8
 
 Order = Literal["rising", "falling", "mixed"]
 
