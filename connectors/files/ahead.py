@@ -5,6 +5,8 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from typing import Any, TypeVar
 
+from warptape.connectors.files.reading import Reading
+
 Part = TypeVar("Part")
 
 
@@ -23,7 +25,9 @@ def reading_thread(threads: int) -> Executor:
     return ThreadPoolExecutor(1, "read") if threads > 1 else _SameThread()
 
 
-def ahead(parts: Generator[Part, None, None], thread: Executor) -> Generator[Part, None, None]:
+def ahead(
+    parts: Generator[Part, None, None], thread: Executor, reading: Reading
+) -> Generator[Part, None, None]:
     """Streams that share a thread are read in an order that depends on their users alone."""
     with closing(parts):
         coming = thread.submit(next, parts, None)
@@ -31,11 +35,14 @@ def ahead(parts: Generator[Part, None, None], thread: Executor) -> Generator[Par
             while (part := coming.result()) is not None:
                 coming = thread.submit(next, parts, None)
                 yield part
+        except KeyboardInterrupt:
+            reading.closed.set()  # or it would wait for the whole of a sort
+            raise
         finally:
             wait([coming])
 
 
-def on_own_thread(parts: Generator[Part, None, None], threads: int) -> Generator[Part, None, None]:
+def on_own_thread(parts: Generator[Part, None, None], reading: Reading) -> Generator[Part, None, None]:
     """For work that shares nothing with that on other files."""
-    with reading_thread(threads) as thread:
-        yield from ahead(parts, thread) if threads > 1 else parts
+    with reading_thread(reading.threads) as thread:
+        yield from ahead(parts, thread, reading) if reading.threads > 1 else parts

@@ -108,7 +108,7 @@ class FileReplay:
                 yield space[:count]
 
         # The source is closed first, which ends any read that is under way.
-        with closing(on_own_thread(in_turn(), self._reading.threads)) as blocks, closing(self):
+        with closing(on_own_thread(in_turn(), self._reading)) as blocks, closing(self):
             for block in blocks:  # noqa: UP028 (`yield from` would close the blocks first)
                 yield block
 
@@ -185,7 +185,7 @@ def _first_after(block: Records, until_ts: int) -> int:
 def _merged(files: list[Opened], reading: Reading) -> Blocks:
     """One thread converts all files, as their readers number instruments and count rejects together."""
     with reading_thread(reading.threads) as thread, ExitStack() as stack:
-        streams = (ahead(_events_of(file, reading.rejects), thread) for file in files)
+        streams = (ahead(_events_of(file, reading.rejects), thread, reading) for file in files)
         yield from merge([stack.enter_context(closing(stream)) for stream in streams], OF_FILES)
 
 

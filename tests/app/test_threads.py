@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import random
 import resource
+import signal
 import threading
 import time
 
@@ -116,6 +117,26 @@ def test_a_stream_works_in_a_fork_and_its_threads_end_when_it_is_closed():
         child.kill()
         assert child.exitcode == 0
     wait_until(lambda: set(threading.enumerate()) <= before, 10)
+
+
+def test_ctrl_c_does_not_wait_for_a_sort(monkeypatch):
+    monkeypatch.setattr("warptape.connectors.files.tables.table.BLOCK_EVENTS", 1000)
+    read, blocks = [], TableEvents.blocks
+
+    def slowly(*arguments):
+        for block in blocks(*arguments):
+            read.append(block)
+            if len(read) == 2:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.05)
+            yield block
+
+    monkeypatch.setattr(TableEvents, "blocks", slowly)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        warptape.replay(market(100_000)[0].sort_by("price"), FEATURES, threads=2, device="cpu")
+    signal.signal(signal.SIGINT, earlier)
+    assert len(read) < 50
 
 
 def test_a_small_batch_is_read_without_a_thread(tmp_path, monkeypatch):

@@ -103,7 +103,7 @@ class TableEvents:
     def times(self) -> Iterator[tuple[Records, Records | None]]:
         """Only the usable times and their arrival times, a chunk at a time. Nothing is counted."""
         for chunk, columns in on_own_thread(
-            self._chunks(name for name in named.TIMES if name in self.names), self._reading.threads
+            self._chunks(name for name in named.TIMES if name in self.names), self._reading
         ):
             with self._explaining(chunk):
                 columns = self.spelling.respelled(columns)
@@ -118,7 +118,7 @@ class TableEvents:
 
     def blocks(self, is_reversed: bool, orders: OrderLog | None) -> Blocks:
         extra_names = self.extra_names()
-        for chunk, columns in on_own_thread(self._chunks(self.names, self._extras), self._reading.threads):
+        for chunk, columns in on_own_thread(self._chunks(self.names, self._extras), self._reading):
             self._reject_malformed(chunk)
             if orders:
                 orders.note_malformed(chunk.malformed)
