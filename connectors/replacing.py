@@ -1,5 +1,6 @@
 """Files that are whole or absent."""
 
+import atexit
 import errno
 import os
 import secrets
@@ -10,6 +11,7 @@ from pathlib import Path
 from warptape.kernels.errors import WarptapeError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_unfinished: set[Path] = set()
 
 
 @contextmanager
@@ -22,6 +24,7 @@ def replacing(path: Path) -> Iterator[Path]:
         unfinished.touch()
     except OSError as error:
         raise WarptapeError(f"cannot write {path}: {error.strerror}") from None
+    _unfinished.add(unfinished)
     try:
         yield unfinished
         unfinished.replace(path)
@@ -31,3 +34,11 @@ def replacing(path: Path) -> Iterator[Path]:
         raise WarptapeError(f"cannot write {path}: {os.strerror(error.errno).lower()}") from error
     finally:
         unfinished.unlink(missing_ok=True)
+        _unfinished.discard(unfinished)
+
+
+@atexit.register
+def _remove_unfinished() -> None:
+    """For a process that ends without leaving their blocks."""
+    for path in list(_unfinished):
+        path.unlink(missing_ok=True)
