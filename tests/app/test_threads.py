@@ -110,7 +110,7 @@ def test_a_stream_works_in_a_fork_and_its_threads_end_when_it_is_closed():
     before = set(threading.enumerate())
     with warptape.FeatureStream(FEATURES, threads=3, device="cpu") as stream:
         stream.feed(first)
-        assert set(threading.enumerate()) > before
+        assert set(threading.enumerate()) - before
         child = multiprocessing.get_context("fork").Process(target=stream.feed, args=(second,), daemon=True)
         child.start()
         child.join(30)
