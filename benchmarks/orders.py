@@ -67,6 +67,7 @@ def write_orders(path: Path) -> None:
     )
     orders["length"], orders["rtype"], orders["instrument_id"] = orders.itemsize // 4, int(dbn.RType.MBO), 1
     orders["ts_event"] = orders["ts_recv"] = START_NS + 4000 * np.arange(MESSAGES)
+    orders["sequence"] = np.arange(1, MESSAGES + 1)
     kinds = dbn.SType.RAW_SYMBOL, dbn.SType.INSTRUMENT_ID, dbn.Schema.MBO
     days = SimpleNamespace(start_date=date(2026, 3, 10), end_date=date(2026, 3, 11), symbol="1")
     mapping = SimpleNamespace(raw_symbol="ESH6", intervals=[days])
