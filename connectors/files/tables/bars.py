@@ -96,8 +96,8 @@ def find_bars(
     is_vouched = match.name in reading.own_layouts and match.layout.bar and "{" not in match.layout.bar
     bar_ns = _length_ns(table, match, match.layout.bar) if is_vouched else 0
     bar_ns = bar_ns or table.bar_ns or _stated_length_ns(table, match, first) or step_ns
-    is_vouched = is_vouched or (table.bar_ns and step_ns > bar_ns)  # a thin symbol may trade once a day
-    if not is_vouched and step_ns not in (0, bar_ns) and _belie(gaps, starts, step_ns, bar_ns):
+    is_sparse = table.bar_ns and step_ns > bar_ns  # a thin symbol may trade once a day
+    if not (is_vouched or is_sparse) and step_ns not in (0, bar_ns) and _belie(gaps, starts, step_ns, bar_ns):
         if step_ns < bar_ns or (reading.bar_ns or 1) % step_ns:
             raise WarptapeError(
                 f"{table.name}: its name or its columns say that its bars are of {length_text(bar_ns)}, "
