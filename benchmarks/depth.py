@@ -2,7 +2,7 @@
 
 The changes and trades are a real capture in Tardis's layout, repeated with later times: `book.csv` and
 `book_trades.csv` in TEST_INPUTS_FOLDER. Both sides read the same files, as CSV and then as Parquet. They take
-turns, and speeds are medians by the wall clock, after start-up; warptape uses two threads. The repeats
+turns, and speeds are medians by the wall clock, after start-up; warptape uses all cores. The repeats
 take 3.6 GB in TMPDIR.
 """
 
