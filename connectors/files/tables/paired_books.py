@@ -89,13 +89,15 @@ def _parts(file: TextFile) -> Iterator[Records]:
         has_header = line == 1 and lines[0].lstrip(b'" ')[:1].isalpha()
         if rows := list(filter(bytes.strip, lines[has_header:])):
             try:
-                cells = np.loadtxt(rows, np.int64, delimiter=",", quotechar='"', ndmin=2)
+                cells = np.loadtxt(rows, delimiter=",", quotechar='"', ndmin=2)
             except ValueError as error:
                 raise _fault(file, f"from line {line + has_header} on: {error!s:.100}") from None
             width = width or cells.shape[1]
             if cells.shape[1] != width or width % _LEVEL_CELLS or (cells[:, 1::2] < 0).any():
                 raise _fault(file, "its rows are not levels of an ask, its size, a bid and its size")
-            yield cells
+            if not ((cells == cells.round()) & (abs(cells) < 2**53)).all():
+                raise _fault(file, f"from line {line + has_header} on, some cells are not whole numbers")
+            yield cells.astype(np.int64)
         line += len(lines)
 
 
