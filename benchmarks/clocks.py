@@ -4,8 +4,6 @@ python -m benchmarks.clocks
 """
 
 import os
-import statistics
-import time
 
 os.environ["POLARS_MAX_THREADS"] = "1"
 
@@ -15,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 import warptape
-from benchmarks.harness import Figure, publish
+from benchmarks.harness import Figure, median_seconds, publish
 
 TRADES, SYMBOLS, ROUNDS = 5_000_000, 100, 5
 DOLLARS, DRIFT = 5_000_000, 0.1051
@@ -76,16 +74,8 @@ def compare(trades: pa.Table, rule: str) -> list[Figure]:
     }
     ours, theirs = (work() for work in subjects.values())
     np.testing.assert_array_equal(np.column_stack([ours[name] for name in FEATURES]), theirs)
-    timings_s = {name: [] for name in subjects}
-    for _ in range(ROUNDS):
-        for name, work in subjects.items():
-            start_s = time.process_time()
-            work()
-            timings_s[name].append(time.process_time() - start_s)
-    return [
-        Figure(rule, name, TRADES / statistics.median(each) / 1e6, "M trades/s")
-        for name, each in timings_s.items()
-    ]
+    timings_s = median_seconds(subjects, ROUNDS)
+    return [Figure(rule, name, TRADES / seconds / 1e6, "M trades/s") for name, seconds in timings_s.items()]
 
 
 def main() -> None:

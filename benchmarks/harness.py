@@ -3,8 +3,9 @@
 import csv
 import os
 import platform
+import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,12 @@ def best_seconds(
         work()
         timings.append(clock() - start)
     return min(timings)
+
+
+def median_seconds(subjects: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """In CPU seconds. They take turns, so that a busy spell slows all alike."""
+    timings = [[best_seconds(work, rounds=1) for work in subjects.values()] for _ in range(rounds)]
+    return dict(zip(subjects, map(statistics.median, zip(*timings, strict=True)), strict=True))
 
 
 def hardware(gpu: bool = False) -> str:

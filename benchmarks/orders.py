@@ -7,9 +7,7 @@ The simulated future has about 8,000 live orders, and CME's mix of adds, modific
 
 import os
 import random
-import statistics
 import tempfile
-import time
 from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
@@ -19,7 +17,7 @@ import databento_dbn as dbn
 import numpy as np
 
 import warptape
-from benchmarks.harness import Figure, publish
+from benchmarks.harness import Figure, median_seconds, publish
 from benchmarks.peers.orders_dict import tops
 
 MESSAGES, LIVE_ORDERS, ROUNDS = 5_000_000, 8000, 5
@@ -86,13 +84,8 @@ def compare(path: Path, measure: str, features: dict[str, str]) -> list[Figure]:
         np.testing.assert_array_equal(ours[name], theirs[:, place])
     assert len(ours) > MESSAGES * 0.8 and not ours["flags"].to_numpy().any()
     del ours, theirs
-    timings_s = {name: [] for name in subjects}
-    for _ in range(ROUNDS):
-        for name, work in subjects.items():
-            start_s = time.process_time()
-            work()
-            timings_s[name].append(time.process_time() - start_s)
-    rates = {name: MESSAGES / statistics.median(each) / 1e6 for name, each in timings_s.items()}
+    timings_s = median_seconds(subjects, ROUNDS)
+    rates = {name: MESSAGES / seconds / 1e6 for name, seconds in timings_s.items()}
     return [Figure(measure, name, rate, "M messages/s") for name, rate in rates.items()]
 
 
