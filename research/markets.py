@@ -18,6 +18,7 @@ from warptape.research.costs import Costs
 from warptape.research.recorded_data import BAR_CLOSE, RecordedData
 from warptape.research.recorded_rows import RecordedRows, record_rows
 from warptape.research.strategy import Strategy
+from warptape.stream.period import is_of_days
 
 log = logging.getLogger(__name__)
 
@@ -175,8 +176,8 @@ def _starts_too_soon(starts_ts: Ints, signals: Records, may_be_days: bool = True
 
     Days may overlap when the clocks change, and a date alone stands for a midnight further west too.
     """
-    is_of_days = may_be_days & (signals["ts"] - signals["bar_start"] >= DAY_NS - HOUR_NS)
-    overlap_ns = is_of_days * np.where(starts_ts % DAY_NS, HOUR_NS, DAY_NS - EASTMOST_NS)
+    are_days = may_be_days & is_of_days(signals)
+    overlap_ns = are_days * np.where(starts_ts % DAY_NS, HOUR_NS, DAY_NS - EASTMOST_NS)
     return np.append(False, starts_ts[1:] < (signals["seen_ts"] - overlap_ns)[:-1])
 
 

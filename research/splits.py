@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from warptape.kernels.array_types import Ints
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import duration_ns
+from warptape.kernels.features.spec import as_written, duration_ns
 from warptape.research.labels.labeller import LABEL_END_TS
 
 
@@ -26,9 +26,7 @@ def purged_splits(
     """
     if train not in ("before", "around"):
         raise WarptapeError(f"train is {train!r}: write before or around")
-    embargo_ns = duration_ns(
-        f"{embargo.total_seconds():f}s" if isinstance(embargo, timedelta) else str(embargo)
-    )
+    embargo_ns = duration_ns(as_written(embargo))
     starts_ts, ends_ts = (_times(rows, name) for name in ("ts", LABEL_END_TS))
     times = np.unique(starts_ts)
     untested = int(train == "before")

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.features.spec import OutputSpec, duration_ns
+from warptape.kernels.features.spec import OutputSpec, as_written, duration_ns
 from warptape.kernels.triggers import Trigger
 
 POSITION = "position"
@@ -34,7 +33,7 @@ def _read_cost(given: Any) -> float | str:
 
 def _read_delay(given: Any) -> int:
     try:
-        return duration_ns(f"{given.total_seconds():f}s" if isinstance(given, timedelta) else str(given))
+        return duration_ns(as_written(given))
     except WarptapeError as error:
         raise ValueError(str(error)) from None
 

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import AFTER_GAP, ROW, Records
+from warptape.stream.rows import OPAQUE_ROW
 
 SPARE_ROWS = 16_384
 """Superseded rows are thinned out once this many have gathered."""
 
-_OPAQUE_ROW = np.dtype(f"V{ROW.itemsize}")  # NumPy copies records without fields many times as fast
 _NONE = -1
 
 
@@ -21,7 +21,7 @@ class Conflater:
     def __init__(self, schema: RowSchema, interval_ns: int, grace_ns: int, instruments_max: int) -> None:
         self._interval_ns, self._grace_ns = interval_ns, grace_ns
         self._nothing = np.empty(0, ROW), np.empty((0, len(schema.columns)), schema.dtype)
-        self._waiting = [(np.empty(0, _OPAQUE_ROW), self._nothing[1])]
+        self._waiting = [(np.empty(0, OPAQUE_ROW), self._nothing[1])]
         self._spare_rows = SPARE_ROWS
         self._open_interval = 0
         self._next_seq = np.zeros(instruments_max, np.int64)
@@ -36,12 +36,12 @@ class Conflater:
         open_interval = clock_ts // self._interval_ns
         if open_interval == self._open_interval and self._spare_rows > 0 and not is_end:
             if len(header):
-                self._waiting.append((header.view(_OPAQUE_ROW).copy(), values.copy()))
+                self._waiting.append((header.view(OPAQUE_ROW).copy(), values.copy()))
             return self._nothing
-        self._waiting.append((header.view(_OPAQUE_ROW), values))
+        self._waiting.append((header.view(OPAQUE_ROW), values))
         header, values, intervals = self._thin()
         over = len(header) if is_end else int(intervals.searchsorted(open_interval))
-        self._waiting = [(header[over:].view(_OPAQUE_ROW), values[over:])]
+        self._waiting = [(header[over:].view(OPAQUE_ROW), values[over:])]
         self._open_interval = open_interval
         self._spare_rows = SPARE_ROWS + len(header) - over
         _stamp(header[:over], intervals, self._interval_ns, self._grace_ns, self._next_seq)
@@ -61,7 +61,7 @@ class Conflater:
         return {"header": header, "values": values, "next_seq": np.trim_zeros(self._next_seq, "b").copy()}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self._waiting = [(arrays["header"].view(_OPAQUE_ROW), arrays["values"])]
+        self._waiting = [(arrays["header"].view(OPAQUE_ROW), arrays["values"])]
         self._next_seq[: len(arrays["next_seq"])] = arrays["next_seq"]
 
     def _thin(self) -> tuple[Records, NDArray[Any], NDArray[np.int64]]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from warptape.kernels.native.stages import Stage
 from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE
 from warptape.kernels.records import SECOND_NS
 from warptape.kernels.triggers import ANY_TICK
-from warptape.stream.instruments import Instruments
+from warptape.stream.instruments import Instruments, names_for
 from warptape.stream.latest_values import LatestValues, latest_of_symbols
 from warptape.stream.models import Model
 
@@ -158,7 +159,7 @@ class OtherSymbolValue:
 
     def __call__(self, slots: Ints32, boundaries: Ints32, inputs: Floats) -> Floats:
         if new_names := self._instruments.names[len(self.is_named) :]:
-            matches = [self._name in (symbol, f"{symbol}@{venue}") for symbol, venue in new_names]
+            matches = [self._name in names_for(symbol, venue) for symbol, venue in new_names]
             if self.warns and not len(self.is_named) and not any(matches):
                 log.warning("[%r] is null for now: no symbol of that name has been seen yet", self._name)
             self.is_named = np.append(self.is_named, matches)
@@ -177,7 +178,7 @@ class GroupNumbers:
     def __call__(self, slots: Ints32, _boundaries: Ints32, _inputs: Floats) -> Floats:
         if new_names := self._instruments.names[len(self._by_slot) :]:
             find = self._by_name.get
-            numbers = [find(f"{symbol}@{venue}") or find(symbol) or np.nan for symbol, venue in new_names]
+            numbers = [find(exact) or find(plain) or np.nan for exact, plain in starmap(names_for, new_names)]
             self._by_slot = np.append(self._by_slot, numbers)
         return self._by_slot[slots, None]
 

@@ -9,6 +9,11 @@ CALENDAR_MARK = "@"
 """In a feed's id, before the code of a calendar that is not the features' own."""
 
 
+def names_for(symbol: str, venue: str | None) -> tuple[str, str]:
+    """What a formula or a setting may call an instrument, with the more exact name first."""
+    return f"{symbol}@{venue}", symbol
+
+
 class Instruments:
     """Gives each (symbol, venue) a slot, in order of first sight.
 

@@ -20,7 +20,7 @@ from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.native.stages import FINISHED, Stage, stage_over
 from warptape.kernels.records import LATENESS_NS, OF_BAR, SECOND_NS
 from warptape.kernels.triggers import ANY_TICK, bar_close
-from warptape.stream.instruments import Instruments
+from warptape.stream.instruments import Instruments, names_for
 
 CELLS_AFTER_GRACE = 64
 """A vendor's bar may come later than the grace."""
@@ -105,7 +105,7 @@ class LatestValues:
 
     def _admit(self) -> None:
         for symbol, venue in self._instruments.names[self._slot_count :]:
-            for name in self._names.keys() & {symbol, f"{symbol}@{venue}"}:
+            for name in self._names.keys() & names_for(symbol, venue):
                 self._is_named[self._slot_count, self._names[name]] = self._is_read[self._slot_count] = 1
             self._slot_count += 1
 

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import AFTER_GAP, ROW, Records
-
-_OPAQUE_ROW = np.dtype(f"V{ROW.itemsize}")  # NumPy copies records without fields many times as fast
+from warptape.stream.rows import OPAQUE_ROW
 
 
 class RowFilter:
@@ -22,7 +21,7 @@ class RowFilter:
     def pass_on(self, header: Records, values: NDArray[Any]) -> tuple[Records, NDArray[Any]]:
         is_kept = values[:, -1] > 0
         _stamp(header, is_kept, self._next_seq, self._owed_flags)
-        return header.view(_OPAQUE_ROW)[is_kept].view(ROW), np.ascontiguousarray(values[is_kept, :-1])
+        return header.view(OPAQUE_ROW)[is_kept].view(ROW), np.ascontiguousarray(values[is_kept, :-1])
 
     def raise_seq(self, slots: slice, floor: int) -> None:
         self._next_seq[slots] = np.maximum(self._next_seq[slots], floor)

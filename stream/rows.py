@@ -10,6 +10,8 @@ from warptape.kernels.features.schema import RowSchema
 from warptape.kernels.records import ROW, Records
 from warptape.stream.instruments import Instruments
 
+OPAQUE_ROW = np.dtype(f"V{ROW.itemsize}")  # NumPy copies records without fields many times as fast
+
 
 @dataclass(slots=True)
 class Rows:

@@ -22,7 +22,7 @@ from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.native.addresses import address_of
 from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, NO_TIME, SECOND_NS, Records
-from warptape.stream.instruments import Instruments
+from warptape.stream.instruments import Instruments, names_for
 from warptape.stream.migration.meaning import BARS
 from warptape.stream.models import count_scores
 from warptape.stream.rejects import Rejects
@@ -92,7 +92,7 @@ class Router:
     def route(self, events: Records) -> tuple[Records, NDArray[np.int32]]:
         """The records to publish, and the target of each. They do not depend on how events are grouped."""
         for symbol, venue in self.instruments.names[self._home_count :]:
-            is_named = symbol in self._named or f"{symbol}@{venue}" in self._named
+            is_named = any(name in self._named for name in names_for(symbol, venue))
             self._homes[self._home_count] = EVERY if is_named else partition_of(symbol, self.partitions)
             self._home_count += 1
         routed = np.zeros(2 * len(events), EVENT)

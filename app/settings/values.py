@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +12,7 @@ from pydantic_settings import NoDecode
 
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.bar_rules import read_bar_rule
-from warptape.kernels.features.spec import bar_length_ns, duration_ns
+from warptape.kernels.features.spec import as_written, bar_length_ns, duration_ns
 
 
 class Section(BaseModel):
@@ -45,10 +44,8 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def _read_length(read: Callable[[str], int], text: Any) -> int:
-    if isinstance(text, timedelta):
-        text = f"{text.total_seconds():f}s"
     try:
-        return read(str(text))
+        return read(as_written(text))
     except WarptapeError as error:
         raise ValueError(str(error)) from None
 

@@ -8,13 +8,11 @@ import pyarrow as pa
 
 from warptape.connectors.sinks.destination import Destination
 from warptape.kernels.features.schema import RowSchema
-from warptape.kernels.records import ROW
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
 from warptape.stream.encoding.json import JsonEncoder
-from warptape.stream.rows import Rows, blank_rows
+from warptape.stream.rows import OPAQUE_ROW, Rows, blank_rows
 
 ROW_GROUP_BYTES = 32 << 20
-_OPAQUE_ROW = f"V{ROW.itemsize}"  # which NumPy copies several times as fast
 _FORMULA_START = r"^([=+\-@\t\r])"
 
 
@@ -78,7 +76,7 @@ class ParquetWriter:
         while done < len(rows):
             count = min(len(rows) - done, len(self._group) - self._count)
             own, given = slice(self._count, self._count + count), slice(done, done + count)
-            self._group.header.view(_OPAQUE_ROW)[own] = rows.header.view(_OPAQUE_ROW)[given]
+            self._group.header.view(OPAQUE_ROW)[own] = rows.header.view(OPAQUE_ROW)[given]
             self._group.values[own] = rows.values[given]
             done += count
             self._count += count

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Literal, NamedTuple
 
 from warptape.kernels.errors import WarptapeError
@@ -29,6 +30,11 @@ _SPELLINGS = {
 }
 _UNIT_NS = {unit: unit_ns for units, unit_ns in _SPELLINGS.items() for unit in units.split()}
 _DURATION_MAX_NS = 3660 * DAY_NS
+
+
+def as_written(length: object) -> str:
+    """A length of time that was given from Python, as a configuration would have it."""
+    return f"{length.total_seconds():f}s" if isinstance(length, timedelta) else str(length)
 
 
 def duration_ns(text: str) -> int:

@@ -12,6 +12,7 @@ from warptape.kernels.primitives import arithmetic, readings
 from warptape.kernels.records import NO_TIME, Records
 from warptape.kernels.triggers import ANY_STATUS, BARS_LAST_CELL
 from warptape.research.recorded_data import BAR_CLOSE
+from warptape.stream.instruments import names_for
 from warptape.stream.rows import Rows
 
 _VALUE = np.dtype([("slot", "i8"), ("ts", "i8"), ("value", "f8"), ("step", "i8"), ("session", "i8")])
@@ -73,7 +74,7 @@ class WatchedSeries:
         header = rows.header
         if self._symbols:
             if new_names := rows.instruments.names[len(self._is_named) :]:
-                matches = [bool(self._symbols & {symbol, f"{symbol}@{venue}"}) for symbol, venue in new_names]
+                matches = [not self._symbols.isdisjoint(names_for(*name)) for name in new_names]
                 self._is_named = np.append(self._is_named, matches)
             is_named = self._is_named[header["instrument"]]
             header, columns = header[is_named], columns[is_named]

@@ -20,7 +20,7 @@ from warptape.stream.doubts.following import follow_doubts
 from warptape.stream.doubts.layout import GROUNDS, LOST, STOOD_IN
 from warptape.stream.doubts.repairs import addend_of
 from warptape.stream.doubts.tables import tables_of
-from warptape.stream.instruments import Instruments
+from warptape.stream.instruments import Instruments, names_for
 from warptape.stream.sequencer.layout import NEVER
 from warptape.stream.sequencer.sequencer import Sequencer
 
@@ -103,7 +103,7 @@ class Doubts:
         slots = slice(self._count, instrument_count)
         for slot in range(self._count, instrument_count) if self._names else ():
             symbol, venue = self._instruments.names[slot]
-            self._sources[slot] = [name in (symbol, f"{symbol}@{venue}") for name in self._names]
+            self._sources[slot] = [name in names_for(symbol, venue) for name in self._names]
         if self._sequencer.instruments["marks"][self._newcomer]:
             self._numbers[slots] = self._numbers[self._newcomer]
             self._doubted[slots] = self._doubted[self._newcomer]

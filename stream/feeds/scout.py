@@ -24,7 +24,7 @@ from warptape.stream.clock import is_believed
 from warptape.stream.doubts.layout import GROUNDS, IN_DOUBT
 from warptape.stream.engine import Engine
 from warptape.stream.feeds.spanning import SpanningEngine
-from warptape.stream.instruments import Instruments
+from warptape.stream.instruments import Instruments, names_for
 from warptape.stream.rejects import UncountedRejects
 from warptape.stream.sources import marker
 
@@ -103,7 +103,7 @@ class Scout(SpanningEngine):
         if names := self._whole.names[len(self._slots) :]:
             slots = [
                 max(self.instruments.slot(symbol, venue), _THE_REST)
-                if self._names & {symbol, f"{symbol}@{venue}"}
+                if self._names.intersection(names_for(symbol, venue))
                 else _THE_REST
                 for symbol, venue in names
             ]
