@@ -34,7 +34,9 @@ def open_reader(file: TextFile, head: bytes, reading: Reading) -> Reader:
 
     rows: table.Table
     if head.startswith(_PARQUET_MARK):
-        rows = table.ParquetTable(file, reading.threads)
+        from warptape.connectors.files.tables.parquet import ParquetTable
+
+        rows = ParquetTable(file, reading.threads)
     elif head.startswith(_ARROW_MARK):
         rows = table.FeatherTable(file)
     elif head.startswith(ZIP_MARK):

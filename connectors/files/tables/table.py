@@ -75,7 +75,7 @@ class Table:
         raise NotImplementedError
 
 
-class _ArrowTable(Table):
+class ArrowTable(Table):
     def __init__(self, name: str, schema: pa.Schema, row_count: int) -> None:
         self.name, self.column_names, self._schema, self._row_count = name, schema.names, schema, row_count
         # `fetch` states the length, as a few sparse bars do not show it.
@@ -90,7 +90,7 @@ class _ArrowTable(Table):
             yield Chunk(rows, np.arange(done - len(rows) + 1, done + 1))
 
 
-class MemoryTable(_ArrowTable):
+class MemoryTable(ArrowTable):
     def __init__(self, table: pa.Table, name: str) -> None:
         super().__init__(name, table.schema, len(table))
         self._table = table
@@ -101,59 +101,14 @@ class MemoryTable(_ArrowTable):
         return self._numbered(pa.concat_batches(part.to_batches()) for part in parts)
 
 
-class ParquetTable(_ArrowTable):
-    format = "Parquet"
-
-    def __init__(self, file: TextFile, threads: int) -> None:
-        self.path, self._file, self._threads = file.path, file, threads
-        with self._open() as parquet:
-            super().__init__(file.name, parquet.schema_arrow, parquet.metadata.num_rows)
-
-    def is_sorted_by(self, name: str) -> bool:
-        """Each row group must declare the order, and their ranges must follow each other."""
-        if not pa.types.is_timestamp(kind := self._schema.field(name).type) and not pa.types.is_integer(kind):
-            return False
-        with self._open() as file:
-            groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
-        bounds = []
-        for group in groups:
-            if not (order := group.sorting_columns) or order[0].descending:
-                return False
-            column = group.column(order[0].column_index)
-            if column.path_in_schema != name or not (column.is_stats_set and column.statistics.has_min_max):
-                return False
-            bounds += [column.statistics.min_raw, column.statistics.max_raw]
-        # Counts in several units would be in order too, though their times are not.
-        return bounds == sorted(bounds) and bool(bounds) and 0 < bounds[-1] < 100 * bounds[0]
-
-    def chunks(self, names: list[str]) -> Chunks:
-        text_types = pa.string(), pa.large_string()
-        with self._open([name for name in names[1:] if self._schema.field(name).type in text_types]) as file:
-            has_spare_threads = self._threads > len(names)  # Arrow takes one for each column
-            yield from self._numbered(
-                file.iter_batches(BLOCK_EVENTS, columns=names, use_threads=has_spare_threads)
-            )
-
-    @contextmanager
-    def _open(self, labels: Sequence[str] = ()) -> Iterator["pa.parquet.ParquetFile"]:
-        from pyarrow import parquet
-
-        options = {"read_dictionary": labels, "buffer_size": 1 << 18, "pre_buffer": False}
-        with (
-            _undamaged(self._file, self.format),
-            parquet.ParquetFile(self._file.stored_at, **options) as file,
-        ):
-            yield file
-
-
-class FeatherTable(_ArrowTable):
+class FeatherTable(ArrowTable):
     format = "Arrow"
 
     def __init__(self, file: TextFile) -> None:
         from pyarrow import dataset
 
         self.path, self._file = file.path, file
-        with _undamaged(file, self.format):
+        with undamaged(file, self.format):
             rows = dataset.dataset(file.stored_at, format="ipc")
             super().__init__(file.name, rows.schema, rows.count_rows(use_threads=False))
         # A batch is unpacked whole, and may be the whole file.
@@ -169,7 +124,7 @@ class FeatherTable(_ArrowTable):
         options = pa.ipc.IpcReadOptions(
             included_fields=[*map(self.column_names.index, names)], use_threads=False
         )
-        with _undamaged(self._file, self.format), pa.OSFile(str(self._file.stored_at)) as stored:
+        with undamaged(self._file, self.format), pa.OSFile(str(self._file.stored_at)) as stored:
             file = pa.ipc.open_file(stored, options=options)
             for batch in map(file.get_batch, range(file.num_record_batches)):
                 batch.validate(full=True)  # the reader believes a file's offsets
@@ -187,7 +142,7 @@ def _zstd_bytes(file: TextFile) -> int:
 
 
 @contextmanager
-def _undamaged(file: TextFile, form: str) -> Iterator[None]:
+def undamaged(file: TextFile, form: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError) as error:
