@@ -36,7 +36,7 @@ def open_reader(file: TextFile, head: bytes, reading: Reading) -> Reader:
     if head.startswith(_PARQUET_MARK):
         from warptape.connectors.files.tables.parquet import ParquetTable
 
-        rows = ParquetTable(file, reading.threads)
+        rows = ParquetTable(file, reading)
     elif head.startswith(_ARROW_MARK):
         rows = table.FeatherTable(file)
     elif head.startswith(ZIP_MARK):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warptape.connectors.files.book_files import without_book_files
+from warptape.connectors.files.event_columns import packed
 from warptape.connectors.files.finding import Input, Opened, open_input
 from warptape.connectors.files.reading import Reading, join
 from warptape.connectors.files.zones import Zones
@@ -57,7 +58,7 @@ def _inspect(file: Opened, reading: Reading, count: int) -> Inspection:
     slots: set[int] = set()
     bounds: list[int] = []
     first = np.empty(0, EVENT)
-    for block in file.reader.blocks():
+    for block in map(packed, file.reader.blocks()):
         if len(block := block[KINDS[block["kind"]]["is_market"] & (block["instrument"] != ALL_INSTRUMENTS)]):
             counts.update(dict(enumerate(np.bincount(block["kind"]).tolist())))
             slots.update(np.unique(block["instrument"]).tolist())

@@ -5,12 +5,23 @@ One sort runs at a time, and waits its turn on disk.
 
 import tempfile
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks, Reading, arrival, join, opaque, pick
+from warptape.connectors.files.event_columns import PLACES, EventColumns, pack
+from warptape.connectors.files.reading import (
+    BLOCK_EVENTS,
+    Blocks,
+    LooseBlocks,
+    Reading,
+    arrival,
+    blocks_of,
+    join,
+    pick,
+)
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.native.jit import kernel, subroutine
+from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.records import BAR, CELL, EVENT, KINDS, ROW_KIND, TIME_MIN_NS, WILD_TIME, Records
 from warptape.stream.clock import merging_ts
 from warptape.stream.whole_events import is_mid_message
@@ -22,40 +33,41 @@ OPEN_SOURCES_MAX = 32
 IN_MEMORY_EVENTS_MAX = 2_000_000
 _BUFFER_EVENTS = 1 << 14
 # Keys that come before and after any time.
-_MID_MESSAGE, _SPENT = np.uint64(0), np.uint64(np.iinfo(np.uint64).max)
+_FIRST, _SPENT = np.uint64(0), np.uint64(np.iinfo(np.uint64).max)
+_NONE = -1
+_CURSOR = np.dtype(
+    [("places", PLACES), ("row", "i8"), ("count", "i8"), ("key", "u8"), ("is_mid_message", "?")], align=True
+)
+"""A source's block, and how far it has been taken."""
 
 
-def merge(streams: Sequence[Blocks], order: int) -> Blocks:
-    """Each stream keeps its own order, and the earlier stream wins a tie."""
-    if len(streams) > OPEN_SOURCES_MAX:
-        groups = [streams[at : at + OPEN_SOURCES_MAX] for at in range(0, len(streams), OPEN_SOURCES_MAX)]
-        yield from merge([spilled(merge(group, order)) for group in groups], order)
-    elif len(streams) == 1:
-        yield from streams[0]
-    else:
-        sources = list(map(_in_pieces, streams))
-        buffers = np.empty((len(sources), _BUFFER_EVENTS), EVENT)
-        heads = np.zeros(len(sources), np.int64)
-        counts = np.array(list(map(_refill, buffers, sources)))
-        keys = np.full(len(sources), _SPENT)
-        while counts.any():
-            block = np.empty(_BUFFER_EVENTS, EVENT)
-            count, last = _take_earliest(buffers, heads, counts, keys, order, block)
-            yield block[:count]
-            if heads[last] == counts[last]:
-                heads[last] = 0
-                counts[last] = _refill(buffers[last], sources[last])
+class Merger:
+    """Streams as one source. Each keeps its own order, and the earlier stream wins a tie."""
 
+    def __init__(self, streams: Sequence[LooseBlocks], order: int) -> None:
+        self._streams, self._order = streams, order
+        self._cursors = np.zeros(0, _CURSOR)
+        self._in_hand: dict[int, EventColumns] = {}  # kept alive for the cursors
+        self._spent: Iterable[int] = ()
 
-def _in_pieces(blocks: Blocks) -> Blocks:
-    for block in blocks:
-        yield from (block[at : at + _BUFFER_EVENTS] for at in range(0, len(block), _BUFFER_EVENTS))
+    def read_into(self, events: Records) -> int:
+        if not len(self._cursors):
+            self._start()
+        for source in self._spent:
+            block = next(filter(len, self._streams[source]), np.empty(0, EVENT))
+            columns = self._in_hand[source] = EventColumns.of(block)
+            cursor = self._cursors[source]
+            cursor["places"], cursor["row"], cursor["count"] = columns.places(), 0, len(columns)
+        count, spent = _take_earliest(self._cursors, self._order, events)
+        self._spent = () if spent == _NONE else (spent,)
+        return int(count)
 
-
-def _refill(buffer: Records, pieces: Blocks) -> int:
-    piece = next(pieces, buffer[:0])
-    opaque(buffer)[: len(piece)] = opaque(piece)
-    return len(piece)
+    def _start(self) -> None:
+        while len(streams := self._streams) > OPEN_SOURCES_MAX:
+            groups = [streams[at : at + OPEN_SOURCES_MAX] for at in range(0, len(streams), OPEN_SOURCES_MAX)]
+            self._streams = [spilled(blocks_of(Merger(group, self._order))) for group in groups]
+        self._cursors = np.zeros(len(streams), _CURSOR)
+        self._spent = range(len(streams))
 
 
 def spilled(blocks: Iterable[Records]) -> Blocks:
@@ -79,31 +91,59 @@ def _through_file(blocks: Iterable[Records]) -> Blocks:
             yield np.frombuffer(data, EVENT).copy()
 
 
-@kernel
-def _take_earliest(
-    buffers: Records, heads: Records, counts: Records, keys: Records, order: int, block: Records
-) -> tuple[int, int]:
-    """Fill `block` until a buffer runs out. Return the count, and the source of the last event."""
-    for source in range(len(keys)):
-        if keys[source] != _MID_MESSAGE or not counts[source]:
-            keys[source] = _key(buffers[source, heads[source]], order) if counts[source] else _SPENT
-    for count in range(len(block)):
-        source = 0
-        for other in range(1, len(keys)):
-            if keys[other] < keys[source]:
-                source = other
-        event = buffers[source, heads[source]]
-        block[count] = event
-        heads[source] += 1
-        is_spent = heads[source] == counts[source]
-        is_bars_cell = event["kind"] == CELL and event[ROW_KIND] == BAR  # it has a time of its own
-        if order == OF_FILES and is_mid_message(event) and not is_bars_cell:
-            keys[source] = _MID_MESSAGE
+@lean_kernel
+def _take_earliest(cursors: Records, order: int, events: Records) -> tuple[int, int]:
+    """Fill `events` until a source's block runs out. Return the count, and that source."""
+    for source in range(len(cursors)):
+        cursor = cursors[source]
+        if not cursor.count:
+            cursor.key = _SPENT
+        elif cursor.is_mid_message:
+            cursor.key = _FIRST
         else:
-            keys[source] = _SPENT if is_spent else _key(buffers[source, heads[source]], order)
-        if is_spent:
+            pack(cursor.places, cursor.row, events[0])
+            cursor.key = _key(events[0], order)
+    count = 0
+    while count < len(events):
+        source, key_max = _earliest(cursors)
+        cursor = cursors[source]
+        if cursor.key == _SPENT:
             break
-    return count + 1, source
+        count = _take_run(cursor, key_max, order, events, count)
+        if cursor.row == cursor.count:
+            return count, source
+    return count, _NONE
+
+
+@subroutine
+def _earliest(cursors: Records) -> tuple[int, np.uint64]:
+    """The source that comes next, and the greatest key with which it stays ahead of the others."""
+    source, key_max = 0, _SPENT
+    for other in range(1, len(cursors)):
+        if cursors[other].key < cursors[source].key:
+            source, key_max = other, cursors[source].key - np.uint64(1)
+        else:
+            key_max = min(key_max, cursors[other].key)
+    return source, key_max
+
+
+@subroutine
+def _take_run(cursor: Any, key_max: np.uint64, order: int, events: Records, count: int) -> int:
+    """An event is written before it is judged. If it must wait, the next is written over it."""
+    row, is_inside = cursor.row, cursor.is_mid_message
+    for _ in range(min(cursor.count - row, len(events) - count)):
+        event = events[np.uint64(count)]
+        pack(cursor.places, row, event)
+        if not is_inside and key_max != _SPENT:
+            key = _key(event, order)
+            if key > key_max:
+                cursor.key = key
+                break
+        is_bars_cell = event["kind"] == CELL and event[ROW_KIND] == BAR  # it has a time of its own
+        is_inside = order == OF_FILES and is_mid_message(event) and not is_bars_cell
+        row, count = row + 1, count + 1
+    cursor.row, cursor.is_mid_message = row, is_inside
+    return count
 
 
 @subroutine
@@ -129,7 +169,9 @@ def sorted_blocks(blocks: Iterable[Records], order: int, reverse_ties: bool, rea
             runs.append(spilled(_emptied_in_order(held, order, step)))
     if held:
         runs.append(spilled(_emptied_in_order(held, order, step)))
-    return runs[0] if len(runs) == 1 else spilled(reading.until_closed(merge(runs[::step], order)))
+    return (
+        runs[0] if len(runs) == 1 else spilled(reading.until_closed(blocks_of(Merger(runs[::step], order))))
+    )
 
 
 def _emptied_in_order(held: list[Records], order: int, step: int) -> Blocks:

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from warptape.connectors.files.event_columns import EventColumns
 from warptape.connectors.files.extra_columns import ExtraColumns
 from warptape.connectors.files.file_symbols import FileSymbols
 from warptape.connectors.files.layouts import Layout, all_layouts, is_zone
@@ -22,6 +23,8 @@ BLOCK_EVENTS = 1 << 16
 KNOWN_FRAMES = " or ".join(dict.fromkeys(venue.vendor.title() for venue in VENUES.values())) + " frames"
 
 Blocks = Generator[Records, None, None]
+LooseBlocks = Generator[Records | EventColumns, None, None]
+"""Blocks that are packed into records only where some step needs them so."""
 Step = TypeVar("Step")
 
 
@@ -107,13 +110,13 @@ class Reader(Protocol):
     @property
     def progress(self) -> float: ...
 
-    def blocks(self) -> Blocks: ...
+    def blocks(self) -> LooseBlocks: ...
 
     def facts(self) -> dict[str, str]:
         """How it is read, in words, by subject."""
 
 
-def blocks_of(source: Source) -> Iterator[Records]:
+def blocks_of(source: Source) -> Blocks:
     while count := source.read_into(block := np.empty(BLOCK_EVENTS // 4, EVENT)):
         yield block[:count]
 

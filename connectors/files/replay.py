@@ -4,16 +4,17 @@ import logging
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext
-from itertools import chain, cycle
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from warptape.connectors.files.ahead import ahead, on_own_thread, reading_thread
 from warptape.connectors.files.book_files import without_book_files
+from warptape.connectors.files.event_columns import packed
 from warptape.connectors.files.finding import Input, Opened, is_table, open_input, passing_over
-from warptape.connectors.files.merging import OF_FILES, merge
-from warptape.connectors.files.reading import Blocks, Closed, Reading, start_reading
+from warptape.connectors.files.merging import OF_FILES, Merger
+from warptape.connectors.files.reading import Blocks, Closed, LooseBlocks, Reading, start_reading
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.jit import kernel
@@ -25,6 +26,7 @@ from warptape.stream.rejects import Rejects
 log = logging.getLogger(__name__)
 
 _UNSEEN = -2
+_PIECE_EVENTS = 1 << 13  # they are still in the cache when they are renumbered
 
 
 def open_files(
@@ -65,12 +67,14 @@ class FileReplay:
         self._instruments = instruments
         self._wanted = {canonical_symbol(symbol) for symbol in reading.symbols}
         self._slots = np.full(instruments.limit, _UNSEEN, np.int32)
-        self._blocks = _merged(files, reading)
-        if until_ts < TIME_MAX_NS:
-            self._blocks = _until(self._blocks, until_ts)
-        self._block = np.empty(0, EVENT)
+        self._until_ts = until_ts
+        self._open = ExitStack()
+        # One thread converts all files, as their readers number instruments and count rejects together.
+        thread = self._open.enter_context(reading_thread(reading.threads))
+        streams = (ahead(_events_of(file, reading.rejects), thread, reading) for file in files)
+        self._merger = Merger([self._open.enter_context(closing(stream)) for stream in streams], OF_FILES)
         self._sampled = np.empty(0, EVENT)
-        self._has_events = self._has_ended = False
+        self._has_events = self._is_spent = self._has_ended = False
         self._last_ts = NO_TIME
         self._lock = threading.Lock()
 
@@ -91,6 +95,9 @@ class FileReplay:
                 return 0 if self._has_ended else self._read_into(events)
             except Closed:
                 return 0
+            except BaseException:
+                self._open.close()
+                raise
 
     def sample(self, count: int) -> Records:
         """Its first events, which are still to be read. Call it before anything is."""
@@ -116,26 +123,34 @@ class FileReplay:
         """Any thread may call. A read that is under way, even in a long sort, soon returns 0."""
         self._reading.closed.set()
         with self._lock:
-            self._blocks.close()
+            self._open.close()
 
     def _read_into(self, events: Records) -> int:
         kept = 0
-        for block in self._reading.until_closed(chain([self._block], self._blocks)):
-            done, kept = _renumber(block, 0, self._slots, events, kept)
-            while done < len(block) and kept < len(events):
-                self._give_slot(block["instrument"][done])
-                done, kept = _renumber(block, done, self._slots, events, kept)
-            self._block = block[done:]
-            if kept == len(events):
-                break
+        while kept < len(events) and not self._is_spent:
+            kept += self._read_piece(events[kept : kept + _PIECE_EVENTS])
         if kept:
             self._has_events = True
             self._last_ts = int(events["ts"][kept - 1])
             return kept
+        self._open.close()
         self._check_all_were_found()
         events[0] = (self._last_ts, NO_TIME, ALL_INSTRUMENTS, END, 0, 0, 0, np.nan)
         self._has_ended = True
         return 1
+
+    def _read_piece(self, space: Records) -> int:
+        if self._reading.closed.is_set():
+            raise Closed
+        piece = space[: self._merger.read_into(space)]
+        last = _first_after(piece, self._until_ts) if self._until_ts < TIME_MAX_NS else len(piece)
+        self._is_spent = last < len(piece) or not len(piece)
+        piece = piece[: last + 1]
+        done, kept = _renumber(piece, 0, 0, self._slots)
+        while done < len(piece):
+            self._give_slot(piece["instrument"][done])
+            done, kept = _renumber(piece, done, kept, self._slots)
+        return int(kept)
 
     def _give_slot(self, number: int) -> None:
         symbol, venue = self._reading.instruments.names[number]
@@ -151,27 +166,19 @@ class FileReplay:
 
 
 @kernel
-def _renumber(block: Records, done: int, slots: Records, events: Records, kept: int) -> tuple[int, int]:
-    """Copy wanted events and give them their slots, as far as the first unseen instrument."""
-    for at in range(done, len(block)):
-        number = block[at]["instrument"]
+def _renumber(events: Records, done: int, kept: int, slots: Records) -> tuple[int, int]:
+    """Give events their slots, and close up over the unwanted, as far as the first unseen instrument."""
+    for at in range(done, len(events)):
+        number = events[at]["instrument"]
         slot = number if number == ALL_INSTRUMENTS else slots[number]
-        if slot == _UNSEEN or kept == len(events):
+        if slot == _UNSEEN:
             return at, kept
         if slot != NO_SLOT or number == ALL_INSTRUMENTS:
-            events[kept] = block[at]
+            if kept != at:
+                events[kept] = events[at]
             events[kept]["instrument"] = slot
             kept += 1
-    return len(block), kept
-
-
-def _until(blocks: Blocks, until_ts: int) -> Blocks:
-    with closing(blocks):
-        for block in blocks:
-            last = _first_after(block, until_ts)
-            yield block[: last + 1]
-            if last < len(block):
-                return
+    return len(events), kept
 
 
 @kernel
@@ -182,17 +189,10 @@ def _first_after(block: Records, until_ts: int) -> int:
     return len(block)
 
 
-def _merged(files: list[Opened], reading: Reading) -> Blocks:
-    """One thread converts all files, as their readers number instruments and count rejects together."""
-    with reading_thread(reading.threads) as thread, ExitStack() as stack:
-        streams = (ahead(_events_of(file, reading.rejects), thread, reading) for file in files)
-        yield from merge([stack.enter_context(closing(stream)) for stream in streams], OF_FILES)
-
-
-def _events_of(file: Opened, rejects: Rejects) -> Blocks:
+def _events_of(file: Opened, rejects: Rejects) -> LooseBlocks:
     blocks = file.reader.blocks()
     with passing_over(rejects) if file.was_found else nullcontext():
-        if (first := next(filter(len, blocks), None)) is not None:
+        if (first := next(map(packed, filter(len, blocks)), None)) is not None:
             day = first["ts"][0].astype("M8[ns]").astype("M8[D]")
             strays = count_strays(first)
             rejects.add("bad_time", strays, f"{file.name} ({day} is over ten years before the rest)")

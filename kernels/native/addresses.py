@@ -105,22 +105,25 @@ def call(_context: Any, function: Any, arguments: Any) -> Any:
     return numba.int32(numba.int64, arguments), generate
 
 
-@intrinsic
-def prefetch(_context: Any, address: Any) -> Any:
-    """Start to bring an address into the cache. Any address will do: it is not read."""
-
+def _prefetch(is_to_write: bool) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        to_read, keep_nearest, is_data = (cgutils.int32_t(value) for value in (0, 3, 1))
-        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), to_read, keep_nearest, is_data])
+        purpose, keep_nearest, is_data = (cgutils.int32_t(value) for value in (int(is_to_write), 3, 1))
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), purpose, keep_nearest, is_data])
 
-    return numba.void(numba.int64), generate
+    return intrinsic(lambda _context, address: (numba.void(numba.int64), generate))
+
+
+prefetch = _prefetch(False)
+"""Start to bring an address into the cache. Any address will do: it is not read."""
+prefetch_to_write = _prefetch(True)
+"""The same, and take it from the caches of other cores that have read it."""
 
 
 floats_at, singles_at = pointer_to(numba.float64), pointer_to(numba.float32)
 ints_at, longs_at = pointer_to(numba.int32), pointer_to(numba.int64)
-bytes_at = pointer_to(numba.uint8)
+bytes_at, shorts_at = pointer_to(numba.uint8), pointer_to(numba.uint16)
 byte_array_at = array_of(np.dtype(np.uint8))
 events_at = array_of(EVENT)
 event_at, step_at, row_at = record_of(EVENT), record_of(STEP), record_of(ROW)

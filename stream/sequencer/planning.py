@@ -5,7 +5,7 @@ from typing import Any
 
 from warptape.kernels import records
 from warptape.kernels.features.calendar import DAY_S
-from warptape.kernels.native.addresses import call, event_at, ints_at, prefetch
+from warptape.kernels.native.addresses import call, event_at, ints_at, prefetch, prefetch_to_write
 from warptape.kernels.native.jit import kernel, rare_subroutine, subroutine
 from warptape.kernels.records import ADDS_VOLUME, CROSSED, HALTED, LATE, NO_TIME, SETS_HIGH_LOW, SETS_LAST
 from warptape.kernels.triggers import (
@@ -156,8 +156,8 @@ def _is_ordinary(sequencer: Any, event: Any) -> bool:
 @subroutine
 def _fetch_ahead(sequencer: Any, event: Any) -> None:
     """A whole market's records do not fit the nearest caches."""
-    prefetch(sequencer.steps + (sequencer.step_count + PREFETCH_EVENTS) * STEP_BYTES)
-    prefetch(sequencer.headers + (sequencer.row_counts[0] + PREFETCH_EVENTS) * ROW_BYTES)
+    prefetch_to_write(sequencer.steps + (sequencer.step_count + PREFETCH_EVENTS) * STEP_BYTES)
+    prefetch_to_write(sequencer.headers + (sequencer.row_counts[0] + PREFETCH_EVENTS) * ROW_BYTES)
     prefetch(
         sequencer.kept_trades + (sequencer.trade_count + PREFETCH_EVENTS & TRADES_KEPT - 1) * KEPT_TRADE_BYTES
     )

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from warptape.connectors.files.event_columns import packed
 from warptape.connectors.files.reading import Blocks, pick
 from warptape.connectors.files.tables.columns import of_level
 from warptape.connectors.files.tables.rows import TableRows
@@ -22,7 +23,7 @@ def snapshots(rows: TableRows, markets: Records, depth: int) -> tuple[Records, R
     is_given[:, 0] |= rows.kept & ~is_level.any(axis=1)  # an empty book is one level with no side
     places, columns = np.nonzero(is_given)
     rows.fields["kind"] = records.LEVEL
-    events = pick(rows.events(), places)
+    events = pick(packed(rows.events()), places)
     events["side"] = np.where(columns < depth, 1, -1) * is_level[is_given]
     events["values"][:, records.PRICE] = np.nan_to_num(prices[is_given])
     events["values"][:, records.SIZE] = np.nan_to_num(sizes[is_given])

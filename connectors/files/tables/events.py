@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.ahead import on_own_thread
-from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks, Reading, UnusableFile, join, pick
+from warptape.connectors.files.event_columns import EventColumns, packed
+from warptape.connectors.files.reading import BLOCK_EVENTS, LooseBlocks, Reading, UnusableFile, join, pick
 from warptape.connectors.files.tables import cells, depth, extras, values
 from warptape.connectors.files.tables import columns as named
 from warptape.connectors.files.tables.bars import find_bars
@@ -116,7 +117,7 @@ class TableEvents:
         """The columns that its rows give cells for. It depends on the other tables."""
         return self._reading.extra_columns.of_kind(self._kind)
 
-    def blocks(self, is_reversed: bool, orders: OrderLog | None) -> Blocks:
+    def blocks(self, is_reversed: bool, orders: OrderLog | None) -> LooseBlocks:
         extra_names = self.extra_names()
         for chunk, columns in on_own_thread(self._chunks(self.names, self._extras), self._reading):
             self._reject_malformed(chunk)
@@ -130,6 +131,7 @@ class TableEvents:
                 with self._explaining(chunk._replace(numbers=numbers)):
                     part = {name: column[start : start + step] for name, column in columns.items()}
                     part = self.spelling.respelled(part)
+                    events: Records | EventColumns
                     if orders:
                         events = self._orders(orders, part, numbers)
                     else:
@@ -138,7 +140,7 @@ class TableEvents:
                         rows = np.arange(len(numbers))[rows]
                         own = chunk.columns.slice(start, step)
                         given = {name: self._extra(name, own, numbers) for name in extra_names}
-                        events = extras.with_cells(events, rows, given, is_reversed)
+                        events = extras.with_cells(packed(events), rows, given, is_reversed)
                 self._has_rows |= len(events) > 0
                 yield events
         if not self._has_rows:
@@ -149,11 +151,11 @@ class TableEvents:
         is_trade = cells.translate(columns["action"], self.layout.trade_actions.__contains__, bool)
         trades = np.empty(0, EVENT)
         if len(places := np.flatnonzero(is_trade & rows.kept)):
-            trades, kept = self._of_one_kind(_taken(columns, cells.from_numpy(places)), row_numbers[places])
-            places = places[kept]
+            found, kept = self._of_one_kind(_taken(columns, cells.from_numpy(places)), row_numbers[places])
+            trades, places = packed(found), places[kept]
         return orders.events(rows, markets, trades, places)
 
-    def _events(self, columns: Columns, row_numbers: Records) -> tuple[Records, Records]:
+    def _events(self, columns: Columns, row_numbers: Records) -> tuple[Records | EventColumns, Records]:
         """As `_of_one_kind`, where a row may be both a quote and a trade."""
         quote_names = [name for name in columns if named.is_quoted(name)]
         if "action" not in columns and not (quote_names and "price" in columns):
@@ -175,7 +177,7 @@ class TableEvents:
                 own = {name: columns[name] for name in columns.keys() - set(others)}
                 own = _taken(own, cells.from_numpy(places))
                 events, rows = self._of_one_kind(own, row_numbers[places])
-                parts.append((events, places[rows]))
+                parts.append((packed(events), places[rows]))
         if not parts:
             return np.empty(0, EVENT), np.empty(0, np.int64)
         # A row that is both gives its quote or book, and then its trade.
@@ -207,7 +209,7 @@ class TableEvents:
                 cell = str(chunk.columns[name][int(np.isinf(numbers).argmax())])[:40]
                 raise WarptapeError(f"{where} has {cell!r} in this column, and no numbers")
 
-    def _of_one_kind(self, columns: Columns, row_numbers: Records) -> tuple[Records, Records]:
+    def _of_one_kind(self, columns: Columns, row_numbers: Records) -> tuple[Records | EventColumns, Records]:
         """The events, and the rows that they come from, as indices or a mask."""
         rows, markets = self._headed(columns, row_numbers)
         if named.count_levels(columns):
@@ -223,7 +225,7 @@ class TableEvents:
             if self._is_unzoned() and (rows.fields["flags"] & EXTENDED_HOURS).any():
                 raise self._reading.zones.refusal("what its Form T trades may set depends on the time of day")
         events = rows.events()
-        return events if rows.kept.all() else pick(events, rows.kept), rows.kept
+        return events if rows.kept.all() else pick(packed(events), rows.kept), rows.kept
 
     def _headed(self, columns: Columns, row_numbers: Records) -> tuple[TableRows, Records]:
         """Rows with their instruments and times, and their markets."""

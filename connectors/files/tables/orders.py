@@ -66,7 +66,7 @@ class OrderLog:
             losses += is_nameless.cumsum()
             self._losses += int(is_nameless.sum())
         events = np.empty(len(rows) + len(trades), EVENT)
-        orders = rows.events(events[len(trades) :])
+        orders = rows.events().write(events[len(trades) :])
         return events[
             : _weave(orders, rows.kept, flags, losses, trades, trade_rows, self._losses_seen, events)
         ]

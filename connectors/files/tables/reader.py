@@ -1,28 +1,29 @@
-"""A table's events in time order, sorted if they must be, with rows of levels grouped into book messages."""
+"""A table's events in time order, sorted if they must be."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Literal
 
 import numpy as np
 
 from warptape.connectors.files.book_files import book_file_of
+from warptape.connectors.files.event_columns import packed
 from warptape.connectors.files.merging import BY_ARRIVAL, BY_TIME, sorted_blocks
-from warptape.connectors.files.reading import Blocks, Reading, arrival, join, pick
+from warptape.connectors.files.reading import Blocks, LooseBlocks, Reading
 from warptape.connectors.files.tables.bars import last_versions
 from warptape.connectors.files.tables.depth import with_sides_kept
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.connectors.files.tables.extras import within_their_bars
 from warptape.connectors.files.tables.facts import table_facts
 from warptape.connectors.files.tables.identities import with_trades_told_apart
+from warptape.connectors.files.tables.messages import whole_messages
 from warptape.connectors.files.tables.orders import OrderLog, with_true_ends
 from warptape.connectors.files.tables.paired_books import with_books
 from warptape.connectors.files.tables.table import Table
 from warptape.connectors.files.text import TextFile
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.native.jit import kernel, subroutine
-from warptape.kernels.records import ENDS_MESSAGE, NO_TIME, STARTS_SNAPSHOT, TIME_MAX_NS, WILD_TIME, Records
+from warptape.kernels.records import NO_TIME, TIME_MAX_NS, WILD_TIME, Records
 from warptape.stream.clock import TABLE_AHEAD_MAX_NS, lone_leaps
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,6 @@ log = logging.getLogger(__name__)
 _DEPTH_SURVEY_CHUNKS = 8
 
 Order = Literal["rising", "falling", "mixed"]
-
-MESSAGE_LEVELS_MAX = 2_000_000
 
 
 class TableReader:
@@ -59,41 +58,48 @@ class TableReader:
         book = {"book": f"from {self._book_file.name}"} if self._book_file else {}
         return table_facts(self._table, self._events) | book
 
-    def blocks(self) -> Blocks:
+    def blocks(self) -> LooseBlocks:
         order, wild_from_ts = self._survey()
         if order == "falling" and self._events.has_orders:
             raise WarptapeError(f"{self._table.name}: its orders run newest first: reverse its rows")
         blocks = self._as_stored(1.0) if order == "rising" else self._sorted(order == "falling")
-        if self._events.layout.shares_ids:
-            blocks = with_trades_told_apart(blocks, self._reading.instruments.limit)
-        if self._events.has_levels:
-            blocks = whole_messages(blocks, self._table.name)
-        elif orders := self._orders:
-            are_marked = "order_flags" in self._events.names
-            blocks = with_true_ends(blocks, self._table.name, are_marked, self._reading.instruments.limit)
-            if self._book_file:
-                price_scale = self._events.spelling.price_scale
-                blocks = with_books(blocks, self._book_file, price_scale, lambda: orders.row_count)
-        elif self._events.has_bars:
-            blocks = last_versions(blocks, self._table.name, self._reading)
-            blocks = within_their_bars(blocks) if self._events.extra_names() else blocks
-        elif self._events.layout.keeps_empty_side:
-            blocks = with_sides_kept(blocks, self._reading.instruments.limit)
-        for block in blocks:
-            if wild_from_ts < TIME_MAX_NS:
-                block["flags"][block["ts"] >= wild_from_ts] |= WILD_TIME
-            yield block
+        for step in self._finishing_steps(wild_from_ts):
+            blocks = step(packed(block) for block in blocks)
+        yield from blocks
 
-    def _as_stored(self, share_of_work: float, is_reversed: bool = False) -> Blocks:
+    def _finishing_steps(self, wild_from_ts: int) -> Iterator[Callable[[Blocks], Blocks]]:
+        """What can be done only to events in order. Plain trades and quotes need none."""
+        events, name, limit = self._events, self._table.name, self._reading.instruments.limit
+        if events.layout.shares_ids:
+            yield lambda blocks: with_trades_told_apart(blocks, limit)
+        if events.has_levels:
+            yield lambda blocks: whole_messages(blocks, name)
+        elif orders := self._orders:
+            yield lambda blocks: with_true_ends(blocks, name, "order_flags" in events.names, limit)
+            if file := self._book_file:
+                yield lambda blocks: with_books(
+                    blocks, file, events.spelling.price_scale, lambda: orders.row_count
+                )
+        elif events.has_bars:
+            yield lambda blocks: last_versions(blocks, name, self._reading)
+            if events.extra_names():
+                yield within_their_bars
+        elif events.layout.keeps_empty_side:
+            yield lambda blocks: with_sides_kept(blocks, limit)
+        if wild_from_ts < TIME_MAX_NS:
+            yield lambda blocks: _with_wild_times(blocks, wild_from_ts)
+
+    def _as_stored(self, share_of_work: float, is_reversed: bool = False) -> LooseBlocks:
         for block in self._events.blocks(is_reversed, self._orders):
             self.progress = self._table.progress * share_of_work
             self._event_count += len(block)
             yield block
 
-    def _sorted(self, is_newest_first: bool) -> Blocks:
+    def _sorted(self, is_newest_first: bool) -> LooseBlocks:
         order = BY_ARRIVAL if self._events.has_books else BY_TIME
         reverse_ties = is_newest_first and order == BY_TIME
-        for block in sorted_blocks(self._as_stored(0.5, reverse_ties), order, reverse_ties, self._reading):
+        stored = map(packed, self._as_stored(0.5, reverse_ties))
+        for block in sorted_blocks(stored, order, reverse_ties, self._reading):
             self.progress += len(block) / max(self._event_count, 1) / 2
             yield block
 
@@ -101,7 +107,8 @@ class TableReader:
         """The order of the rows, and the time from which they are wild. Disorder ends the pass early."""
         events = self._events
         is_recorded_depth = self._events.has_books and "received_time" in events.names
-        has_plain_times = not is_recorded_depth and "date" not in events.names
+        # Only a pass over the times can tell whether all are midnights.
+        has_plain_times = not (is_recorded_depth or "date" in events.names or events.clock.are_midnights)
         if has_plain_times and self._table.is_sorted_by(events.names["time"]):
             return "rising", TIME_MAX_NS
         by_time, by_arrival = _Trend(allows_wild=not events.has_bars), _Trend(allows_wild=False)
@@ -116,6 +123,12 @@ class TableReader:
             if trend.finish() == "rising":
                 return "rising", trend.wild_from_ts
         return trends[0].finish(), TIME_MAX_NS
+
+
+def _with_wild_times(blocks: Blocks, wild_from_ts: int) -> Blocks:
+    for block in blocks:
+        block["flags"][block["ts"] >= wild_from_ts] |= WILD_TIME
+        yield block
 
 
 class _Trend:
@@ -148,78 +161,3 @@ class _Trend:
         if self.rises and not is_mistaken:
             return "rising"
         return "falling" if self.falls else "mixed"
-
-
-def whole_messages(blocks: Iterable[Records], where: str) -> Blocks:
-    """Rows that share an instrument and a time are one message. Each snapshot message replaces the book."""
-    held: list[Records] = []
-    for block in filter(len, blocks):
-        first, last = _outer_instants(block)
-        if held and arrival(held[-1][-1:]) == arrival(block[:1]):
-            held.append(block[:first])
-            block = block[first:]
-            last = max(last - first, 0)
-        if len(block):
-            if held:
-                yield _marked(join(held))
-            if last:
-                yield _marked(block[:last])
-            held = [block[last:]]
-        if sum(map(len, held)) > MESSAGE_LEVELS_MAX:
-            raise WarptapeError(f"{where}: more than {MESSAGE_LEVELS_MAX:,} levels share one time")
-    if held:
-        yield _marked(join(held))
-
-
-def _marked(levels: Records) -> Records:
-    if _are_interleaved(levels):
-        # Bring together each instrument's rows of one instant, at the place of its first.
-        instants = (np.diff(arrival(levels), prepend=0) != 0).cumsum() << 32 | levels["instrument"]
-        _, firsts, groups = np.unique(instants, return_index=True, return_inverse=True)
-        levels = pick(levels, np.argsort(firsts[groups], kind="stable"))
-    _mark(levels)
-    return levels
-
-
-@subroutine
-def _arrive_together(one: Records, other: Records) -> bool:
-    return bool((one["received_ts"] or one["ts"]) == (other["received_ts"] or other["ts"]))
-
-
-@kernel
-def _outer_instants(levels: Records) -> tuple[int, int]:
-    """Where the rows end that arrived with the first, and where those start that arrived with the last."""
-    end = 1
-    start = len(levels) - 1
-    while end < len(levels) and _arrive_together(levels[0], levels[end]):
-        end += 1
-    while start and _arrive_together(levels[start - 1], levels[start]):
-        start -= 1
-    return end, start
-
-
-@kernel
-def _are_interleaved(levels: Records) -> bool:
-    for at in range(1, len(levels)):
-        before, level = levels[at - 1], levels[at]
-        if before["instrument"] != level["instrument"] and _arrive_together(before, level):
-            return True
-    return False
-
-
-@kernel
-def _mark(levels: Records) -> None:
-    """The levels of a snapshot arrive together, but may each bear the time of their last change."""
-    levels[-1]["flags"] |= ENDS_MESSAGE
-    for at in range(len(levels) - 1, 0, -1):
-        before, level = levels[at - 1], levels[at]
-        in_snapshot = level["flags"] & STARTS_SNAPSHOT
-        if (
-            _arrive_together(before, level)
-            and before["instrument"] == level["instrument"]
-            and before["flags"] & STARTS_SNAPSHOT == in_snapshot
-            and (in_snapshot or before["ts"] == level["ts"])
-        ):
-            level["flags"] ^= in_snapshot
-        else:
-            before["flags"] |= ENDS_MESSAGE

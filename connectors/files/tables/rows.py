@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from warptape.connectors.files.event_columns import EventColumns
 from warptape.connectors.files.tables.spelling import Columns, Spelling
-from warptape.kernels.native.jit import lean_kernel, subroutine
-from warptape.kernels.records import EVENT, Records
+from warptape.kernels.records import Records
 
 Reject = Callable[[str, int, int, str], None]
 """Is told a reason, a count of rows, and the first one's number and fault."""
-
-_FIELDS = ("ts", "received_ts", "instrument", "kind", "side", "flags", "detail")
 
 
 class TableRows:
@@ -49,39 +47,6 @@ class TableRows:
             self._reject(reason, int(faulty.sum()), self.row_numbers[first], f"{name} {str(cell)[:40]!r}")
             self.kept &= ~faulty
 
-    def events(self, events: Records | None = None) -> Records:
+    def events(self) -> EventColumns:
         """One for every row, kept or not."""
-        fields = tuple(_column(self.fields.get(name, 0), EVENT[name]) for name in _FIELDS)
-        values = tuple(_column(value, np.float64) for value in [*self.values, *[np.nan] * 5][:5])
-        events = np.empty(len(self), EVENT) if events is None else events
-        _interleave(events, fields, values)
-        return events
-
-
-def _column(value: Any, dtype: Any) -> Records:
-    """Always of one type for the kernel, which reads a lone value for every row."""
-    column = np.ascontiguousarray(value, dtype).view()
-    column.flags.writeable = False
-    return column
-
-
-@subroutine
-def _cell(column: Records, row: int) -> Any:
-    return column[np.uint64(min(row, len(column) - 1))]
-
-
-@lean_kernel
-def _interleave(events: Records, fields: tuple[Records, ...], values: tuple[Records, ...]) -> None:
-    """One pass over the events, where NumPy would make one for each field."""
-    ts, received_ts, instrument, kind, side, flags, detail = fields
-    for row in range(len(events)):
-        event = events[row]
-        event["ts"] = _cell(ts, row)
-        event["received_ts"] = _cell(received_ts, row)
-        event["instrument"] = _cell(instrument, row)
-        event["kind"] = _cell(kind, row)
-        event["side"] = _cell(side, row)
-        event["flags"] = _cell(flags, row)
-        event["detail"] = _cell(detail, row)
-        for index in range(len(values)):
-            event["values"][index] = _cell(values[index], row)
+        return EventColumns(len(self), self.fields, self.values)

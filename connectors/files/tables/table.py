@@ -67,7 +67,7 @@ class Table:
     real_columns: Sequence[str] = ()
 
     def is_sorted_by(self, name: str) -> bool:
-        """Whether the file itself states that this column never falls."""
+        """Whether the format can show quickly that this column never falls."""
         return False
 
     def chunks(self, names: list[str]) -> Chunks:

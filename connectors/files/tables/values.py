@@ -18,7 +18,7 @@ from warptape.connectors.files.tables.spelling import Columns
 from warptape.connectors.symbols import IDENTITY_MULTIPLIER, IDENTITY_SEED
 from warptape.connectors.venues import DEFAULT_VENUE
 from warptape.kernels import records
-from warptape.kernels.native.jit import kernel
+from warptape.kernels.native.jit import kernel, lean_kernel, subroutine
 from warptape.kernels.records import Records
 from warptape.kernels.trade_codes import trade_codes
 
@@ -81,6 +81,9 @@ def fill_quotes(rows: TableRows, markets: Records) -> None:
 def quoted_side(rows: TableRows, markets: Records, name: str, size_name: str) -> tuple[Records, Records]:
     """Its prices and sizes, which are both NaN where it is empty."""
     price, size = rows.numbers(name), rows.numbers(size_name)
+    odd_count, blank_count = _count_odd_sides(_frozen(price), _frozen(size))
+    if odd_count == blank_count:  # nothing is at fault, so one pass has done for all those below
+        return _blanked(_frozen(price), _frozen(size)) if blank_count else (price, size)
     is_signed = _are_signed(rows, (price < 0) | ((price == 0) & (size > 0)), markets)
     rows.reject("bad_price", np.isinf(price) | ((price < 0) & ~is_signed), name)
     rows.reject("bad_size", np.isinf(size) | (size < 0), size_name)
@@ -88,6 +91,40 @@ def quoted_side(rows: TableRows, markets: Records, name: str, size_name: str) ->
     if is_empty.any():
         price, size = np.where(is_empty, np.nan, price), np.where(is_empty, np.nan, size)
     return price, size
+
+
+def _frozen(column: Records) -> Records:
+    """Always of one type for a kernel, as Arrow's columns cannot be written to."""
+    view = np.ascontiguousarray(column).view()
+    view.flags.writeable = False
+    return view
+
+
+@lean_kernel
+def _count_odd_sides(prices: Records, sizes: Records) -> tuple[int, int]:
+    """Those that are not plainly good; and of those, the plainly empty."""
+    odd_count = blank_count = 0
+    for row in range(len(prices)):
+        price, size = prices[row], sizes[row]
+        is_good = (price > 0) & (price < np.inf) & ~((size < 0) | (size == np.inf))
+        odd_count += not is_good
+        blank_count += _is_blank(price, size)
+    return odd_count, blank_count
+
+
+@kernel
+def _blanked(prices: Records, sizes: Records) -> tuple[Records, Records]:
+    kept_prices, kept_sizes = np.empty(len(prices)), np.empty(len(prices))
+    for row in range(len(prices)):
+        is_blank = _is_blank(prices[row], sizes[row])
+        kept_prices[row] = np.nan if is_blank else prices[row]
+        kept_sizes[row] = np.nan if is_blank else sizes[row]
+    return kept_prices, kept_sizes
+
+
+@subroutine
+def _is_blank(price: float, size: float) -> bool:
+    return ((price == 0) | (price != price)) & ((size == 0) | (size != size))
 
 
 def fill_trades(rows: TableRows, markets: Records) -> None:
