@@ -37,13 +37,18 @@ class Market:
     """Legs by bars, for each field and cost. A leg with no bar has its last close and costs, and nulls."""
     columns: Floats
     """Bars by the columns that were asked for."""
-    is_crypto: bool
+    has_utc_sessions: bool
     first: int = 0
     """The first bar of the period. Those before it only warm the features."""
 
     @property
     def name(self) -> str:
         return "/".join(self.legs)
+
+    @property
+    def is_crypto(self) -> bool:
+        """Forex has UTC's days for sessions too."""
+        return self.has_utc_sessions and "/" not in next(iter(self.legs))
 
     def in_period(self) -> "Market":
         rows = slice(self.first, None)
@@ -116,9 +121,9 @@ def read_markets(
         if output.empty_bars:  # nobody traded at their prices
             bars["open"][(bars["volume"] == 0) & (bars["open"] == np.roll(bars["close"], 1, axis=1))] = np.nan
             bars["close"] = np.nan_to_num(bars["close"])
-        is_crypto = bool(own[0, -1]) and "/" not in next(iter(legs))
         given, ts = np.ascontiguousarray(own[:, len(of_legs) : -len(of_calendar)]), own_heads["ts"].copy()
-        markets.append((Market(legs, ts, ts, ts, bars, given, is_crypto), rows.period.has_begun(own_heads)))
+        market = Market(legs, ts, ts, ts, bars, given, has_utc_sessions=bool(own[0, -1]))
+        markets.append((market, rows.period.has_begun(own_heads)))
     obstacle = (
         "a leg has no bar there, or it begins before the signal is known. If its files are of one market, "
         "give --timezone"

@@ -53,7 +53,7 @@ def read_quoted_markets(
     last_ts = min(ticks.heads["known_ts"].max(), data.period.end_ts - 1)
     markets = []
     for legs in legs_of(strategy, rows):
-        own = rows.of(first_leg := next(iter(legs)))
+        own = rows.of(next(iter(legs)))
         signals_ts = np.maximum.accumulate(decided_ts[own])
         marks_ts = signals_ts + strategy.delay
         quotes = [_Quotes(ticks, symbol, data.features.calendar) for symbol in legs]
@@ -69,8 +69,9 @@ def read_quoted_markets(
         bars |= costs.of_fills(np.broadcast_to(at_signals, (len(legs), *at_signals.shape[1:])))
         ts = rows.heads["ts"][own] if on == "bar" else signals_ts
         given = np.ascontiguousarray(rows.values[own, : len(columns)])
-        is_crypto = bool(rows.values[own[0], -1]) and "/" not in first_leg
-        market = Market(legs, ts, marks_ts, fills_ts, bars, given, is_crypto)
+        market = Market(
+            legs, ts, marks_ts, fills_ts, bars, given, has_utc_sessions=bool(rows.values[own[0], -1])
+        )
         markets.append((market, rows.period.has_begun(rows.heads[own])))
     return started(markets, "a leg has no firm quote there")
 
