@@ -2,11 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,7 @@ from warptape.kernels.features.scope import FeatureScope
 from warptape.kernels.features.spec import OutputSpec
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import KINDS, NO_TIME, SECOND_NS, Records
+from warptape.research.in_order import in_order
 from warptape.research.labels.formulas import Labels, name_is_taken
 from warptape.research.labels.labeller import LABEL_END_TS, Labeller
 from warptape.research.recorded_data import RecordedData
@@ -32,17 +34,35 @@ from warptape.stream.clock import is_believed
 from warptape.stream.device import Device
 from warptape.stream.encoding.arrow import arrow_schema, to_arrow
 from warptape.stream.engine import Engine
+from warptape.stream.period import ALL_TIME, is_of_days, kept
 from warptape.stream.rows import Rows
 
 log = logging.getLogger(__name__)
 
 GROUP_BYTES = 16 << 20
+_AHEAD_MAX, _AHEAD_BYTES_MAX = 4, 256 << 20
+"""The engine's batches that each later stage may lag by."""
 _DELAY_MAX_NS = 3600 * SECOND_NS
 """An arrival later than this after its event is the time of a download, not of a feed."""
 
 
+class _Computed(NamedTuple):
+    outputs: Sequence[Rows]
+    settled_ts: int | None
+    """The engine can say only at the end of a block of events."""
+
+
+class _Converted(NamedTuple):
+    table: pa.RecordBatch
+    for_labels: Sequence[Rows]
+    settled_ts: int | None
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Dataset:
+    """The caller's thread drives the engine. Others convert its rows to Arrow, label them and write them."""
+
     data: RecordedData
     labels: Mapping[str, str]
     device: Device | None = "cpu"
@@ -54,6 +74,27 @@ class Dataset:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The first is empty, and gives the schema."""
+        with closing(self._groups()) as groups:
+            yield pa.RecordBatch.from_pylist([], next(groups).schema)
+            for group in groups:
+                yield from group.to_batches()
+
+    def write(self, path: Path) -> int:
+        """To Parquet. Returns the number of rows."""
+        threads = self.data.threads
+        with replacing(path) as unfinished, unfinished.open("wb") as file, closing(self._groups()) as groups:
+            parquet = ParquetGroups(file.write, next(groups).schema, threads, ["symbol", "venue"])
+
+            def add(group: pa.Table) -> int:
+                parquet.add(lambda: pa.concat_batches(group.to_batches()))
+                return len(group)
+
+            count = sum(in_order(add, groups, "write", ahead=2 if threads > 1 else 0))
+            parquet.finish()
+        return count
+
+    def _groups(self) -> Generator[pa.Table, None, None]:
+        """The first is empty."""
         data = self.data
         scope = data.scope(data.output.features)
         features = dict(scope.all_columns())
@@ -61,35 +102,27 @@ class Dataset:
         read = features | labels.columns
         zones = Zones()
         reads_others = any(isinstance(x.detail, LatestOfSymbol) for x in walk(read.values()))
-        labeller = Labeller(labels, data.features, zones, data.period, reads_others) if self.labels else None
+        labeller = Labeller(labels, data, zones, reads_others) if self.labels else None
         with ExitStack() as stack:
             engine = data.engine(self._outputs(labeller, scope), self.device or "cpu")
             stack.callback(lambda: engine.close())  # whichever it is by then
             zones.depend_on(engine.program, read)
-            yield pa.RecordBatch.from_pylist([], schema := self._schema(engine, labels))
+            yield pa.Table.from_batches([], schema := self._schema(engine, labels))
             references = self._references(list(read.values()))
             source = stack.enter_context(closing(data.source(engine, zones=zones)))
             engine = engine if self.device else data.on_quicker_device(engine, source)
             blocks = stack.enter_context(closing(data.events(source)))
             own = (self._own_events(events, engine, references) for events in blocks)
-            for rows in self._labelled(engine, own, labeller) if labeller else self._unlabelled(engine, own):
-                yield rows.select(schema.names)
+            ahead = min(max(_AHEAD_BYTES_MAX // engine.result_bytes_max, 1), _AHEAD_MAX, data.threads - 1)
+            computed = _computed(engine, own, lasting=1 + ahead * (2 if labeller else 1))
+            parts = stack.enter_context(closing(in_order(self._converted, computed, "arrow", ahead, ahead)))
+            groups = _labelled(parts, labeller, engine, ahead) if labeller else _gathered(parts)
+            for group in stack.enter_context(closing(groups)):
+                yield group.select(schema.names)
         engine.warn_of_empty_columns()
         warn_of_unmoved(labels.columns, engine.triggers_seen)
         if rejected := engine.rejects.counts():
             log.warning("rejected: %s", rejected)
-
-    def write(self, path: Path) -> int:
-        """To Parquet. Returns the number of rows."""
-        batches = self.batches()
-        count = 0
-        with replacing(path) as unfinished, unfinished.open("wb") as file:
-            groups = ParquetGroups(file.write, next(batches).schema, self.data.threads, ["symbol", "venue"])
-            for batch in batches:
-                groups.add(partial(pa.record_batch, batch))
-                count += len(batch)
-            groups.finish()
-        return count
 
     def _outputs(self, labeller: Labeller | None, scope: FeatureScope) -> list[OutputSpec]:
         data = self.data
@@ -104,37 +137,22 @@ class Dataset:
             outputs.append(replace(data.output_of(columns, on, f"labels {len(outputs)}"), also_on=also_on))
         return outputs
 
-    def _unlabelled(self, engine: Engine, blocks: Iterator[Records]) -> Iterator[pa.RecordBatch]:
-        group: list[pa.RecordBatch] = []
-        for events in blocks:
-            for (rows,) in (batch.rows for batch in engine.process(events)):
-                group.append(to_arrow(rows).filter(self._is_own(rows)))
-            if sum(table.nbytes for table in group) > GROUP_BYTES:
-                yield pa.concat_batches(group)
-                group.clear()
-        if sum(map(len, group)):
-            yield pa.concat_batches(group)
-
-    def _labelled(
-        self, engine: Engine, blocks: Iterator[Records], labeller: Labeller
-    ) -> Iterator[pa.RecordBatch]:
-        unsorted_bytes = waiting_bytes = 0
-        for events in blocks:
-            for batch in engine.process(events):
-                rows, beside, *watched = batch.rows
-                if (is_own := self._is_own(rows)).any():
-                    table = to_arrow(rows).append_column("known_ts", pa.array(self._known_ts(rows.header)))
-                    labeller.add_rows(table if is_own.all() else table.filter(is_own), beside, is_own)
-                labeller.add_values(watched)
-                unsorted_bytes += sum(part.header.nbytes + part.values.nbytes for part in batch.rows)
-            # Each release sorts all that waits, so the more there is, the rarer they are.
-            if unsorted_bytes > max(GROUP_BYTES, waiting_bytes // 2):
-                yield from labeller.release(engine.settled_ts, is_end=False)
-                unsorted_bytes, waiting_bytes = 0, labeller.waiting_bytes
-        yield from labeller.release(engine.greatest_ts, is_end=True)
-
-    def _is_own(self, rows: Rows) -> Mask:
-        return (rows.header["instrument"] % self.shards == self.shard) & self.data.period.holds(rows)
+    def _converted(self, computed: _Computed) -> _Converted:
+        period = self.data.period
+        rows, *for_labels = computed.outputs
+        is_own = period.holds(rows)
+        if self.shards > 1:
+            is_own &= rows.header["instrument"] % self.shards == self.shard
+        table = to_arrow(rows := kept(rows, is_own))
+        if for_labels:
+            table = table.append_column("known_ts", pa.array(_known_ts(rows.header)))
+            beside, *watched = for_labels
+            if period != ALL_TIME:
+                # By its time alone, a daily bar from further east might pass for one before the end.
+                watched = [kept(x, ~is_of_days(x.header) | period.has_not_ended(x.header)) for x in watched]
+            for_labels = [kept(beside, is_own), *watched]
+        nbytes = sum(each.header.nbytes + each.values.nbytes for each in (rows, *for_labels))
+        return _Converted(table, for_labels, computed.settled_ts, nbytes)
 
     def _schema(self, engine: Engine, labels: Labels) -> pa.Schema:
         schema = arrow_schema(engine.schemas[0])
@@ -146,13 +164,6 @@ class Dataset:
             raise name_is_taken(taken[0])
         added = [(name, pa.int64()) for name in times[: 1 + self.has_label_ends]]
         return pa.schema([*schema, *added, *((name, pa.float64()) for name in labels.columns)])
-
-    def _known_ts(self, header: Records) -> Ints:
-        known_ts, received_ts = header["known_ts"], header["received_ts"]
-        # The end of the input closes bars early.
-        known_ts = np.where(header["bar_start"] == NO_TIME, known_ts, np.maximum(known_ts, header["ts"]))
-        is_believed = (received_ts != NO_TIME) & (received_ts - known_ts <= _DELAY_MAX_NS)
-        return np.where(is_believed, np.maximum(known_ts, received_ts), known_ts)
 
     def _references(self, expressions: list[Expr]) -> set[str]:
         """The symbols that every shard needs."""
@@ -170,6 +181,62 @@ class Dataset:
             )
             _relay_clock(events, KINDS["is_market"][events["kind"]] & ~is_needed[events["instrument"]])
         return events
+
+
+def _computed(engine: Engine, blocks: Iterator[Records], lasting: int) -> Iterator[_Computed]:
+    """The rows of so many batches last, in memory that the engine writes to in turn."""
+    memories = cycle(engine.allocate(engine.result_bytes_max) for _ in range(lasting))
+    for events in blocks:
+        left = len(events)
+        for batch in engine.process(events, lambda _: next(memories)):
+            left -= batch.records
+            yield _Computed(batch.rows, None if left else engine.settled_ts)
+
+
+def _gathered(parts: Iterator[_Converted]) -> Generator[pa.Table, None, None]:
+    tables, nbytes = [], 0
+    for part in parts:
+        if len(part.table):
+            tables.append(part.table)
+            nbytes += part.nbytes
+        if nbytes > GROUP_BYTES:
+            yield pa.Table.from_batches(tables)
+            tables, nbytes = [], 0
+    if tables:
+        yield pa.Table.from_batches(tables)
+
+
+def _labelled(
+    parts: Iterator[_Converted], labeller: Labeller, engine: Engine, ahead: int
+) -> Generator[pa.Table, None, None]:
+    new_bytes = held_bytes = 0
+
+    def label(part: _Converted) -> pa.Table | None:
+        nonlocal new_bytes, held_bytes
+        labeller.add(part.table, part.for_labels[0], part.for_labels[1:])
+        new_bytes += part.nbytes
+        # A release may go through all that waits, so the more there is, the rarer they are.
+        if part.settled_ts is None or new_bytes <= max(GROUP_BYTES, held_bytes // 2):
+            return None
+        group = labeller.release(part.settled_ts, is_end=False)
+        new_bytes, held_bytes = 0, labeller.waiting_bytes
+        return group
+
+    with closing(labeller), closing(in_order(label, parts, "labels", ahead)) as groups:
+        yield from filter(None, groups)
+        if last := labeller.release(engine.greatest_ts, is_end=True):
+            yield last
+
+
+@kernel
+def _known_ts(header: Records) -> Ints:
+    found = np.empty(len(header), np.int64)
+    for at, row in enumerate(header):
+        # The end of the input closes bars early.
+        known_ts = row.known_ts if row.bar_start == NO_TIME else max(row.known_ts, row.ts)
+        is_of_feed = row.received_ts != NO_TIME and row.received_ts - known_ts <= _DELAY_MAX_NS
+        found[at] = max(known_ts, row.received_ts) if is_of_feed else known_ts
+    return found
 
 
 @kernel

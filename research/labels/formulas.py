@@ -38,6 +38,7 @@ from warptape.research.recorded_data import BAR_CLOSE
 
 FORWARD_MEASURES = ("return", "direction", "value", "diff", "max", "min", "sum", "volatility")
 BARRIER_MEASURES = ("touch", "returns", "seconds")
+_MEASURES_OF_ENDS = ("return", "direction", "value", "diff")
 
 
 class LabelSpan(NamedTuple):
@@ -98,6 +99,15 @@ class Labels:
                 self._add(name, {name + stem[len(key) :]: x for stem, x in scope.columns(key).items()})
             except RecursionError:
                 raise WarptapeError(f"label {name}: a formula is nested too deeply") from None
+
+    def read_every_step(self, series: Expr) -> bool:
+        """Otherwise they read only its values at given times, and when it trades."""
+        return any(
+            call.detail.measure not in _MEASURES_OF_ENDS
+            or any(span.steps or span.sessions or span.days for span in (look.horizon, look.delay))
+            for call, look in self.looks.items()
+            if look.series == series
+        )
 
     def _add(self, name: str, stems: Mapping[str, Expr]) -> None:
         if not _looks_ahead(*stems.values()):

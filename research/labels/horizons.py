@@ -1,6 +1,7 @@
 """From where a row stands to where its label starts, and on to where it ends."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -10,10 +11,9 @@ from warptape.kernels.features.spec import DAY_NS, HOUR_NS
 from warptape.kernels.records import TIME_MIN_NS, Records
 from warptape.research.labels.formulas import LabelSpan, Look
 from warptape.research.labels.hours import CRYPTO, Hours
+from warptape.research.labels.paths import Paths
 from warptape.research.labels.series import WatchedSeries
-
-STAND = np.dtype([(name, "i8") for name in ("slot", "ts", "session", "market", "bar_ns", "is_on_its_event")])
-"""Where a row stands. `bar_ns` is 0 unless it is a bar's."""
+from warptape.research.labels.timeline import Timeline
 
 _MIDNIGHTS_APART_NS = 12 * HOUR_NS
 """A vendor's daily bars end at midnights that need not keep step with the exchange's."""
@@ -36,6 +36,9 @@ class Points:
     is_void: Mask | bool = False
     """The market is closed then, or the series lacks that session."""
 
+    def last_steps(self, steps: Timeline, slots: Ints) -> Ints:
+        return steps.index_at(slots, self.ts) if self.step_indices is None else self.step_indices
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -44,22 +47,28 @@ class Stretch:
     start: Points
     end: Points
     is_known: Mask
-    steps: Records
-    """All instruments'. A row's own, after its start and up to its end, are from `firsts` until `stops`."""
-    firsts: Ints
-    stops: Ints
-    has_start_step: Mask
+    steps: Timeline
+    slots: Ints
     is_of_times: bool
 
     @property
     def final_ts(self) -> Ints:
         return np.maximum(self.start.final_ts, self.end.final_ts)
 
+    @cached_property
+    def paths(self) -> Paths:
+        """The steps after the start, and up to the end."""
+        firsts, stops = (each.last_steps(self.steps, self.slots) + 1 for each in (self.start, self.end))
+        return Paths(self.steps.store, self.slots, firsts, np.where(self.is_known, stops, firsts))
+
     @property
     def last_ts(self) -> Ints:
         """Nothing after this is read. A vendor's daily bar may end later than the horizon does."""
-        step_ts = np.where(self.firsts < self.stops, self.steps["ts"][self.stops - 1], TIME_MIN_NS)
-        return np.where(self.is_known, np.maximum(self.end.ts, step_ts), TIME_MIN_NS)
+        last_ts = self.end.ts
+        if self.end.step_indices is not None:
+            step_ts = self.steps.take(self.slots, self.end.step_indices)[0]["ts"]
+            last_ts = np.where(self.paths.firsts < self.paths.stops, np.maximum(last_ts, step_ts), last_ts)
+        return np.where(self.is_known, last_ts, TIME_MIN_NS)
 
 
 class Horizon:
@@ -68,41 +77,32 @@ class Horizon:
     ) -> None:
         self._look, self._series, self._hours, self._zones = look, series, hours, zones
         self._stands = stands
-        self._slots = np.zeros(len(stands), np.int64) if look.symbols else stands["slot"]
+        self._slots = np.zeros(len(stands), np.int64) if look.symbols else stands["slot"].copy()
         self._markets = stands["market"]
 
-    def stretch(self, step_counts: Ints, settled_ts: int, end_ts: int) -> Stretch:
+    def stretch(self, step_counts: Floats, settled_ts: int, end_ts: int) -> Stretch:
         """`step_counts` are the rows' own. No label may read what happens from `end_ts` on."""
         look, steps = self._look, self._series.steps
-        start = self._at(self._stands["ts"], self._stands["session"])
+        start = self._at(self._stands["ts"].copy(), self._stands["session"])
         if (look.delay if any(look.delay) else look.horizon).steps:
-            start = self._on_own_step(start, step_counts)
+            start = self._on_own_step(start, np.nan_to_num(step_counts).astype(np.int64))
         start = self._advance(start, look.delay)
         end = self._advance(start, look.horizon)
         if look.horizon.duration_ns or look.horizon.days:
             end = self._if_open(end, settled_ts)
         reached_ts = min(settled_ts, end_ts if self._series.is_of_intervals else end_ts - 1)
         is_known = (end.needed_ts <= reached_ts) & np.logical_not(end.is_void)
-        before, last = (np.where(is_known, self._step_indices(each), 0) for each in (start, end))
-        has_start_step = steps.take(self._slots, before)[1]
-        is_of_times = bool(look.series.timelike)
-        return Stretch(start, end, is_known, steps.values, before + 1, last + 1, has_start_step, is_of_times)
+        return Stretch(start, end, is_known, steps, self._slots, bool(look.series.timelike))
 
-    def _step_indices(self, points: Points) -> Ints:
-        if points.step_indices is None:
-            return self._series.steps.index_at(self._slots, points.ts)
-        return points.step_indices
-
-    def _at(self, ts: Ints, sessions: Ints, slack_ns: Ints | int = 0) -> Points:
-        values = self._series.latest.value_at(self._slots, ts + slack_ns)
-        return Points(ts + slack_ns, sessions, values, None, ts - slack_ns, ts + slack_ns)
+    def _at(self, ts: Ints, sessions: Ints) -> Points:
+        return Points(ts, sessions, self._series.latest.value_at(self._slots, ts), None, ts, ts)
 
     def _on_own_step(self, points: Points, step_counts: Ints) -> Points:
         """Of several steps with one time, a tick's row stands on the last that it has seen."""
         steps = self._series.steps
         last = steps.index_at(self._slots, points.ts)
         earliest = steps.index_at(self._slots, points.ts - 1)
-        own = (last - (steps.values["step"][last] - step_counts)).clip(earliest, last)
+        own = (last - (steps.take(self._slots, last)[0]["count"] - step_counts)).clip(earliest, last)
         is_before_last = (
             (self._stands["is_on_its_event"] > 0) & (own < last) & (not self._series.is_of_intervals)
         )
@@ -122,11 +122,12 @@ class Horizon:
         return replace(later, needed_ts=needed_ts, is_void=later.is_void | points.is_void)
 
     def _steps_later(self, points: Points, count: int) -> Points:
-        indices = self._step_indices(points)
+        indices = points.last_steps(self._series.steps, self._slots)
         found, has_come = self._series.steps.take(self._slots, indices + count)
         ts = np.where(has_come, found["ts"], points.ts)
         known_ts = np.where(has_come, ts, _NEVER)
-        return Points(ts, found["session"], found["value"], indices + count, known_ts, known_ts)
+        sessions = np.where(has_come, found["session"], points.sessions)
+        return Points(ts, sessions, found["value"], indices + count, known_ts, known_ts)
 
     def _days_later(self, points: Points, span: LabelSpan) -> Points:
         hours = self._hours
@@ -138,17 +139,18 @@ class Horizon:
             sessions = hours.sessions_later(self._markets, self._slots, points.sessions, span.sessions, steps)
         ts = hours.days_later(self._markets, points.ts, points.sessions, sessions - points.sessions)
         is_on_daily_bars = (bar_ns >= DAY_NS - HOUR_NS) & self._series.is_of_bars
-        later = self._at(ts, sessions, is_on_daily_bars * _MIDNIGHTS_APART_NS)
+        slack_ns = is_on_daily_bars * _MIDNIGHTS_APART_NS
+        later = self._at(ts + slack_ns, sessions)
         # Where the series lacks that session, the last value before it would pass for a flat return.
         latest = steps.index_at(self._slots, later.ts)
         has_moved = latest > steps.index_at(self._slots, points.ts)
         is_covered = np.select(
             [bar_ns >= 2 * DAY_NS - HOUR_NS, is_on_daily_bars],
-            [has_moved, has_moved & (steps.values["session"][latest] == sessions)],
+            [has_moved, has_moved & (steps.take(self._slots, latest)[0]["session"] == sessions)],
             hours.trades_in_session(self._slots, ts, sessions, steps),
         )
         final_ts = np.where(is_covered, later.final_ts, ts + DAY_NS)
-        return replace(later, ts=ts, step_indices=latest, final_ts=final_ts, is_void=~is_covered)
+        return Points(ts, sessions, later.values, latest, ts - slack_ns, final_ts, ~is_covered)
 
     def _if_open(self, points: Points, settled_ts: int) -> Points:
         hours, steps = self._hours, self._series.steps
@@ -156,14 +158,16 @@ class Horizon:
         is_open = is_daily | (self._markets == CRYPTO) | hours.trades_in_hour(self._slots, points.ts, steps)
         if is_open.all():
             return points
+        doubtful = np.flatnonzero(~is_open)
+        ts, final_ts = points.ts[doubtful], points.final_ts.copy()
         if self._zones.unzoned:  # the series' own trades are all that is known
-            is_in_doubt = ~is_open & (points.ts + HOUR_NS <= settled_ts)
-            self._need_zone(is_in_doubt, "may end while the market is closed")
-            final_ts = points.ts + HOUR_NS
+            self._need_zone(ts + HOUR_NS <= settled_ts, "may end while the market is closed")
+            final_ts[doubtful] = ts + HOUR_NS
         else:
-            is_open_anyway, final_ts = hours.openness(self._markets, self._slots, points.ts, steps)
-            is_open |= is_open_anyway
-        final_ts = np.where(is_open, points.final_ts, final_ts)
+            is_open[doubtful], sure_ts = hours.openness(
+                self._markets[doubtful], self._slots[doubtful], ts, steps
+            )
+            final_ts[doubtful] = np.where(is_open[doubtful], final_ts[doubtful], sure_ts)
         return replace(points, final_ts=final_ts, is_void=points.is_void | ~is_open)
 
     def _need_zone(self, depends: Mask, reason: str) -> None:

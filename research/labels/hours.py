@@ -1,6 +1,6 @@
 """When a market is open, and which days are its sessions: as its calendar says, and whenever it trades."""
 
-from collections.abc import Callable
+import threading
 from functools import cached_property
 
 import numpy as np
@@ -9,11 +9,12 @@ from warptape.kernels.array_types import Ints, Mask
 from warptape.kernels.features import calendar
 from warptape.kernels.features.calendar import DAY_S
 from warptape.kernels.features.spec import DAY_NS, HOUR_NS
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.primitives.arithmetic import DAYS_BEFORE_1970
-from warptape.kernels.records import SECOND_NS, Records
-from warptape.research.labels.series import Timeline
+from warptape.kernels.records import SECOND_NS
+from warptape.research.labels.timeline import Store, Timeline
 
-EXCHANGE, CRYPTO, FOREX = range(3)
+_MARKETS = EXCHANGE, CRYPTO, FOREX = range(3)
 _FOREX_WEEK_NS = 4 * DAY_NS + 21 * HOUR_NS
 """From Monday 00:00 UTC. The hours around it are open if they have trades."""
 _FIRST_MONDAY = 4
@@ -21,11 +22,12 @@ _DAYS_MAX = 1 << 18
 
 
 class Hours:
-    """Each method takes arrays, with a market from the three above for each time."""
+    """Each method takes arrays, with a market from the three above for each time. Any thread may call."""
 
     def __init__(self, calendar_name: str) -> None:
         self._calendar = calendar_name
         self._has_warned = False
+        self._lock = threading.Lock()
 
     def days_later(self, markets: Ints, ts: Ints, sessions: Ints, days: Ints | int) -> Ints:
         """The same time on the market's wall clock."""
@@ -36,14 +38,12 @@ class Hours:
     def sessions_later(self, markets: Ints, slots: Ints, sessions: Ints, count: int, steps: Timeline) -> Ints:
         """The date of that session, by bisection. If none is known yet, a date beyond any holiday."""
         self._check_known(markets, sessions)
-        market_of = np.zeros(slots.max() + 2, np.int64)
-        market_of[slots] = markets
-        traded = steps.values[1:-1]
-        is_extra = ~self._is_session(market_of.take(traded["slot"], mode="clip"), traded["session"])
-        extra_days = np.unique(traded["slot"][is_extra] * _DAYS_MAX + traded["session"][is_extra])
+        traded_slots, traded_days = _days_with_steps(steps.store, np.unique(slots))
+        of_markets, extras = np.nonzero(~self._is_session(np.array(_MARKETS)[:, None], traded_days))
+        extra_days = np.unique(_day_keys(traded_slots[extras], of_markets, traded_days[extras]))
 
         def sessions_until(days: Ints) -> Ints:
-            extra_counts = np.searchsorted(extra_days, slots * _DAYS_MAX + days, "right")
+            extra_counts = np.searchsorted(extra_days, _day_keys(slots, markets, days), "right")
             return self._sessions_until(markets, days) + extra_counts
 
         wanted = sessions_until(sessions) + count
@@ -57,18 +57,18 @@ class Hours:
 
     def trades_in_session(self, slots: Ints, ts: Ints, sessions: Ints, steps: Timeline) -> Mask:
         """The time lies in the session, or at its end."""
-        return _has_neighbour(slots, ts, steps, lambda step: step["session"] == sessions)
+        return _has_neighbour(steps, slots, ts, sessions, are_hours=False)
 
     def trades_in_hour(self, slots: Ints, ts: Ints, steps: Timeline) -> Mask:
         """An hour runs up to its end, as a bar does."""
-        hours = (ts - 1) // HOUR_NS
-        return _has_neighbour(slots, ts, steps, lambda step: (step["ts"] - 1) // HOUR_NS == hours)
+        return _has_neighbour(steps, slots, ts, (ts - 1) // HOUR_NS, are_hours=True)
 
     def openness(self, markets: Ints, slots: Ints, ts: Ints, steps: Timeline) -> tuple[Mask, Ints]:
         """Whether the market is open, by its calendar or by trades that day; and until when those come."""
         local_s = (ts - 1) // SECOND_NS + self._offset_s(ts)
         sessions = (local_s - calendar.session_start_s(self._calendar)) // DAY_S
-        hours_s = calendar.extended_hours(self._calendar).take(sessions, axis=1, mode="clip")
+        with self._lock:
+            hours_s = calendar.extended_hours(self._calendar).take(sessions, axis=1, mode="clip")
         opens_s, closes_s = hours_s + np.minimum(sessions, 0) * DAY_S
         is_in_hours = (markets == EXCHANGE) & (opens_s <= local_s) & (local_s < closes_s)
         self._check_known(markets, sessions)
@@ -78,11 +78,13 @@ class Hours:
         return is_open, ts + np.where(is_in_hours, DAY_NS, HOUR_NS)
 
     def _check_known(self, markets: Ints, sessions: Ints) -> None:
-        if not self._has_warned and len(days := sessions[markets == EXCHANGE]):
-            self._has_warned = calendar.warn_if_unknown(self._calendar, days.min(), days.max())
+        with self._lock:
+            if not self._has_warned and len(days := sessions[markets == EXCHANGE]):
+                self._has_warned = calendar.warn_if_unknown(self._calendar, days.min(), days.max())
 
     def _offset_s(self, ts: Ints) -> Ints:
-        starts_s, offsets_s = calendar.zone_offsets(self._calendar)
+        with self._lock:  # or each thread would work them out
+            starts_s, offsets_s = calendar.zone_offsets(self._calendar)
         return offsets_s[np.searchsorted(starts_s, ts // SECOND_NS, "right") - 1]
 
     def _is_session(self, markets: Ints, days: Ints) -> Mask:
@@ -102,8 +104,34 @@ class Hours:
         return is_session.cumsum(axis=1)
 
 
-def _has_neighbour(slots: Ints, ts: Ints, steps: Timeline, matches: Callable[[Records], Mask]) -> Mask:
-    """Whether the series' last step by each time, or its next, matches."""
-    before = steps.index_at(slots, ts)
-    (earlier, has_earlier), (later, has_later) = (steps.take(slots, before + ahead) for ahead in (0, 1))
-    return has_earlier & matches(earlier) | has_later & matches(later)
+def _day_keys(slots: Ints, markets: Ints, days: Ints) -> Ints:
+    return (slots * len(_MARKETS) + markets) * _DAYS_MAX + days
+
+
+@kernel
+def _days_with_steps(steps: Store, slots: Ints) -> tuple[Ints, Ints]:
+    """Slots and sessions, in pairs, some of which may repeat."""
+    found_slots, sessions = [], []
+    for slot in slots:
+        run = steps.runs[slot]
+        for at in range(run.first, run.stop):
+            if at == run.first or steps.values[at].session != steps.values[at - 1].session:
+                found_slots.append(slot)
+                sessions.append(steps.values[at].session)
+    return np.array(found_slots), np.array(sessions)
+
+
+def _has_neighbour(steps: Timeline, slots: Ints, ts: Ints, periods: Ints, are_hours: bool) -> Mask:
+    """Whether the series' last step by each time, or its next, is in that hour or session."""
+    return _is_either_in(steps.store, slots, steps.index_at(slots, ts), periods, are_hours)
+
+
+@kernel
+def _is_either_in(steps: Store, slots: Ints, indices: Ints, periods: Ints, are_hours: bool) -> Mask:
+    found = np.zeros(len(slots), np.bool_)
+    for row in range(len(slots)):
+        run = steps.runs[slots[row]]
+        for at in range(max(indices[row], run.first), min(indices[row] + 2, run.stop)):
+            step = steps.values[at]
+            found[row] |= ((step.ts - 1) // HOUR_NS if are_hours else step.session) == periods[row]
+    return found

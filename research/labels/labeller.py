@@ -1,28 +1,28 @@
 """Rows wait here until their horizons have passed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.zones import Zones
-from warptape.kernels.array_types import Floats, Mask
-from warptape.kernels.features.expression import ambient
-from warptape.kernels.features.spec import FeatureSet
-from warptape.kernels.primitives import readings
-from warptape.kernels.records import NO_TIME, Records
+from warptape.kernels.array_types import Floats, Ints
+from warptape.kernels.records import Records
 from warptape.kernels.triggers import Trigger
-from warptape.research.labels.formulas import Labels
-from warptape.research.labels.horizons import STAND, Horizon
-from warptape.research.labels.hours import CRYPTO, EXCHANGE, FOREX, Hours
+from warptape.research.labels.formulas import Labels, Look
+from warptape.research.labels.horizons import Horizon, Stretch
+from warptape.research.labels.hours import Hours
 from warptape.research.labels.series import WatchedSeries
-from warptape.research.labels.values import label_values
-from warptape.stream.period import Period, is_of_days, kept
+from warptape.research.labels.stands import OPAQUE_STAND, STAND, Stands, by_instrument
+from warptape.research.labels.values import call_values, label_values
+from warptape.research.recorded_data import RecordedData
 from warptape.stream.rows import Rows
 
 LABEL_END_TS = "label_end_ts"
 """The last time that any of a row's labels reads."""
+SHARE_ROWS_MIN, _SHARES_MAX = 8192, 8
 
 
 class _Waiting(NamedTuple):
@@ -30,94 +30,130 @@ class _Waiting(NamedTuple):
     stands: Records
     columns: Floats
     """By rows: each series' count of steps, then the labels' operands."""
+    earliest_ts: int
+    nbytes: int
+
+
+class _Share(NamedTuple):
+    """Some of the rows that are being released, for one thread to label."""
+
+    places: Ints
+    stretches: dict[Look, Stretch]
+    first_unfinished: int
+    """The place of the first whose labels may still change."""
 
 
 class Labeller:
     """The engine computes what it needs in outputs of its own: `of_rows` beside each row, and `watched`."""
 
-    def __init__(
-        self, labels: Labels, features: FeatureSet, zones: Zones, period: Period, reads_others: bool
-    ) -> None:
-        """If the rows' values read other symbols' ticks, they may reflect any event that has come."""
-        self._reads_others = reads_others
-        self._labels, self._features, self._zones, self._period = labels, features, zones, period
+    def __init__(self, labels: Labels, data: RecordedData, zones: Zones, reads_others: bool) -> None:
+        self._labels, self._zones, self._end_ts = labels, zones, data.period.end_ts
         self._looks = list(dict.fromkeys(labels.looks.values()))
         self.series = {
-            (look.series, look.symbols): WatchedSeries(look.series, features.outputs[0], look.symbols)
-            for look in self._looks
+            (x, symbols): WatchedSeries(x, data.output, symbols, labels.read_every_step(x))
+            for x, symbols in dict.fromkeys((look.series, look.symbols) for look in self._looks)
         }
         self.watched: dict[tuple[Trigger, int], list[WatchedSeries]] = {}
         for series in self.series.values():
             on: Trigger = "bar" if series.is_of_bars else "event"
             self.watched.setdefault((on, series.also_on), []).append(series)
+        self._stands, self._hours = Stands(data.features, reads_others), Hours(data.features.calendar)
         step_counts = (series.step_count for series in self.series.values())
-        of_calendar = ambient(readings.session), ambient(readings.in_utc_session)
-        self.of_rows = [*of_calendar, *step_counts, *labels.operands]
-        self.hours = Hours(features.calendar)
+        self.of_rows = [*self._stands.columns, *step_counts, *labels.operands]
         self._shortest_ns = max(look.delay.shortest_ns + look.horizon.shortest_ns for look in self._looks)
         self._waiting: list[_Waiting] = []
-        self._is_forex = np.zeros(0, bool)
+        self.waiting_bytes = 0
+        self._pool = (
+            ThreadPoolExecutor(min(data.threads, _SHARES_MAX), "horizons") if data.threads > 1 else None
+        )
 
-    @property
-    def waiting_bytes(self) -> int:
-        return sum(part.rows.nbytes + part.columns.nbytes for part in self._waiting)
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
 
-    def add_rows(self, table: pa.RecordBatch, beside: Rows, is_kept: Mask) -> None:
-        """`table` holds the kept rows, and `beside` the columns `of_rows` for all."""
-        header = beside.header[is_kept]
-        columns = beside.values[is_kept]
-        if new_names := beside.instruments.names[len(self._is_forex) :]:
-            self._is_forex = np.append(self._is_forex, ["/" in symbol for symbol, _ in new_names])
-        stands = np.empty(len(header), STAND)
-        stands["slot"] = header["instrument"]
-        stands["session"] = columns[:, 0]
-        round_the_clock = np.where(self._is_forex[stands["slot"]], FOREX, CRYPTO)
-        stands["market"] = np.where(columns[:, 1], round_the_clock, EXCHANGE)
-        is_of_event = (header["bar_start"] == NO_TIME) | beside.schema.closes_with_trade
-        stands["bar_ns"] = np.where(is_of_event, 0, header["ts"] - header["bar_start"])
-        stands["ts"] = header["seen_ts"]
-        if self._features.outputs[0].conflate_ns:  # it is known by the grace after its interval's end
-            stands["ts"] = np.maximum(header["seen_ts"], header["known_ts"] - self._features.grace_ns)
-        if self._reads_others:
-            is_of_time = (header["bar_start"] != NO_TIME) & (not self._features.outputs[0].bar_rule)
-            stands["ts"] = np.where(is_of_time, stands["ts"], header["known_ts"])
-        stands["is_on_its_event"] = (stands["ts"] == header["ts"]) & (stands["bar_ns"] == 0)
-        self._waiting.append(_Waiting(table, stands, columns[:, 2:]))
+    def add(self, table: pa.RecordBatch, beside: Rows, watched: Sequence[Rows]) -> None:
+        """`beside` has the columns `of_rows` for the table's rows. Only the table is kept without a copy."""
+        if len(table):
+            columns = beside.values[:, len(self._stands.columns) :].copy()
+            self._waiting.append(part := _waiting(table, self._stands.of(beside), columns))
+            self.waiting_bytes += part.nbytes
+        for group, rows in zip(self.watched.values(), watched, strict=True):
+            for index, series in enumerate(group):
+                series.add(rows, index * len(series.columns))
 
-    def add_values(self, watched_rows: Sequence[Rows]) -> None:
-        for group, given in zip(self.watched.values(), watched_rows, strict=True):
-            # By its time alone, a daily bar from further east might pass for one before the end.
-            rows = kept(given, ~is_of_days(given.header) | self._period.has_not_ended(given.header))
-            for series, columns in zip(group, np.hsplit(rows.values, len(group)), strict=True):
-                series.add(rows, columns)
-
-    def release(self, settled_ts: int, is_end: bool) -> Iterator[pa.RecordBatch]:
-        """The labelled rows, in order. Every series is complete up to `settled_ts`."""
+    def release(self, settled_ts: int, is_end: bool) -> pa.Table | None:
+        """The rows whose labels are final, in order. Every series is complete up to `settled_ts`."""
+        from_ts = min([settled_ts, *(part.earliest_ts for part in self._waiting)])
         for series in self.series.values():
-            series.tidy(min([settled_ts, *(part.stands["ts"].min() for part in self._waiting)]))
+            series.tidy(from_ts)
         count = 0
         while count < len(self._waiting) and (
             is_end or self._waiting[count].stands["ts"][0] + self._shortest_ns <= settled_ts
         ):
             count += 1
         if not count:
-            return
-        tables, *arrays = zip(*self._waiting[:count], strict=True)
-        rows = pa.concat_batches(tables)
-        stands, columns = map(np.concatenate, arrays)
-        counts, operands = np.hsplit(columns, [len(self.series)])
-        step_counts = dict(zip(self.series, np.nan_to_num(counts).astype(np.int64).T, strict=True))
-        stretches = {}
-        for look in self._looks:
-            key = look.series, look.symbols
-            horizon = Horizon(look, self.series[key], stands, self.hours, self._zones)
-            stretches[look] = horizon.stretch(step_counts[key], settled_ts, self._period.end_ts)
-        is_final = is_end | (np.max([each.final_ts for each in stretches.values()], axis=0) <= settled_ts)
-        done = len(rows) if is_final.all() else int(is_final.argmin())
-        rest = _Waiting(pa.concat_batches([rows[done:]]), stands[done:].copy(), columns[done:].copy())
-        self._waiting[:count] = [rest] if done < len(rows) else []
-        if done:
-            ends_ts = np.max([stands["ts"], *(each.last_ts for each in stretches.values())], axis=0)
-            added = {LABEL_END_TS: ends_ts} | label_values(self._labels, operands, stretches)
-            arrays = [pa.array(values, mask=np.isnan(values)) for values in added.values()]
-            yield pa.record_batch([*rows.columns, *arrays], [*rows.schema.names, *added])[:done]
+            return None
+        parts = self._waiting[:count]
+        stands = np.concatenate([part.stands.view(OPAQUE_STAND) for part in parts]).view(STAND)
+        added = self._final_columns(
+            stands, np.concatenate([part.columns for part in parts]), settled_ts, is_end
+        )
+        if not added:
+            return None
+        rows = pa.Table.from_batches(self._take_rows(len(added[LABEL_END_TS])))
+        arrays = [pa.array(values, mask=np.isnan(values)) for values in added.values()]
+        return pa.table([*rows.columns, *arrays], [*rows.schema.names, *added])
+
+    def _final_columns(
+        self, stands: Records, columns: Floats, settled_ts: int, is_end: bool
+    ) -> dict[str, Floats | Ints]:
+        """For the rows before the first that must wait, if there are any."""
+        step_counts, operands = np.hsplit(columns, [len(self.series)])
+        calls, ends_ts = np.empty((len(self._labels.looks), len(stands))), np.empty(len(stands), np.int64)
+
+        def look_ahead(places: Ints) -> _Share:
+            own, counts = stands.take(places), dict(zip(self.series, step_counts[places].T, strict=True))
+            stretches, is_final = {}, np.ones(len(places), bool)
+            for look in self._looks:
+                key = look.series, look.symbols
+                horizon = Horizon(look, self.series[key], own, self._hours, self._zones)
+                stretches[look] = horizon.stretch(counts[key], settled_ts, self._end_ts)
+                is_final &= is_end or stretches[look].final_ts <= settled_ts
+            return _Share(places, stretches, places[~is_final].min(initial=len(stands)))
+
+        def measure(share: _Share) -> None:
+            places, stretches, _ = share
+            for own, values in zip(
+                calls, call_values(self._labels, operands[places], stretches), strict=True
+            ):
+                own[places] = values
+            ends_ts[places] = np.max([each.last_ts for each in stretches.values()], axis=0)
+
+        # In order of instrument, a series is read from end to end rather than at random.
+        share_count = min(max(len(stands) // SHARE_ROWS_MIN, 1), _SHARES_MAX)
+        each = self._pool.map if self._pool and share_count > 1 else map
+        shares = list(each(look_ahead, np.array_split(by_instrument(stands), share_count)))
+        if not (done := min(share.first_unfinished for share in shares)):
+            return {}
+        list(each(measure, shares))
+        values = label_values(self._labels, operands[:done], calls[:, :done])
+        return {LABEL_END_TS: np.maximum(ends_ts[:done], stands["ts"][:done]), **values}
+
+    def _take_rows(self, count: int) -> list[pa.RecordBatch]:
+        taken: list[pa.RecordBatch] = []
+        for part in self._waiting:
+            if count < len(part.rows):
+                break
+            taken.append(part.rows)
+            count -= len(part.rows)
+        del self._waiting[: len(taken)]
+        if count:
+            rows, stands, columns, *_ = self._waiting[0]
+            taken.append(rows[:count])
+            self._waiting[0] = _waiting(rows[count:], stands[count:], columns[count:])
+        self.waiting_bytes = sum(part.nbytes for part in self._waiting)
+        return taken
+
+
+def _waiting(rows: pa.RecordBatch, stands: Records, columns: Floats) -> _Waiting:
+    return _Waiting(rows, stands, columns, int(stands["ts"].min()), rows.nbytes + columns.nbytes)

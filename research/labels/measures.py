@@ -1,7 +1,4 @@
-"""What each function that looks ahead makes of its stretch of a series, for many rows at once.
-
-Each takes the logarithm of a stretch's steps for a row, however much the rows' stretches overlap.
-"""
+"""What each function that looks ahead makes of its stretch of a series, for many rows at once."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +9,7 @@ from warptape.kernels.array_types import Floats, Ints
 from warptape.kernels.primitives.arithmetic import TIE_TOLERANCE
 from warptape.kernels.records import SECOND_NS
 from warptape.research.labels.horizons import Stretch
+from warptape.research.labels.paths import GREATEST, LEAST, SQUARED_RETURNS, SUM, combined, first_reaching
 
 
 class Touch(NamedTuple):
@@ -22,14 +20,16 @@ class Touch(NamedTuple):
 
 
 def first_touch(stretch: Stretch, upper: Floats, lower: Floats) -> Touch:
-    start, values = stretch.start.values, stretch.steps["value"]
-    ups, downs = (
-        _first_reaching(sign * values, stretch, sign * start + abs(start) * barrier)
-        for sign, barrier in ((1, upper), (-1, lower))
-    )
+    start, paths = stretch.start.values, stretch.paths
+
+    def first_at(sign: int, barrier: Floats) -> Ints:
+        levels = sign * start + abs(start) * barrier
+        return first_reaching(paths, sign, levels - TIE_TOLERANCE * abs(levels))
+
+    ups, downs = first_at(1, upper), first_at(-1, lower)
     at = np.minimum(ups, downs)
-    is_touched = at < stretch.stops
-    step = stretch.steps.take(at, mode="clip")
+    is_touched = at < paths.stops
+    step, _ = stretch.steps.take(paths.slots, at)
     found = (
         np.sign(downs - ups),
         (np.where(is_touched, step["value"], stretch.end.values) - start) / start,
@@ -49,15 +49,15 @@ def _direction(stretch: Stretch) -> Floats:
     return np.where(is_tie, 0, np.sign(_diff(stretch)))
 
 
-def _extreme(combine: np.ufunc, stretch: Stretch) -> Floats:
-    found = _over_steps(combine, stretch.steps["value"], stretch, np.nan)
-    return np.where(stretch.firsts < stretch.stops, found, stretch.end.values)
+def _extreme(how: int, stretch: Stretch) -> Floats:
+    paths = stretch.paths
+    return np.where(paths.firsts < paths.stops, combined(paths, how), stretch.end.values)
 
 
 def _volatility(stretch: Stretch) -> Floats:
-    values = stretch.steps["value"]
-    squares = np.append(np.nan, np.log(values[1:] / values[:-1]) ** 2)
-    return np.where(stretch.has_start_step, np.sqrt(_over_steps(np.add, squares, stretch, 0.0)), np.nan)
+    paths = stretch.paths
+    _, has_start_step = stretch.steps.take(paths.slots, paths.firsts - 1)
+    return np.where(has_start_step, np.sqrt(combined(paths, SQUARED_RETURNS)), np.nan)
 
 
 MEASURES: dict[str, Callable[[Stretch], Floats]] = {
@@ -65,37 +65,8 @@ MEASURES: dict[str, Callable[[Stretch], Floats]] = {
     "direction": _direction,
     "value": lambda stretch: stretch.end.values,
     "diff": _diff,
-    "max": lambda stretch: _extreme(np.fmax, stretch),
-    "min": lambda stretch: _extreme(np.fmin, stretch),
-    "sum": lambda stretch: _over_steps(np.add, stretch.steps["value"], stretch, 0.0),
+    "max": lambda stretch: _extreme(GREATEST, stretch),
+    "min": lambda stretch: _extreme(LEAST, stretch),
+    "sum": lambda stretch: combined(stretch.paths, SUM),
     "volatility": _volatility,
 }
-
-
-def _over_steps(combine: np.ufunc, values: Floats, stretch: Stretch, nothing: float) -> Floats:
-    """Up a tree of pairs. Unlike a difference of running sums, that loses no digits to earlier steps."""
-    firsts, stops = stretch.firsts, stretch.stops
-    found = np.full(len(firsts), nothing)
-    while (is_left := firsts < stops).any():
-        for edges, inner in ((firsts, firsts), (stops, stops - 1)):
-            combine(found, values.take(inner, mode="clip"), out=found, where=is_left & (edges & 1 > 0))
-        firsts, stops = (firsts + 1) >> 1, stops >> 1
-        values = combine(values[:-1:2], values[1::2])
-    return found
-
-
-def _first_reaching(values: Floats, stretch: Stretch, levels: Floats) -> Ints:
-    """The first step that ties or passes each level, or else the stop: over ever longer blocks, then back."""
-    levels = levels - TIE_TOLERANCE * abs(levels)
-    height = int((stretch.stops - stretch.firsts).max(initial=0)).bit_length()
-    highs = [np.append(values, np.full((1 << height) - len(values) % (1 << height), np.inf))]
-    while len(highs) < height:
-        highs.append(np.fmax(highs[-1][::2], highs[-1][1::2]))
-    at = stretch.firsts.copy()
-    for level in range(height):
-        is_odd_block = at % (2 << level) == 1 << level
-        at += (is_odd_block & (highs[level].take(at >> level, mode="clip") < levels)) << level
-    for level in reversed(range(height)):
-        is_block = at % (1 << level) == 0
-        at += (is_block & (highs[level].take(at >> level, mode="clip") < levels)) << level
-    return np.minimum(at, stretch.stops)

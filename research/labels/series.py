@@ -2,54 +2,32 @@
 
 import numpy as np
 
-from warptape.kernels.array_types import Floats, Ints, Mask
+from warptape.kernels.array_types import Floats
 from warptape.kernels.features.builtins import counted
 from warptape.kernels.features.expression import Expr, ambient, apply, gated, pulse
-from warptape.kernels.features.spec import OutputSpec
-from warptape.kernels.growth import grown
-from warptape.kernels.native.jit import kernel
+from warptape.kernels.features.spec import HOUR_NS, OutputSpec
+from warptape.kernels.native.jit import lean_kernel, subroutine
 from warptape.kernels.primitives import arithmetic, readings
 from warptape.kernels.records import NO_TIME, Records
 from warptape.kernels.triggers import ANY_STATUS, BARS_LAST_CELL
+from warptape.research.labels.timeline import Store, Timeline, append, make_room
 from warptape.research.recorded_data import BAR_CLOSE
 from warptape.stream.instruments import names_for
 from warptape.stream.rows import Rows
 
-_VALUE = np.dtype([("slot", "i8"), ("ts", "i8"), ("value", "f8"), ("step", "i8"), ("session", "i8")])
-"""`step` counts the series' own steps, and is 0 in a row where it did not move."""
-_EDGE = np.array([(-1, 0, np.nan, 1, 0), (np.iinfo(np.int32).max, 0, np.nan, 1, 0)], _VALUE)
-"""These stand before and after all instruments, so that every search finds something."""
-
-
-class Timeline:
-    """Values in order of instrument and time."""
-
-    def __init__(self, values: Records) -> None:
-        self.values = values
-        self._starts = _starts_of_slots(values[1:-1]) + 1
-
-    def index_at(self, slots: Ints, ts: Ints) -> Ints:
-        """Of each instrument's last value at or before each time; else of the value before all of its own."""
-        return _last_at(self.values, self._starts, np.ascontiguousarray(slots), np.ascontiguousarray(ts))
-
-    def take(self, slots: Ints, indices: Ints) -> tuple[Records, Mask]:
-        """The values there, and which of them are the instrument's own. The others are null."""
-        found = self.values.take(indices, mode="clip")
-        is_own = found["slot"] == slots
-        found["value"][~is_own] = np.nan
-        return found, is_own
-
-    def value_at(self, slots: Ints, ts: Ints) -> Floats:
-        return self.take(slots, self.index_at(slots, ts))[0]["value"]
+_VALUE = np.dtype([("ts", "i8"), ("value", "f8")])
+_STEP = np.dtype([*_VALUE.descr, ("count", "i8"), ("session", "i8")])
 
 
 class WatchedSeries:
-    def __init__(self, x: Expr, output: OutputSpec, symbols: frozenset[str]) -> None:
+    def __init__(self, x: Expr, output: OutputSpec, symbols: frozenset[str], keeps_every_step: bool) -> None:
         """A series of both ticks and bars steps as it would under an operator in that output's rows.
 
         With `symbols`, it has one timeline for all instruments, in slot 0, made of those symbols' events.
+        Unless it `keeps_every_step`, it keeps the first of each hour and session, which show when it trades.
         """
         self._symbols, self._is_named = symbols, np.zeros(0, bool)
+        self._keeps_every_step = keeps_every_step
         moves = gated(x).moves
         self.is_of_bars = moves == BAR_CLOSE or (output.on == "bar" and bool(moves & BAR_CLOSE))
         self.is_of_intervals = self.is_of_bars and not output.bar_rule
@@ -62,130 +40,71 @@ class WatchedSeries:
         """What the engine must compute for `add`."""
         if self.also_on & BARS_LAST_CELL:
             self.columns.append(ambient(readings.fires, detail=BARS_LAST_CELL))
-        self._values, self._spare, self._count = _EDGE.copy(), _EDGE.copy(), 1
-        """The first edge, and all values. Both arrays are used again and again, as fresh pages are slow."""
-        self.tidy(0)
+        self.latest, self.steps = Timeline(_VALUE), Timeline(_STEP)
+        """Its value at each event, and those at which it moved."""
 
     @property
     def nbytes(self) -> int:
-        return self._count * _VALUE.itemsize
+        return self.latest.nbytes + self.steps.nbytes
 
-    def add(self, rows: Rows, columns: Floats) -> None:
-        header = rows.header
+    def add(self, rows: Rows, first_column: int) -> None:
+        header, values = rows.header, rows.values
         if self._symbols:
             if new_names := rows.instruments.names[len(self._is_named) :]:
                 matches = [not self._symbols.isdisjoint(names_for(*name)) for name in new_names]
                 self._is_named = np.append(self._is_named, matches)
-            is_named = self._is_named[header["instrument"]]
-            header, columns = header[is_named], columns[is_named]
+            named = np.flatnonzero(self._is_named[header["instrument"]])
+            header, values = header.take(named), values.take(named, axis=0)
             header["instrument"] = 0
         if self.also_on & BARS_LAST_CELL:  # it stands in its bar's last nanosecond, and is known at the end
             header = header.copy()
-            header["ts"] += columns[:, -1] > 0
-        if (needed := self._count + len(header) + 1) > len(self._values):
-            self._values, self._spare = (
-                grown(self._values[: self._count], 2 * needed),
-                np.empty(2 * needed, _VALUE),
-            )
-        self._count = _append(
-            self._values, self._count, header, np.ascontiguousarray(columns), self.is_of_bars
-        )
+            header["ts"] += values[:, first_column + len(self.columns) - 1] > 0
+        for timeline in (self.latest, self.steps):
+            timeline.admit(1 if self._symbols else len(rows.instruments))
+        options = first_column, self.is_of_bars, self._keeps_every_step
+        while (added := _add(self.latest.store, self.steps.store, header, values, *options)) < len(header):
+            header, values = header[added:], values[added:]
+            self.latest.repack()
+            self.steps.repack()
 
     def tidy(self, from_ts: int) -> None:
-        """Renew `latest` and `steps`, which last until the next `add`.
-
-        Before `from_ts`, keep each instrument's last value and step.
-        """
-        ordered = self._spare[: self._count - 1]
-        _put_in_order(self._values[1 : self._count], ordered)
-        self._count = _thin(ordered, from_ts, self._values)
-        self.latest = self.steps = Timeline(self._values[: self._count + 1])
-        if (step_count := _pick_steps(self.latest.values, self._spare)) <= self._count:
-            self.steps = Timeline(self._spare[:step_count])
+        self.latest.tidy(from_ts)
+        self.steps.tidy(from_ts)
 
 
-@kernel
-def _append(values: Records, count: int, header: Records, columns: Floats, is_of_bars: bool) -> int:
+@lean_kernel
+def _add(
+    latest: Store,
+    steps: Store,
+    header: Records,
+    values: Floats,
+    column: int,
+    is_of_bars: bool,
+    keeps_every_step: bool,
+) -> int:
+    """Returns how many rows there was room for."""
     for at in range(len(header)):
-        row, value = header[at], values[count]
-        value.slot, value.ts, value.value, value.session = (
-            row.instrument,
-            row.ts,
-            columns[at, 0],
-            columns[at, 2],
-        )
-        value.step = 0 if np.isnan(columns[at, 1]) else columns[at, 1]
+        row = header[at]
+        slot, ts = row.instrument, row.ts
+        value, step_count, session = values[at, column], values[at, column + 1], int(values[at, column + 2])
+        if not make_room(latest, slot):
+            return at
+        is_step = step_count > 0
+        if is_step and (keeps_every_step or not _has_step_earlier_in_hour(steps, slot, ts, session)):
+            if not make_room(steps, slot):
+                return at
+            step = append(steps, slot, ts, value)
+            step.count, step.session = step_count, session
         # The row of a late event, or of a bar, holds ticks that are of another time than its own.
-        is_current = row.seen_ts <= row.ts and row.bar_start == NO_TIME
-        count += is_of_bars or is_current or value.step > 0
-    return count
+        if is_of_bars or (row.seen_ts <= ts and row.bar_start == NO_TIME) or is_step:
+            append(latest, slot, ts, value)
+    return len(header)
 
 
-@kernel
-def _starts_of_slots(values: Records) -> Ints:
-    """Where each instrument's values start once they are in order, and then their end."""
-    slot_count = 0
-    for value in values:
-        slot_count = max(slot_count, value.slot + 1)
-    starts = np.zeros(slot_count + 1, np.int64)
-    for value in values:
-        starts[value.slot + 1] += 1
-    return starts.cumsum()
-
-
-@kernel
-def _put_in_order(values: Records, ordered: Records) -> None:
-    """By instrument and time, and else as they came. Only late events need more than a counting sort."""
-    starts = _starts_of_slots(values)
-    places = starts.copy()
-    for value in values:
-        ordered[places[value.slot]] = value
-        places[value.slot] += 1
-    for slot in range(len(starts) - 1):
-        own = ordered[starts[slot] : starts[slot + 1]]
-        for at in range(1, len(own)):
-            if own[at].ts < own[at - 1].ts:
-                own[:] = own[np.argsort(own["ts"], kind="mergesort")]
-                break
-
-
-@kernel
-def _thin(ordered: Records, from_ts: int, kept: Records) -> int:
-    """Leave out those that a later one before `from_ts` replaces. Returns the place of the last edge."""
-    count, first = 1, 0
-    while first < len(ordered):
-        last_value = last_step = stop = first
-        while stop < len(ordered) and ordered[stop].slot == ordered[first].slot:
-            if ordered[stop].ts < from_ts:
-                last_value, last_step = stop, stop if ordered[stop].step else last_step
-            stop += 1
-        for at in range(last_step, stop):
-            kept[count] = ordered[at]
-            count += at >= last_value or ordered[at].step != 0
-        first = stop
-    kept[count] = _EDGE[1]
-    return count
-
-
-@kernel
-def _pick_steps(values: Records, steps: Records) -> int:
-    count = 0
-    for value in values:
-        steps[count] = value
-        count += value.step > 0
-    return count
-
-
-@kernel
-def _last_at(values: Records, starts: Ints, slots: Ints, ts: Ints) -> Ints:
-    found = np.empty(len(slots), np.int64)
-    for at in range(len(slots)):
-        low, high = starts[min(slots[at], len(starts) - 1)], starts[min(slots[at] + 1, len(starts) - 1)]
-        while low < high:
-            middle = (low + high) >> 1
-            if values[middle].ts <= ts[at]:
-                low = middle + 1
-            else:
-                high = middle
-        found[at] = low - 1
-    return found
+@subroutine
+def _has_step_earlier_in_hour(steps: Store, slot: int, ts: int, session: int) -> bool:
+    run = steps.runs[slot]
+    if run.first == run.stop:
+        return False
+    last = steps.values[run.stop - 1]
+    return last.ts <= ts and last.session == session and (last.ts - 1) // HOUR_NS == (ts - 1) // HOUR_NS

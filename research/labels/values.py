@@ -15,27 +15,31 @@ from warptape.research.labels.horizons import Stretch
 from warptape.research.labels.measures import MEASURES, Touch, first_touch
 
 
-def label_values(labels: Labels, operands: Floats, stretches: Mapping[Look, Stretch]) -> dict[str, Floats]:
-    """`operands` are by rows, in the order of the labels' own."""
-    known = dict(zip(labels.operands, operands.T, strict=True))
+def call_values(labels: Labels, operands: Floats, stretches: Mapping[Look, Stretch]) -> list[Floats]:
+    """Of each call that looks ahead. `operands` are by rows, in the order of the labels' own."""
     touches: dict[tuple[Expr, ...], Touch] = {}
 
     def measured(call: Expr, stretch: Stretch) -> Floats:
         if not (barriers := barriers_of(call)):
             return MEASURES[call.detail.measure](stretch)
         if call.inputs not in touches:
-            touches[call.inputs] = first_touch(stretch, *map(value_of, barriers))
+            widths = (operands[:, labels.operands.index(x)] if x.value is None else x.value for x in barriers)
+            touches[call.inputs] = first_touch(stretch, *widths)
         return getattr(touches[call.inputs], call.detail.measure)
+
+    with np.errstate(all="ignore"):
+        found = ((measured(call, stretches[look]), stretches[look]) for call, look in labels.looks.items())
+        return [np.where(stretch.is_known & np.isfinite(values), values, np.nan) for values, stretch in found]
+
+
+def label_values(labels: Labels, operands: Floats, calls: Floats) -> dict[str, Floats]:
+    """The arithmetic around the calls, whose values are by call and row."""
+    known = dict(zip([*labels.operands, *labels.looks], [*operands.T, *calls], strict=True))
 
     def value_of(x: Expr) -> Floats:
         if x.value is not None:
             return np.broadcast_to(x.value, len(operands))
-        if x in known:
-            return known[x]
-        if x in labels.looks:
-            values = measured(x, stretch := stretches[labels.looks[x]])
-            known[x] = np.where(stretch.is_known & np.isfinite(values), values, np.nan)
-        else:
+        if x not in known:
             known[x] = _over_rows(x.op)(*map(value_of, x.inputs))
         return known[x]
 

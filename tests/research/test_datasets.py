@@ -1,3 +1,4 @@
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,8 @@ from support.command import warptape as command
 from support.scripted import frame, trade
 from warptape import WarptapeError
 from warptape.research import datasets, recorded_data
+from warptape.research.datasets import Dataset
+from warptape.research.labels import labeller
 from warptape.research.labels.labeller import Labeller
 from warptape.researching import open_dataset
 from warptape.settings import load_settings
@@ -64,6 +67,80 @@ def test_only_a_horizon_of_rows_is_held(small_blocks, monkeypatch):
     monkeypatch.setattr(Labeller, "release", watched)
     rows = warptape.dataset(trades(20_000), {"p": "price"}, {"next": "forward_return(p, '1m')"}).read_all()
     assert max(held) < rows.nbytes / 25
+
+
+EVERY_KIND = {
+    "soon": "side * forward_return(price, '45s')",
+    "total": "forward_sum(price, 7)",
+    "swing": "forward_volatility(price, '2m', delay=1)",
+    "top": "forward_max(close, '5m')",
+    "exit": "triple_barrier(price, '1m', 2e-4)",
+    "other": "forward_diff(price['B'], '10s')",
+}
+
+
+def dataset_of(table, wanted, threads, **options):
+    features = {"trend": "ema(price, 5)"}
+    settings = load_settings(features=features, labels=wanted, threads=threads, device="cpu", **options)
+    return open_dataset([table], settings)
+
+
+@pytest.mark.parametrize("wanted", [EVERY_KIND, {}])
+def test_the_file_is_the_same_for_any_number_of_threads(small_blocks, monkeypatch, tmp_path, wanted):
+    monkeypatch.setattr(labeller, "SHARE_ROWS_MIN", 20)
+    table = trades()
+    delays_ns = np.random.default_rng(1).choice([0, SECOND, 300 * SECOND], len(table), p=[0.8, 0.18, 0.02])
+    table = table.append_column("received_ts", pa.array(table["timestamp"].to_numpy() + delays_ns))
+    for threads in (1, 2, 7):
+        assert dataset_of(table, wanted, threads).write(tmp_path / f"{threads}.parquet") == len(table)
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+
+
+def test_labels_are_the_same_to_the_bit_in_any_batches(monkeypatch):
+    whole = pa.Table.from_batches(dataset_of(trades(), EVERY_KIND, 1).batches())
+    monkeypatch.setattr(recorded_data, "BLOCK_EVENTS", 37)
+    monkeypatch.setattr(datasets, "GROUP_BYTES", 1)
+    monkeypatch.setattr(labeller, "SHARE_ROWS_MIN", 20)
+    assert pa.Table.from_batches(dataset_of(trades(), EVERY_KIND, 4).batches()) == whole
+
+
+def stages_running():
+    stages = ("arrow", "labels", "horizons", "write")
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith(stages)]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "failure"),
+    [
+        (Dataset, "_own_events", KeyboardInterrupt),
+        (datasets, "to_arrow", MemoryError),
+        (Labeller, "add", WarptapeError),
+        (labeller, "call_values", WarptapeError),
+        (datasets.ParquetGroups, "add", OSError),
+    ],
+)
+def test_a_failure_in_any_stage_stops_them_all(small_blocks, monkeypatch, tmp_path, owner, name, failure):
+    calls, work = [], getattr(owner, name)
+
+    def failing(*arguments):
+        calls.append(name)
+        if len(calls) > 5:
+            raise failure("on purpose")
+        return work(*arguments)
+
+    monkeypatch.setattr(labeller, "SHARE_ROWS_MIN", 20)
+    monkeypatch.setattr(owner, name, failing)
+    with pytest.raises(failure, match="on purpose"):
+        dataset_of(trades(20_000), {"y": "forward_return(price, '5s')"}, 4).write(tmp_path / "rows.parquet")
+    assert len(calls) < 40 and not stages_running() and not [*tmp_path.iterdir()]
+
+
+def test_a_reader_that_stops_early_leaves_no_stage_running(small_blocks):
+    batches = dataset_of(trades(), {"y": "forward_return(price, '5s')"}, 4).batches()
+    next(batches), next(batches)
+    assert stages_running()
+    batches.close()
+    assert not stages_running()
 
 
 @pytest.mark.slow
