@@ -1,15 +1,13 @@
 """From settings to the parts of a run: its engine, source and sinks."""
 
 import logging
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from warptape.connectors.files.finding import is_table
-from warptape.connectors.files.reading import BLOCK_EVENTS
-from warptape.connectors.files.replay import FileReplay, as_list, open_files
+from warptape.connectors.files.replay import FileReplay, open_files
 from warptape.connectors.files.zones import Zones
 from warptape.connectors.shared_memory.address import Address, is_shared_memory
 from warptape.connectors.sinks import open_file_sink
@@ -30,8 +28,6 @@ from warptape.stream.rejects import Rejects
 from warptape.stream.trial import on_quicker_device
 
 log = logging.getLogger(__name__)
-
-_SMALL_FILE_BYTES = 1 << 18
 
 
 def open_engine(
@@ -145,16 +141,7 @@ def open_inputs(paths: Any, settings: Settings, engine: Engine, zones: Zones | N
     """Files, folders or tables, merged in time order. Batches of one stream share their `zones`."""
     zones = zones or Zones().depend_on(engine.program)
     options = file_options(settings) | {"zones": zones, "extra_columns": columns_read(engine.program)}
-    inputs = as_list(paths)
-    if all(map(_is_one_block, inputs)):  # threads would take longer to start than it takes to read
-        options["threads"] = 1
-    return open_files(inputs, engine.instruments, engine.rejects, settings.period().read_until_ts, **options)
-
-
-def _is_one_block(given: Any) -> bool:
-    if isinstance(given, str | Path):
-        return Path(given).is_file() and Path(given).stat().st_size <= _SMALL_FILE_BYTES
-    return is_table(given) and isinstance(given, Sized) and len(given) <= BLOCK_EVENTS
+    return open_files(paths, engine.instruments, engine.rejects, settings.period().read_until_ts, **options)
 
 
 def file_options(settings: Settings) -> dict[str, Any]:

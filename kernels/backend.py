@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +50,16 @@ def plain_memory(size_bytes: int, is_dense: bool = True) -> NDArray[np.uint8]:
     return np.frombuffer(memory, np.uint8)[:size_bytes]
 
 
+class StepArrays(NamedTuple):
+    """A batch, as the sequencer writes it."""
+
+    steps: Records
+    step_slots: NDArray[np.int32]
+    """Each step's instrument again, so that steps can be grouped without being read."""
+    row_indexes: NDArray[np.int32]
+    """For each output and step, the row to write, or -1."""
+
+
 class Backend(ABC):
     """Runs a program on the steps that the sequencer has written to `steps` and the arrays beside it.
 
@@ -59,18 +69,15 @@ class Backend(ABC):
     POOL_SHARE = 1 / 8
     """Of the spare memory, for windows at the start. The host's costs nothing until it is touched."""
     threads = 1
-    """How many the CPU may use for a large batch. Set it before `warm_up`."""
+    """How many of the host's may work on a large batch. Set it before `warm_up`."""
     overflow_address: int
     """Of a byte that is set while `take_overflows` has something to give."""
 
     def __init__(self, program: Program, steps_max: int, instruments_max: int, book_levels_max: int) -> None:
         self.program = program
-        self.steps: Records = self._stage(steps_max * STEP.itemsize).view(STEP)
-        self.step_slots = plain_memory(4 * steps_max).view(np.int32)
-        """Each step's instrument again, so that steps can be grouped without being read."""
-        row_indexes = self._stage(4 * len(program.outputs) * steps_max)
-        self.row_indexes = row_indexes.view(np.int32).reshape(-1, steps_max)
-        """For each output and step, the row to write, or -1."""
+        self.sides = [self._stage_steps(steps_max) for _ in range(2)]
+        """One batch can be planned on one side while another is run from the other. Most use the first."""
+        self.steps, self.step_slots, self.row_indexes = self.sides[0]
         self.book_faults = self._stage(steps_max)
         """Row flags, set for the steps that end a book message."""
         self.skips = self._stage(steps_max * len(program.gates) + 1)
@@ -103,6 +110,13 @@ class Backend(ABC):
         """Host memory that kernels use directly."""
         return plain_memory(size_bytes)
 
+    def _stage_steps(self, steps_max: int) -> StepArrays:
+        return StepArrays(
+            self._stage(steps_max * STEP.itemsize).view(STEP),
+            plain_memory(4 * steps_max).view(np.int32),
+            self._stage(4 * len(self.program.outputs) * steps_max).view(np.int32).reshape(-1, steps_max),
+        )
+
     @abstractmethod
     def run(
         self,
@@ -111,11 +125,12 @@ class Backend(ABC):
         host_op: RunHostOps | None,
         meanwhile: Callable[[], None] | None = None,
         keeps_steps: bool = False,
+        side: int = 0,
     ) -> None:
-        """Run the first `count` steps, and write each output's values to its block in `results`.
+        """Run a side's first `count` steps, and write each output's values to its block in `results`.
 
-        A device that works by itself calls `meanwhile` while it does: at once if that `keeps_steps` as they
-        are, and otherwise when it has read them.
+        A device or a crew that works by itself may call `meanwhile` while it does: at once if that
+        `keeps_steps` as they are, and otherwise when it has read them.
         """
 
     @abstractmethod

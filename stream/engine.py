@@ -57,6 +57,7 @@ log = logging.getLogger(__name__)
 BATCH_MAX = 1 << 20
 _RECORDING_BATCH, _RECORDING_BATCH_BYTES = (16_384, 65_536), 256 << 20
 """Its fewest and most events, and the most that their rows should take."""
+_BATCHES_AT_ONCE, _RECORDS_AT_ONCE_MAX = 8, 1 << 19
 DIRECT_BYTES_MAX = 8 << 20
 """Of the rows of a batch that is computed by one compiled call."""
 ALIGNMENT_BYTES, ROW_BYTES = 64, ROW.itemsize
@@ -132,6 +133,9 @@ class Engine:
         self.batch_max = batch_max or max(
             min(_RECORDING_BATCH_BYTES // max(sum(self._row_bytes), 1), most), fewest
         )
+        batches = _BATCHES_AT_ONCE if device == "gpu" else min(threads // 2, _BATCHES_AT_ONCE)
+        self.records_at_once = max(self.batch_max, min(batches * self.batch_max, _RECORDS_AT_ONCE_MAX))
+        """Given this many, it can plan one batch while a GPU or other threads run the last."""
         batch_max = min(self.batch_max, steps_allowed(program.pool_words_per_step))
         steps_max = steps_needed(program, batch_max, instruments.limit)
         self._backend: Backend = backend_type(program, steps_max, instruments.limit, features.book_levels_max)
@@ -158,6 +162,8 @@ class Engine:
         self.result_bytes_max = self._lay_out([steps_max] * len(self.schemas))[1]
         self._own_results: NDArray[np.uint8] | None = None
         self._planned: Plan | None = None
+        self._side = 0  # of the back end: where the latest batch was planned
+        self._has_host_ops = any(phase.host_ops for phase in program.phases)
         self._unfinished: Direct | None = None
         self._weight_changes = self._seq_floor = 0
         self.period = ALL_TIME
@@ -424,6 +430,7 @@ class Engine:
         def meanwhile() -> None:
             rows.extend(self._rows_in(memory, places))
             if plans_ahead:
+                self._plan_on(0 if self._has_host_ops else 1 - self._side)  # they read only the first
                 self._planned = self._plan(rest)
 
         address = address_of(memory)
@@ -434,9 +441,9 @@ class Engine:
             unfinished.finish(plan.step_count, rows)
         elif plan.step_count:
             host_op = self._run_host_ops if self._host_ops.are_due(plan.step_count) else None
-            self._run_features(
-                plan.step_count, results, host_op, None if flags_afterwards else meanwhile, not plans_ahead
-            )
+            keeps_steps = not (plans_ahead and self._has_host_ops)
+            beside = None if flags_afterwards else meanwhile
+            self._run_features(plan.step_count, results, host_op, beside, keeps_steps, self._side)
         if has_books:
             self._sequencer.flag_book_faults(plan.step_count)
         if has_doubts:
@@ -444,7 +451,14 @@ class Engine:
             self.doubts.follow(plan.step_count)
         if flags_afterwards:
             rows = []  # their headers have changed
+        if not self._planned:
+            self._plan_on(0)
         return self._finish(rows or self._rows_in(memory, places), plan.clock_ts, plan.last_kind == END)
+
+    def _plan_on(self, side: int) -> None:
+        if side != self._side:
+            self._side = side
+            self._sequencer.write_to(self._backend.sides[side])
 
     def _finish(self, rows: list[Rows], clock_ts: int, is_end: bool) -> tuple[Rows, ...]:
         if (overflows := self._backend.take_overflows()) is not None:

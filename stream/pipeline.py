@@ -47,6 +47,10 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(100e-6)  # by default, a thread waits up to 5 ms for the GIL
 
 
+def ring_bytes_for(records_at_once: int) -> int:
+    return max(EVENT_RING_BYTES, _EVENT_RING_BATCHES_MIN * records_at_once * EVENT.itemsize)
+
+
 @asynccontextmanager
 async def running(dataflow: D, close_timeout_s: float) -> AsyncIterator[D]:
     """Start it, and close it however the block ends, unless the block has closed it already."""
@@ -81,9 +85,7 @@ class Pipeline:
         self._has_room = asyncio.Event()
         self._peeking = asyncio.Lock()
         if event_ring_bytes is None:
-            event_ring_bytes = max(
-                EVENT_RING_BYTES, _EVENT_RING_BATCHES_MIN * engine.batch_max * EVENT.itemsize
-            )
+            event_ring_bytes = ring_bytes_for(engine.batch_max)
         self._events = EventRing(
             engine.allocate(max(event_ring_bytes // EVENT.itemsize, 1) * EVENT.itemsize),
             partial(self._loop.call_soon_threadsafe, self._has_room.set),

@@ -1,19 +1,21 @@
 """The command's readers and engine, without its pipeline."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from warptape.api.arguments import Config, Data, pick_output, read_arguments
+from warptape.api.row_tables import RowTables
 from warptape.build import RecordingEngine
 from warptape.connectors.files.finding import is_table
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.records import END, EVENT, Records
-from warptape.stream.encoding.arrow import arrow_schema, to_arrow
+from warptape.stream.encoding.arrow import arrow_schema
 from warptape.stream.engine import Engine
 
 _READ_RECORDS_MIN = 16384
@@ -39,7 +41,7 @@ class FeatureStream(AbstractContextManager["FeatureStream"]):
         given = read_arguments(config, features=features, **settings)
         everything = given.feature_set()
         one_output = replace(everything, outputs=(pick_output(everything.outputs, output),))
-        self._opened, self._threads = RecordingEngine(given, one_output), given.recording_threads
+        self._opened, self._tables = RecordingEngine(given, one_output), RowTables(given.recording_threads)
         self._end = np.zeros(0, EVENT)
         self._is_open = True
         self.schema = arrow_schema(self._engine.schemas[0])
@@ -63,25 +65,19 @@ class FeatureStream(AbstractContextManager["FeatureStream"]):
         """The rows that this batch completes. Bars that are still open wait for later batches."""
         if not self._is_open:
             raise WarptapeError("this stream has finished: make a new FeatureStream")
-        batches: list[pa.RecordBatch] = []
-        is_empty = is_table(data) and isinstance(data, Sized) and not len(data)
-        if not is_empty:
-            source = self._opened.open_inputs(data)
-            with closing(source.blocks(max(self._engine.batch_max, _READ_RECORDS_MIN))) as blocks:
-                for events in blocks:
-                    if events["kind"][-1] == END:
-                        events, self._end = events[:-1], events[-1:].copy()
-                    batches += self._compute(events)
-        return pa.Table.from_batches(batches, self.schema)
+        if is_table(data) and isinstance(data, Sized) and not len(data):
+            return self._rows_of([])
+        source = self._opened.open_inputs(data)
+        with closing(source.blocks(max(self._engine.records_at_once, _READ_RECORDS_MIN))) as blocks:
+            return self._rows_of(map(self._without_end, blocks))
 
     def finish(self) -> pa.Table:
         """End the input, as the end of a file does, and give the rows of the bars that this closes."""
-        batches = []
+        rows = self._rows_of([self._end] if self._is_open else [])
         if self._is_open:
-            batches = list(self._compute(self._end))
             self._engine.warn_of_empty_columns()
         self.close()
-        return pa.Table.from_batches(batches, self.schema)
+        return rows
 
     def close(self) -> None:
         """Free the engine without closing open bars."""
@@ -92,8 +88,17 @@ class FeatureStream(AbstractContextManager["FeatureStream"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _compute(self, events: Records) -> Iterator[pa.RecordBatch]:
-        for batch in self._engine.process(events):
-            self.events += batch.events
-            if len(batch.rows[0]):
-                yield to_arrow(batch.rows[0], is_kept=True, threads=self._threads)
+    def _without_end(self, events: Records) -> Records:
+        if events["kind"][-1] == END:
+            events, self._end = events[:-1], events[-1:].copy()
+        return events
+
+    def _rows_of(self, blocks: Iterable[Records]) -> pa.Table:
+        try:
+            for events in blocks:
+                for batch in self._engine.process(events, partial(self._tables.claim, self._engine)):
+                    self.events += batch.events
+                    self._tables.add(batch.rows[0])
+        finally:
+            batches = self._tables.take()
+        return pa.Table.from_batches(batches, self.schema)

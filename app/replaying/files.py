@@ -25,11 +25,10 @@ from warptape.settings.root import HTTP_OFF
 from warptape.stopping import leave_if_compiling
 from warptape.stream.engine import Engine
 from warptape.stream.pace import Pace
-from warptape.stream.pipeline import Pipeline, running, tune_interpreter
+from warptape.stream.pipeline import Pipeline, ring_bytes_for, running, tune_interpreter
 
 log = logging.getLogger(__name__)
 
-_GPU_RING_BYTES, _GPU_RING_BATCH_MAX = 64 << 20, 1 << 17
 _CLOSE_TIMEOUT_S = 3600
 _INTERRUPTED_CLOSE_TIMEOUT_S = 10
 
@@ -114,7 +113,7 @@ async def _play(
     sinks = open_sinks(recording.settings, engine.schemas, recording.epoch_name, files.open_sink)
     if monitor.settings.http != HTTP_OFF:
         sinks = monitor.tap(engine.schemas, sinks)
-    pipeline = Pipeline(engine, sinks, event_ring_bytes=_ring_bytes(engine))
+    pipeline = Pipeline(engine, sinks, event_ring_bytes=ring_bytes_for(engine.records_at_once))
     if monitor.pipeline:
         pipeline.count_on_from(monitor.pipeline)
     async with serving(monitor), running(pipeline, _INTERRUPTED_CLOSE_TIMEOUT_S):
@@ -130,11 +129,6 @@ async def _play(
         if not stopped_by:
             await pipeline.close(_CLOSE_TIMEOUT_S)
     return stopped_by
-
-
-def _ring_bytes(engine: Engine) -> int | None:
-    """A GPU is kept busy only if several batches are waiting."""
-    return _GPU_RING_BYTES if engine.device == "gpu" and engine.batch_max <= _GPU_RING_BATCH_MAX else None
 
 
 async def _consume_all(recording: Recording, pipeline: Pipeline, pace: Pace | None) -> None:

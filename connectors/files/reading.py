@@ -59,9 +59,12 @@ class Reading:
     def until_closed(self, steps: Iterable[Step]) -> Iterator[Step]:
         """Long loops, such as a sort's, go through this."""
         for step in steps:
-            if self.closed.is_set():
-                raise Closed
+            self.check_open()
             yield step
+
+    def check_open(self) -> None:
+        if self.closed.is_set():
+            raise Closed
 
 
 def start_reading(

@@ -2,9 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from contextlib import ExitStack, closing, nullcontext
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,14 @@ from warptape.connectors.files.book_files import without_book_files
 from warptape.connectors.files.event_columns import packed
 from warptape.connectors.files.finding import Input, Opened, is_table, open_input, passing_over
 from warptape.connectors.files.merging import OF_FILES, Merger
-from warptape.connectors.files.reading import Blocks, Closed, LooseBlocks, Reading, start_reading
+from warptape.connectors.files.reading import (
+    BLOCK_EVENTS,
+    Blocks,
+    Closed,
+    LooseBlocks,
+    Reading,
+    start_reading,
+)
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.jit import kernel
@@ -26,6 +34,7 @@ from warptape.stream.rejects import Rejects
 log = logging.getLogger(__name__)
 
 _UNSEEN = -2
+_SMALL_FILE_BYTES = 1 << 18
 _PIECE_EVENTS = 1 << 13  # they are still in the cache when they are renumbered
 
 
@@ -41,15 +50,24 @@ def open_files(
     It ends with the first event after `until_ts`. This call and the source's `read_into` raise
     WarptapeError for a bad file.
     """
+    inputs = as_list(paths)
+    if all(map(_is_one_block, inputs)):  # threads would take longer to start than it takes to read
+        options["threads"] = 1
     reading = start_reading(instruments.limit, rejects, **options)
     # Once glibc has freed a block this large, it reuses the readers' smaller ones without page faults.
     # That saves a tenth of the time of reading a large CSV file.
     np.empty(31 << 20, np.uint8)
-    files = [file for given in without_book_files(as_list(paths)) for file in open_input(given, reading)]
+    files = [file for given in without_book_files(inputs) for file in open_input(given, reading)]
     if not files:
         raise WarptapeError("there are no files to replay")
     reading.extra_columns.check_all_were_found()
     return FileReplay(files, reading, instruments, until_ts)
+
+
+def _is_one_block(given: Input) -> bool:
+    if isinstance(given, str | Path):
+        return Path(given).is_file() and Path(given).stat().st_size <= _SMALL_FILE_BYTES
+    return is_table(given) and isinstance(given, Sized) and len(given) <= BLOCK_EVENTS
 
 
 class FileReplay:
@@ -140,9 +158,9 @@ class FileReplay:
         return 1
 
     def _read_piece(self, space: Records) -> int:
-        if self._reading.closed.is_set():
-            raise Closed
+        self._reading.check_open()
         piece = space[: self._merger.read_into(space)]
+        self._reading.check_open()
         last = _first_after(piece, self._until_ts) if self._until_ts < TIME_MAX_NS else len(piece)
         self._is_spent = last < len(piece) or not len(piece)
         piece = piece[: last + 1]

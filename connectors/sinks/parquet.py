@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from warptape.connectors.sinks.parquet_footer import moved
 
-ENCODERS_MAX = 8
+ENCODERS_MAX = 12
 _LABELS = ("symbol", "venue", "flags")
 _MARK = b"PAR1"
 _TAIL_BYTES = 8
@@ -31,20 +31,24 @@ class ParquetGroups:
         self.encoders = min(threads, ENCODERS_MAX)
         self._write, self._schema = write, schema
         self._threads = ThreadPoolExecutor(self.encoders, "parquet")
-        self._coming: deque[Future[pa.Buffer]] = deque()
+        self._appender = ThreadPoolExecutor(1, "parquet file")
+        self._coming: deque[Future[None]] = deque()
         self._footer = parquet.read_metadata(pa.BufferReader(self._encoded(None)))
         self._written_bytes = 0
 
     def add(self, make_rows: Callable[[], pa.RecordBatch]) -> None:
         """It is called on another thread. Only the last `encoders` of them may not have returned yet."""
-        self._coming.append(self._threads.submit(self._encoded, make_rows))
+        encoded = self._threads.submit(self._encoded, make_rows)
+        earlier = self._coming[-1] if self._coming else None
+        self._coming.append(self._appender.submit(self._append, encoded, earlier))
         while self._coming and (len(self._coming) > self.encoders or self._coming[0].done()):
-            self._append(self._coming.popleft().result())
+            self._coming.popleft().result()
 
     def finish(self) -> None:
         while self._coming:
-            self._append(self._coming.popleft().result())
+            self._coming.popleft().result()
         self._threads.shutdown()
+        self._appender.shutdown()
         self._footer.write_metadata_file(ending := pa.BufferOutputStream())
         self._write(memoryview(ending.getvalue())[len(_MARK) if self._written_bytes else 0 :])
 
@@ -55,8 +59,10 @@ class ParquetGroups:
                 writer.write_batch(rows, len(rows))
         return file.getvalue()
 
-    def _append(self, encoded: pa.Buffer) -> None:
-        file = memoryview(encoded).cast("B")
+    def _append(self, encoded: Future[pa.Buffer], earlier: Future[None] | None = None) -> None:
+        if earlier:
+            earlier.result()  # nothing is written after a failure
+        file = memoryview(encoded.result()).cast("B")
         footer_start = len(file) - _TAIL_BYTES - int.from_bytes(file[-_TAIL_BYTES : -len(_MARK)], "little")
         start = len(_MARK) if self._written_bytes else 0
         footer = moved(

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.backend import THREADS_MAX, Backend, Block, HostOpStages, RunHostOps
-from warptape.kernels.cpu.crew import Crew
 from warptape.kernels.cpu.share import Share, deal
 from warptape.kernels.cpu.table import Buffers
+from warptape.kernels.crew import Crew
 from warptape.kernels.features.program import Program
 from warptape.kernels.native.addresses import address_of
 from warptape.kernels.native.stages import Stage
@@ -39,7 +42,9 @@ class CpuBackend(Backend):
         )
         self._edges = np.zeros(THREADS_MAX + 1, np.int64)
         self._edges[1] = instruments_max
-        self._shares = [Share(self, self._buffers, self._edges)]
+        self._shares: list[list[Share]] = [[] for _ in self.sides]
+        self._side = 0  # of the last run
+        (self._alone,) = self._first_shares(1)
         self._crew: Crew | None = None
 
     @property
@@ -47,15 +52,15 @@ class CpuBackend(Backend):
         return bool(self.books or len(self.program.book_queries))
 
     def stages(self, host_ops: HostOpStages) -> list[Stage] | None:
-        share = self._shares[0]
-        stages = [share.books] if self._has_books else []
-        for phase, own in zip(self.program.phases, share.phases, strict=True):
+        stages = [self._alone.books] if self._has_books else []
+        for phase, own in zip(self.program.phases, self._alone.phases, strict=True):
             if (following := host_ops(phase, self._ports)) is None:
                 return None
             stages += [own, *following]
         return stages
 
     def aim_stages(self, results: Sequence[Block], row_counts_address: int = 0) -> None:
+        self._side = 0
         for index, (address, _) in enumerate(results):
             self._result_addresses[index] = address
 
@@ -69,40 +74,51 @@ class CpuBackend(Backend):
         host_op: RunHostOps | None,
         meanwhile: Callable[[], None] | None = None,
         keeps_steps: bool = False,
+        side: int = 0,
     ) -> None:
         self.make_room(count)
         self.aim_stages(results)
+        self._side = side
         shares = self._deal(count)
-        if self._has_books or not count:
-            self._run_all([share.books for share in shares], count)
-        for number, phase in enumerate(self.program.phases):
-            self._run_all([share.phases[number] for share in shares], count)
-            if host_op and phase.host_ops:
-                host_op(phase, count)
-        self._edges[1] = self._instruments_max  # the compiled turn runs the first share alone
+        try:
+            if self._crew and len(shares) > 1 and meanwhile and keeps_steps and not host_op:
+                self._crew.run([share.whole(self._has_books) for share in shares], count, meanwhile)
+                return
+            if self._has_books or not count:
+                self._run_all([share.books for share in shares], count)
+            for number, phase in enumerate(self.program.phases):
+                self._run_all([share.phases[number] for share in shares], count)
+                if host_op and phase.host_ops:
+                    host_op(phase, count)
+        finally:
+            self._edges[1] = self._instruments_max  # the compiled turn runs the first share alone
 
     def _deal(self, count: int) -> list[Share]:
-        if not self._crew:
-            return self._shares[:1]
-        operations = count * (self._shares[0].operations_per_step + _BOOK_OPERATIONS * self._has_books)
-        if (wanted := min(self.threads, operations // SHARE_OPERATIONS_MIN, count // SHARE_STEPS_MIN)) < 2:
-            return self._shares[:1]
-        dealt = deal(self.step_slots[:count], self.instrument_count, self._edges[: wanted + 1])
-        self._shares += (
-            Share(self, self._buffers, self._edges[at:]) for at in range(len(self._shares), dealt)
-        )
-        return self._shares[:dealt]
+        operations = count * (self._alone.operations_per_step + _BOOK_OPERATIONS * self._has_books)
+        wanted = min(self.threads, operations // SHARE_OPERATIONS_MIN, count // SHARE_STEPS_MIN)
+        if not self._crew or wanted < 2:
+            return self._first_shares(1)
+        slots = self.sides[self._side].step_slots[:count]
+        return self._first_shares(deal(slots, self.instrument_count, self._edges[: wanted + 1]))
+
+    def _first_shares(self, count: int) -> list[Share]:
+        shares, side = self._shares[self._side], self.sides[self._side]
+        while len(shares) < count:
+            buffers = replace(self._buffers, row_indexes=side.row_indexes)
+            shares.append(Share(self, side, buffers, self._edges[len(shares) :]))
+        return shares[:count]
 
     def _run_all(self, stages: list[Stage], count: int) -> None:
-        if len(stages) > 1 and (crew := self._crew):
-            return crew.run(stages, count)
-        for stage in stages:
-            stage.run(count)
+        if len(stages) > 1 and self._crew:
+            self._crew.run(stages[1:], count, partial(stages[0].run, count))
+        else:
+            stages[0].run(count)
 
     def warm_up(self) -> None:
         if self.threads > 1:
             self._crew = Crew(self.threads)
             deal(self.step_slots[:0], 0, self._edges[:2].copy())
+            self._alone.whole(False)
         self.run(0, [], None)
 
     def close(self) -> None:
@@ -111,7 +127,7 @@ class CpuBackend(Backend):
     def take_overflows(self) -> NDArray[np.bool_] | None:
         if not self._overflowed_steps[0]:
             return None
-        rows = self.row_indexes[:, np.flatnonzero(self._overflowed_steps[1:])]
+        rows = self.sides[self._side].row_indexes[:, np.flatnonzero(self._overflowed_steps[1:])]
         outputs, places = np.nonzero(rows >= 0)
         found = np.zeros(self.row_indexes.shape, bool)
         found[outputs, rows[outputs, places]] = True
@@ -120,5 +136,5 @@ class CpuBackend(Backend):
 
     def _point_at_state(self) -> None:
         self._pool_address[0] = self.pool.address
-        for share in self._shares:
+        for share in chain(*self._shares):
             share.point_at_state(self.state_address)

@@ -3,24 +3,26 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.backend import Backend
+from warptape.kernels.backend import Backend, StepArrays
 from warptape.kernels.cpu.books import BOOKS, run_books
 from warptape.kernels.cpu.interpreter import run_table
 from warptape.kernels.cpu.table import Buffers, InstructionTable
 from warptape.kernels.features.program import nodes_of
 from warptape.kernels.native.addresses import Fields, address_of
 from warptape.kernels.native.jit import kernel
-from warptape.kernels.native.stages import stage_of
+from warptape.kernels.native.stages import Stage, in_turn, stage_of
 from warptape.kernels.primitives.book import QUOTE_BOOK_WORDS
 
 
 class Share:
     """It has registers of its own, and writes to the rows and ports that all shares have in common."""
 
-    def __init__(self, backend: Backend, buffers: Buffers, edges: NDArray[np.int64]) -> None:
+    def __init__(
+        self, backend: Backend, side: StepArrays, buffers: Buffers, edges: NDArray[np.int64]
+    ) -> None:
         """`edges` begins with its first slot, and the one after its last."""
         program = backend.program
-        own_steps = {"steps": backend.steps, "step_slots": backend.step_slots, "edges": edges}
+        own_steps = {"steps": side.steps, "step_slots": side.step_slots, "edges": edges}
         addresses = {name: address_of(array) for name, array in own_steps.items()}
         self._steps_in_chunk = steps_in_chunk = np.zeros(len(backend.book_addresses), np.uint8)
         self._tables = [InstructionTable(program, phase, buffers) for phase in program.phases]
@@ -46,7 +48,14 @@ class Share:
         )
         self.books = stage_of(run_books, self._book_fields.address)
         self.phases = [stage_of(run_table, table.fields.address) for table in self._tables]
+        self._wholes: dict[bool, Stage] = {}
         self.operations_per_step = sum(node.lanes for node in nodes_of(program.phases))
+
+    def whole(self, has_books: bool) -> Stage:
+        """All of a batch that needs no host operation."""
+        if has_books not in self._wholes:
+            self._wholes[has_books] = in_turn([self.books] * has_books + self.phases)
+        return self._wholes[has_books]
 
     def point_at_state(self, address: int) -> None:
         for table in self._tables:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.backend import SMALLER_BATCH, Backend, Block, HostOpStages, RunHostOps, plain_memory
+from warptape.kernels.crew import Crew
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.program import Op, Program, nodes_of
 from warptape.kernels.gpu import launching
@@ -81,6 +82,9 @@ class GpuBackend(Backend):
         self._routes = np.array([(0, *route) for route in routes], launching.ROUTE)
         self._prompt = Fields(launching.PROMPT, routes=address_of(self._routes), route_count=len(row_bytes))
         self._prompt.update(launcher=self._launcher_address, launch_count=len(self._launches))
+        self._row_counts = np.zeros(len(row_bytes), np.int64)
+        self._side = 0
+        self._crew: Crew | None = None
         self._point_at_state()
 
     def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
@@ -95,7 +99,13 @@ class GpuBackend(Backend):
         super().open_book(instrument)
         self._launches["kernel"][BOOKS] = self._books_kernel
 
+    def close(self) -> None:
+        self._crew = None
+
     def warm_up(self) -> None:
+        if self.threads > 1:
+            self._crew = Crew(1)
+            self._prompt_stage()  # compiles it now
         for start in (gather, gather_few):
             self._check(start(self._launcher_address, 0, 1))
         self._check(launch(self._launcher_address, 0, BOOKS, len(self._launches)))
@@ -110,13 +120,21 @@ class GpuBackend(Backend):
         host_op: RunHostOps | None,
         meanwhile: Callable[[], None] | None = None,
         keeps_steps: bool = False,
+        side: int = 0,
     ) -> None:
         self.make_room(count)
+        self._turn_to(side)
         launcher = self._launcher_address
         total_bytes = 0
         for _, size_bytes in results:
             total_bytes += size_bytes
         part_steps = count // min(total_bytes // PART_BYTES_MIN or 1, launching.PARTS_MAX) + 1
+        if FEW_STEPS < count < part_steps and self._crew and meanwhile and keeps_steps and not host_op:
+            # Grouping takes half as long as planning, so it is left to another thread.
+            self._row_counts[:] = np.array(results)[:, 1] // np.maximum(self._row_bytes, 1)
+            self._route(results, address_of(self._row_counts))
+            self._crew.run([self._prompt_stage()], count, meanwhile)
+            return self._finish_stage()
         self._check((gather if count > FEW_STEPS else gather_few)(launcher, count, part_steps))
         held = self._aim(results)
         if meanwhile and not keeps_steps:
@@ -135,9 +153,22 @@ class GpuBackend(Backend):
     def stages(self, host_ops: HostOpStages) -> list[Stage] | None:
         if any(host_op.triggers & ANY_TICK for phase in self.program.phases for host_op in phase.host_ops):
             return None
-        return [stage_of(launching.run_promptly, self._prompt.address, self._finish_stage)]
+        return [self._prompt_stage()]
+
+    def _prompt_stage(self) -> Stage:
+        return stage_of(launching.run_promptly, self._prompt.address, self._finish_stage)
+
+    def _turn_to(self, side: int) -> None:
+        if side != self._side:
+            self._side, (steps, step_slots, row_indexes) = side, self.sides[side]
+            self._batch.update(arrived_steps=address_of(steps), arrived_rows=address_of(row_indexes))
+            self._launcher["step_slots"] = address_of(step_slots)
 
     def aim_stages(self, results: Sequence[Block], row_counts_address: int) -> None:
+        self._turn_to(0)
+        self._route(results, row_counts_address)
+
+    def _route(self, results: Sequence[Block], row_counts_address: int) -> None:
         self._routes["on_host"] = [address for address, _ in results]
         self._prompt["row_counts"] = row_counts_address
 
@@ -185,13 +216,13 @@ class GpuBackend(Backend):
 
     def _finish_in_parts(self, count: int, part_steps: int, first: int, held: dict[int, Block]) -> None:
         """The rows of one part cross the link while the next part is computed."""
-        copies = []
+        copies, row_indexes = [], self.sides[self._side].row_indexes
         sent_bytes = dict.fromkeys(held, 0)
         for part, start in enumerate(range(0, count, part_steps)):
             self._check(launch(self._launcher_address, part, first, len(self._launches)))
             mark = self._cuda.mark()
             for output, (address, _) in held.items():
-                last_row = int(self.row_indexes[output, start : min(start + part_steps, count)].max())
+                last_row = int(row_indexes[output, start : min(start + part_steps, count)].max())
                 sent = sent_bytes[output]
                 ready = (last_row + 1) * self._row_bytes[output]
                 if ready > sent:

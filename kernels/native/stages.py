@@ -7,7 +7,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.native.addresses import address_of, call
+from warptape.kernels.native.addresses import address_of, call, longs_at
 from warptape.kernels.native.jit import entry_of, kernel
 
 FINISHED, UNFINISHED = 0, 1
@@ -44,6 +44,12 @@ def table_of(stages: Sequence[Stage]) -> NDArray[np.int64]:
     return np.array([stage[:2] for stage in stages], np.int64)
 
 
+def in_turn(stages: Sequence[Stage]) -> Stage:
+    """Several as one. None of them may leave work unfinished."""
+    table = np.append(table_of(stages), 0)
+    return Stage(entry_of(_call_in_turn), address_of(table), memory=(stages, table))
+
+
 def _words_of(part: Any) -> Iterator[int]:
     """As Numba lays values out in memory. An array has no owner there, so it is never freed."""
     if isinstance(part, tuple):
@@ -58,3 +64,12 @@ def _words_of(part: Any) -> Iterator[int]:
 @kernel
 def _call_stage(entry: int, record: int, step_count: int) -> int:
     return int(call(entry, (record, step_count)))
+
+
+@kernel
+def _call_in_turn(table_address: int, step_count: int) -> int:
+    table, at = longs_at(table_address), 0
+    while table[at]:
+        call(table[at], (table[at + 1], step_count))
+        at += 2
+    return FINISHED

@@ -23,7 +23,7 @@ from warptape.stream.rows import Rows
 _INTEGER_FIELDS = ("ts", "received_ts", "seq", "flags", "bar_start")
 _KEPT_APART_BYTES = 8 << 20
 _PART_BYTES_MIN = 4 << 20
-_TILE_ROWS = 8  # a tile's source lines stay in the cache while its columns are written
+_TILE = 64  # the marks of validity in one of its columns make a word
 
 _names: WeakKeyDictionary[Instruments, tuple[InstrumentTexts, InstrumentTexts]] = WeakKeyDictionary()
 _names_lock = threading.Lock()
@@ -80,8 +80,7 @@ def _value_columns(rows: Rows, is_kept: bool, threads: int) -> list[pa.Array]:
     validity = np.empty((len(block), block.shape[1] // 8), np.uint8)
 
     def fill(columns: slice) -> None:
-        _transpose(rows.values, columns.start, block[columns])
-        validity[columns] = np.packbits(block[columns] == block[columns], axis=1, bitorder="little")
+        _transpose(rows.values, columns.start, block[columns], validity[columns])
 
     parts = max(min(threads, block.nbytes // _PART_BYTES_MIN, len(block)), 1)
     edges = [len(block) * part // parts for part in range(parts + 1)]
@@ -128,11 +127,21 @@ def _spread_header(header: Records, block: NDArray, is_valid: NDArray) -> None:
 
 
 @kernel
-def _transpose(values: NDArray, first_column: int, block: NDArray) -> None:
-    rows, columns = len(values), len(block)
-    for first in range(0, rows, _TILE_ROWS):
-        # Unsigned indices spare Numba's test for negative ones.
-        start, end = np.uint64(first), np.uint64(min(first + _TILE_ROWS, rows))
-        for column in range(columns):
-            for row in range(start, end):
-                block[column, row] = values[row, np.uint64(first_column + column)]
+def _transpose(values: NDArray, first_column: int, block: NDArray, validity: NDArray) -> None:
+    """By way of a tile in the nearest cache, so that both arrays are walked in runs of whole lines."""
+    tile = np.empty((_TILE, _TILE), values.dtype)
+    for top in range(0, len(values), _TILE):
+        height = min(len(values) - top, _TILE)
+        for left in range(0, len(block), _TILE):
+            width = min(len(block) - left, _TILE)
+            for row in range(height):
+                source = values[top + row, first_column + left :]
+                for column in range(width):
+                    tile[row, column] = source[column]
+            for column in range(width):
+                target, bits = block[left + column, top:], np.int64(0)
+                for row in range(height):
+                    value = target[row] = tile[row, column]
+                    bits |= np.int64(value == value) << row
+                for byte in range((height + 7) // 8):
+                    validity[left + column, top // 8 + byte] = bits >> 8 * byte

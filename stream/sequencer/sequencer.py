@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.backend import Backend, plain_memory
+from warptape.kernels.backend import Backend, StepArrays, plain_memory
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import calendar
 from warptape.kernels.features.intervals import FROM_OPEN
@@ -163,6 +163,10 @@ class Sequencer:
             for name in array.dtype.names or ():
                 if name == "ts" or name.endswith("_ts"):
                     array[name][first:] = TIME_MIN_NS
+
+    def write_to(self, side: StepArrays) -> None:
+        for name, array in side._asdict().items():
+            self._integers[_WORD[name]] = address_of(array)
 
     def plan(self, events: Records) -> Plan:
         plan_batch(self.address, address_of(events), len(events))

@@ -15,14 +15,14 @@ from pyarrow import csv, parquet
 
 import warptape
 from support.command import wait_until
-from support.events import assert_same_rows, collect, feature_set, new_engine, random_market
+from support.events import GPU, assert_same_rows, collect, feature_set, new_engine, random_market
 from support.formulas import random_formula
 from support.models import lstm_model
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.kernels.cpu import backend
 from warptape.kernels.cpu.share import deal
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.records import TRADE
+from warptape.kernels.records import ALL_INSTRUMENTS, GAP, LEVEL, TRADE
 from warptape.researching import open_dataset
 from warptape.settings import load_settings
 from warptape.stream import trial
@@ -62,7 +62,25 @@ def test_random_features_have_the_same_bits_on_any_number_of_threads(seed):
     for threads in (2, 7):
         engine = new_engine(features, threads=threads, batch_max=500)
         assert_same_rows(collect(engine, events), alone)
-        assert len(engine._backend._shares) > 1
+        assert len(engine._backend._shares[0]) > 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulated", GPU])
+@pytest.mark.parametrize("options", [{}, {"conflate": "3s"}, {"on": "bar"}], ids=str)
+def test_a_batch_that_is_planned_while_the_last_is_run_gives_the_same_rows(device, options, monkeypatch):
+    """Books and a gap come in mid-stream, and each needs its batch to itself."""
+    monkeypatch.setattr("warptape.kernels.gpu.backend.FEW_STEPS", 10)
+    formulas = {"trend": "ema(price, 20)", "recent": "rolling_sum(size, '2s')", "calm": "std(mid, 5) / close"}
+    features, events = feature_set(formulas, bar="5s", **options), random_market(1, 6000)
+    events = events[(events["kind"] != LEVEL) | (np.arange(len(events)) > 0.8 * len(events))]
+    gap = events[len(events) // 2 :][:1].copy()
+    gap[["kind", "instrument", "flags", "detail"]] = GAP, ALL_INSTRUMENTS, 0, 0
+    events = np.insert(events, len(events) // 2, gap)
+    engine = new_engine(features, device=device, threads=3, batch_max=100)
+    sides, run = set(), engine._run_features
+    engine._run_features = lambda *arguments: sides.add(arguments[-1]) or run(*arguments)
+    assert_same_rows(collect(engine, events), collect(new_engine(features), events))
+    assert sides == {0, 1}
 
 
 def test_threads_share_the_pool_of_windows_without_losing_its_blocks():
@@ -170,15 +188,29 @@ def test_a_recording_takes_the_cores_of_its_quota(monkeypatch):
     assert load_settings(threads=64).recording_threads == 64
 
 
-@pytest.mark.parametrize(("order", "is_surveyed"), [(slice(None), False), (slice(None, None, -1), True)])
-def test_a_parquet_file_that_declares_its_order_is_read_once(tmp_path, monkeypatch, order, is_surveyed):
-    """Each row group is sorted in both files, but in one the groups are not."""
+@pytest.mark.parametrize(
+    ("places", "is_declared", "is_surveyed"),
+    [
+        (np.arange(1000), True, False),
+        (np.arange(1000), False, False),
+        (np.roll(np.arange(1000), 500), True, True),  # each row group is sorted, but the groups are not
+        (np.r_[:700, 701, 700, 702:1000], False, True),
+    ],
+)
+def test_a_parquet_file_in_order_needs_no_survey(tmp_path, monkeypatch, places, is_declared, is_surveyed):
     trades = market(1000)[0].set_column(1, "ts", [1_773_151_200_000 + np.arange(1000)])
-    groups = pa.concat_tables([trades[:500], trades[500:]][order])
-    parquet.write_table(groups, tmp_path / "t.parquet", 500, sorting_columns=[parquet.SortingColumn(1)])
+    order = [parquet.SortingColumn(1)] if is_declared else None
+    parquet.write_table(trades.take(places), tmp_path / "t.parquet", 250, sorting_columns=order)
     expected, surveys, times = warptape.replay(trades, {"p": "price"}), [], TableEvents.times
     monkeypatch.setattr(TableEvents, "times", lambda self: surveys.append(self) or times(self))
-    assert warptape.replay(tmp_path, {"p": "price"}) == expected and bool(surveys) == is_surveyed
+    assert warptape.replay(tmp_path, {"p": "price"}, threads=3) == expected and bool(surveys) == is_surveyed
+
+
+def test_large_batches_become_columns_on_another_thread_in_order(monkeypatch):
+    monkeypatch.setattr("warptape.api.row_tables._LARGE_BYTES", 4000)
+    tables = list(market(20_000))
+    alone, shared = (warptape.replay(tables, FEATURES, threads=count, max_batch=333) for count in (1, 4))
+    assert alone == shared
 
 
 @pytest.fixture

@@ -32,4 +32,4 @@ def test_rows_are_those_of_batches_that_are_too_small_to_be_grouped(threads):
     small, large = (collect(engine, ended(events)) for engine in engines)
     assert_same_rows(large, small)
     assert np.isfinite(large["long_3"]).any() and np.isfinite(large["other"]).any()
-    assert all(table._order.any() for table in engines[1]._backend._shares[0]._tables)
+    assert all(table._order.any() for table in engines[1]._backend._alone._tables)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -119,8 +119,10 @@ class Naming:
         if places is None and "exchange" in columns and (self._has_books or known.has_crypto):
             places = columns["exchange"]
         if places is None:
-            return known.slots.take(rows)
+            return known.slots_on("").take(rows)
         venues, venue_rows = labels(places)
+        if ("venue" in columns or self._has_books) and not venue_rows.any():  # one for all, as is usual
+            return known.slots_on(venues[0].removesuffix(".0")).take(rows)
         if not rows.any() and not venue_rows.any():
             rows = rows[:1]
             venue_rows = venue_rows[:1]
@@ -134,7 +136,7 @@ class Naming:
         found = np.array(slots, np.int32).take(to_numpy(distinct.indices))
         return found if len(found) == count else np.full(count, found[0])
 
-    def _find_slot(self, written: str, venue: str = "") -> int:
+    def _find_slot(self, written: str, venue: str) -> int:
         symbol = canonical_symbol(_FLOAT_ID.sub(r"\1", written))
         is_name = all(len(name.encode()) <= NAME_BYTES_MAX and name.isprintable() for name in (symbol, venue))
         if not symbol or not is_name or _DEBRIS.search(symbol + venue):
@@ -160,12 +162,14 @@ class _Symbols:
     """Those of a chunk. The next chunk of a Parquet row group has the same, and a market has thousands."""
 
     texts: list[str]
-    slot_of: Callable[[str], int]
+    slot_of: Callable[[str, str], int]
     market_of: Callable[[str], int]
+    _slots: dict[str, Records] = field(default_factory=dict)
 
-    @cached_property
-    def slots(self) -> Records:
-        return np.array(list(map(self.slot_of, self.texts)), np.int32)
+    def slots_on(self, venue: str) -> Records:
+        if venue not in self._slots:
+            self._slots[venue] = np.array([self.slot_of(text, venue) for text in self.texts], np.int32)
+        return self._slots[venue]
 
     @cached_property
     def has_crypto(self) -> bool:

@@ -3,13 +3,13 @@
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warptape.kernels.native.addresses import address_of, call, record_of
-from warptape.kernels.native.jit import entry_of, kernel, subroutine
+from warptape.kernels.native.jit import brief_kernel, entry_of, kernel, subroutine
 from warptape.kernels.native.stages import Stage
 from warptape.kernels.native.threads import SEMAPHORE, sem_init, sem_post, sem_wait
 
@@ -21,30 +21,35 @@ seat_at = record_of(SEAT)
 
 
 class Crew:
-    """The caller is its first member. The others start at its first run, and end when it is dropped."""
+    """A thread starts when it is first needed, and all end when the crew is dropped."""
 
     def __init__(self, size: int) -> None:
         self._seats = np.zeros(size, SEAT)
-        self._threads_process: int | None = None
+        self._seated, self._threads_process = 0, os.getpid()
         _open_seats(address_of(self._seats), size)
-        for compiled in (_serve, _run_seats):
+        for compiled in (_serve, _start_seats, _await_seats):
             entry_of(compiled)  # compiles it now
+        weakref.finalize(self, _dismiss, self._seats).atexit = False
 
-    def run(self, stages: Sequence[Stage], step_count: int) -> None:
-        """All at once, and wait for them."""
-        if self._threads_process != os.getpid():  # a fork takes no threads along
-            self._start_threads()
+    def run(self, stages: Sequence[Stage], step_count: int, meanwhile: Callable[[], object]) -> None:
+        """All at once, while the caller does other work. Then wait for them."""
         seats = self._seats[: len(stages)]
+        self._start_threads(len(seats))
         seats["entry"] = [stage.entry for stage in stages]
         seats["record"] = [stage.record for stage in stages]
         seats["step_count"] = step_count
-        _run_seats(address_of(seats), len(seats))
+        _start_seats(address_of(seats), len(seats))
+        try:
+            meanwhile()
+        finally:
+            _await_seats(address_of(seats), len(seats))
 
-    def _start_threads(self) -> None:
-        for number in range(1, len(self._seats)):
+    def _start_threads(self, count: int) -> None:
+        if self._threads_process != os.getpid():  # a fork takes no threads along
+            self._seated, self._threads_process = 0, os.getpid()
+        for number in range(self._seated, count):
             threading.Thread(target=_sit, args=(self._seats[number:],), name="features", daemon=True).start()
-        weakref.finalize(self, _dismiss, self._seats).atexit = False
-        self._threads_process = os.getpid()
+            self._seated += 1
 
 
 def _sit(seats: NDArray) -> None:
@@ -54,7 +59,7 @@ def _sit(seats: NDArray) -> None:
 
 def _dismiss(seats: NDArray) -> None:
     seats["entry"] = 0
-    _run_seats(address_of(seats), len(seats))
+    _start_seats(address_of(seats), len(seats))
 
 
 @kernel
@@ -66,29 +71,24 @@ def _open_seats(seats: int, count: int) -> None:
 
 @kernel
 def _serve(address: int) -> None:
-    is_dismissed = False
-    while not is_dismissed:
-        _wait(address)
-        is_dismissed = not _work(address)
+    seat = seat_at(address, 0)
+    _wait(address)
+    while seat.entry:
+        call(seat.entry, (seat.record, seat.step_count))
         sem_post(address + DONE_OFFSET)
+        _wait(address)
+
+
+@brief_kernel
+def _start_seats(seats: int, count: int) -> None:
+    for number in range(count):
+        sem_post(seats + number * SEAT_BYTES)
 
 
 @kernel
-def _run_seats(seats: int, count: int) -> None:
-    for number in range(1, count):
-        sem_post(seats + number * SEAT_BYTES)
-    if _work(seats):
-        for number in range(1, count):
-            _wait(seats + number * SEAT_BYTES + DONE_OFFSET)
-
-
-@subroutine
-def _work(address: int) -> bool:
-    seat = seat_at(address, 0)
-    entry = seat.entry
-    if entry:
-        call(entry, (seat.record, seat.step_count))
-    return bool(entry)
+def _await_seats(seats: int, count: int) -> None:
+    for number in range(count):
+        _wait(seats + number * SEAT_BYTES + DONE_OFFSET)
 
 
 @subroutine
