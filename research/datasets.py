@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,7 @@ from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import KINDS, NO_TIME, SECOND_NS, Records
 from warptape.research.in_order import in_order
 from warptape.research.labels.formulas import Labels, name_is_taken
-from warptape.research.labels.labeller import LABEL_END_TS, Labeller
+from warptape.research.labels.labeller import LABEL_END_TS, Intake, Labeller
 from warptape.research.recorded_data import RecordedData
 from warptape.stream.clock import is_believed
 from warptape.stream.device import Device
@@ -54,7 +55,7 @@ class _Computed(NamedTuple):
 
 class _Converted(NamedTuple):
     table: pa.RecordBatch
-    for_labels: Sequence[Rows]
+    intake: Intake | None
     settled_ts: int | None
     nbytes: int
 
@@ -114,8 +115,8 @@ class Dataset:
             blocks = stack.enter_context(closing(data.events(source)))
             own = (self._own_events(events, engine, references) for events in blocks)
             ahead = min(max(_AHEAD_BYTES_MAX // engine.result_bytes_max, 1), _AHEAD_MAX, data.threads - 1)
-            computed = _computed(engine, own, lasting=1 + ahead * (2 if labeller else 1))
-            parts = stack.enter_context(closing(in_order(self._converted, computed, "arrow", ahead, ahead)))
+            convert, computed = partial(self._converted, labeller), _computed(engine, own, lasting=1 + ahead)
+            parts = stack.enter_context(closing(in_order(convert, computed, "arrow", ahead, threads=ahead)))
             groups = _labelled(parts, labeller, engine, ahead) if labeller else _gathered(parts)
             for group in stack.enter_context(closing(groups)):
                 yield group.select(schema.names)
@@ -137,22 +138,24 @@ class Dataset:
             outputs.append(replace(data.output_of(columns, on, f"labels {len(outputs)}"), also_on=also_on))
         return outputs
 
-    def _converted(self, computed: _Computed) -> _Converted:
+    def _converted(self, labeller: Labeller | None, computed: _Computed) -> _Converted:
         period = self.data.period
         rows, *for_labels = computed.outputs
         is_own = period.holds(rows)
         if self.shards > 1:
             is_own &= rows.header["instrument"] % self.shards == self.shard
         table = to_arrow(rows := kept(rows, is_own))
-        if for_labels:
-            table = table.append_column("known_ts", pa.array(_known_ts(rows.header)))
-            beside, *watched = for_labels
-            if period != ALL_TIME:
-                # By its time alone, a daily bar from further east might pass for one before the end.
-                watched = [kept(x, ~is_of_days(x.header) | period.has_not_ended(x.header)) for x in watched]
-            for_labels = [kept(beside, is_own), *watched]
         nbytes = sum(each.header.nbytes + each.values.nbytes for each in (rows, *for_labels))
-        return _Converted(table, for_labels, computed.settled_ts, nbytes)
+        if not labeller:
+            return _Converted(table, None, computed.settled_ts, nbytes)
+        beside, *watched = for_labels
+        if period != ALL_TIME:
+            # By its time alone, a daily bar from further east might pass for one before the end.
+            watched = [kept(x, ~is_of_days(x.header) | period.has_not_ended(x.header)) for x in watched]
+        table = table.append_column("known_ts", pa.array(_known_ts(rows.header)))
+        return _Converted(
+            table, labeller.read(table, kept(beside, is_own), watched), computed.settled_ts, nbytes
+        )
 
     def _schema(self, engine: Engine, labels: Labels) -> pa.Schema:
         schema = arrow_schema(engine.schemas[0])
@@ -213,7 +216,8 @@ def _labelled(
 
     def label(part: _Converted) -> pa.Table | None:
         nonlocal new_bytes, held_bytes
-        labeller.add(part.table, part.for_labels[0], part.for_labels[1:])
+        assert part.intake
+        labeller.add(part.intake)
         new_bytes += part.nbytes
         # A release may go through all that waits, so the more there is, the rarer they are.
         if part.settled_ts is None or new_bytes <= max(GROUP_BYTES, held_bytes // 2):

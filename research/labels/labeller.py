@@ -1,8 +1,9 @@
 """Rows wait here until their horizons have passed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +15,9 @@ from warptape.kernels.triggers import Trigger
 from warptape.research.labels.formulas import Labels, Look
 from warptape.research.labels.horizons import Horizon, Stretch
 from warptape.research.labels.hours import Hours
-from warptape.research.labels.series import WatchedSeries
-from warptape.research.labels.stands import OPAQUE_STAND, STAND, Stands, by_instrument
+from warptape.research.labels.series import NewValues, WatchedSeries
+from warptape.research.labels.stands import OPAQUE_STAND, STAND, Stands
+from warptape.research.labels.timeline import by_instrument
 from warptape.research.labels.values import call_values, label_values
 from warptape.research.recorded_data import RecordedData
 from warptape.stream.rows import Rows
@@ -32,6 +34,13 @@ class _Waiting(NamedTuple):
     """By rows: each series' count of steps, then the labels' operands."""
     earliest_ts: int
     nbytes: int
+
+
+class Intake(NamedTuple):
+    """What the labels need of one batch."""
+
+    waiting: _Waiting | None
+    values: list[tuple[WatchedSeries, NewValues]]
 
 
 class _Share(NamedTuple):
@@ -63,29 +72,34 @@ class Labeller:
         self._shortest_ns = max(look.delay.shortest_ns + look.horizon.shortest_ns for look in self._looks)
         self._waiting: list[_Waiting] = []
         self.waiting_bytes = 0
-        self._pool = (
-            ThreadPoolExecutor(min(data.threads, _SHARES_MAX), "horizons") if data.threads > 1 else None
-        )
+        self._threads = min(data.threads, _SHARES_MAX)
+        self._pool = ThreadPoolExecutor(self._threads, "horizons")
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(cancel_futures=True)
 
-    def add(self, table: pa.RecordBatch, beside: Rows, watched: Sequence[Rows]) -> None:
-        """`beside` has the columns `of_rows` for the table's rows. Only the table is kept without a copy."""
-        if len(table):
-            columns = beside.values[:, len(self._stands.columns) :].copy()
-            self._waiting.append(part := _waiting(table, self._stands.of(beside), columns))
-            self.waiting_bytes += part.nbytes
-        for group, rows in zip(self.watched.values(), watched, strict=True):
-            for index, series in enumerate(group):
-                series.add(rows, index * len(series.columns))
+    def read(self, table: pa.RecordBatch, beside: Rows, watched: Sequence[Rows]) -> Intake:
+        """`beside` has the columns `of_rows` for the table's rows. Any thread may call, in any order."""
+        columns = beside.values[:, len(self._stands.columns) :].copy()
+        values = [
+            (series, series.read(rows, index * len(series.columns)))
+            for group, rows in zip(self.watched.values(), watched, strict=True)
+            for index, series in enumerate(group)
+        ]
+        return Intake(_waiting(table, self._stands.of(beside), columns) if len(table) else None, values)
+
+    def add(self, intake: Intake) -> None:
+        if intake.waiting:
+            self._waiting.append(intake.waiting)
+            self.waiting_bytes += intake.waiting.nbytes
+        for series, new in intake.values:
+            series.add(new)
 
     def release(self, settled_ts: int, is_end: bool) -> pa.Table | None:
         """The rows whose labels are final, in order. Every series is complete up to `settled_ts`."""
         from_ts = min([settled_ts, *(part.earliest_ts for part in self._waiting)])
         for series in self.series.values():
-            series.tidy(from_ts)
+            self._each(partial(series.tidy, from_ts, shares=self._threads), range(self._threads))
         count = 0
         while count < len(self._waiting) and (
             is_end or self._waiting[count].stands["ts"][0] + self._shortest_ns <= settled_ts
@@ -131,13 +145,16 @@ class Labeller:
 
         # In order of instrument, a series is read from end to end rather than at random.
         share_count = min(max(len(stands) // SHARE_ROWS_MIN, 1), _SHARES_MAX)
-        each = self._pool.map if self._pool and share_count > 1 else map
-        shares = list(each(look_ahead, np.array_split(by_instrument(stands), share_count)))
+        order, _ = by_instrument(stands["slot"].copy())
+        shares = self._each(look_ahead, np.array_split(order, share_count))
         if not (done := min(share.first_unfinished for share in shares)):
             return {}
-        list(each(measure, shares))
+        self._each(measure, shares)
         values = label_values(self._labels, operands[:done], calls[:, :done])
         return {LABEL_END_TS: np.maximum(ends_ts[:done], stands["ts"][:done]), **values}
+
+    def _each(self, work: Callable[[Any], Any], shares: Sequence[Any]) -> list[Any]:
+        return list((self._pool.map if min(self._threads, len(shares)) > 1 else map)(work, shares))
 
     def _take_rows(self, count: int) -> list[pa.RecordBatch]:
         taken: list[pa.RecordBatch] = []
@@ -156,4 +173,5 @@ class Labeller:
 
 
 def _waiting(rows: pa.RecordBatch, stands: Records, columns: Floats) -> _Waiting:
-    return _Waiting(rows, stands, columns, int(stands["ts"].min()), rows.nbytes + columns.nbytes)
+    nbytes = 8 * rows.num_columns * len(rows) + columns.nbytes  # Arrow is slow to count exactly
+    return _Waiting(rows, stands, columns, int(stands["ts"].min()), nbytes)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from warptape.kernels.array_types import Floats, Ints, Mask
+from warptape.kernels.array_types import Floats, Mask
 from warptape.kernels.features.expression import ambient
 from warptape.kernels.features.spec import FeatureSet
-from warptape.kernels.native.jit import kernel, lean_kernel
+from warptape.kernels.native.jit import lean_kernel
 from warptape.kernels.primitives import readings
 from warptape.kernels.records import NO_TIME, Records
 from warptape.research.labels.hours import CRYPTO, EXCHANGE, FOREX
@@ -26,10 +26,12 @@ class Stands:
         self._is_forex = np.zeros(0, bool)
 
     def of(self, rows: Rows) -> Records:
-        if new_names := rows.instruments.names[len(self._is_forex) :]:
-            self._is_forex = np.append(self._is_forex, ["/" in symbol for symbol, _ in new_names])
+        """Any thread may call."""
+        is_forex = self._is_forex
+        if new_names := rows.instruments.names[len(is_forex) :]:
+            self._is_forex = is_forex = np.append(is_forex, ["/" in symbol for symbol, _ in new_names])
         stands = np.empty(len(rows), STAND)
-        _place(stands, rows.header, rows.values, self._is_forex, rows.schema.closes_with_trade, *self._rules)
+        _place(stands, rows.header, rows.values, is_forex, rows.schema.closes_with_trade, *self._rules)
         return stands
 
 
@@ -58,19 +60,3 @@ def _place(
         else:
             stand.ts = row.seen_ts
         stand.is_on_its_event = stand.ts == row.ts and stand.bar_ns == 0
-
-
-@kernel
-def by_instrument(stands: Records) -> Ints:
-    """Their positions, in order of instrument and else as they came."""
-    slot_count = 0
-    for stand in stands:
-        slot_count = max(slot_count, stand.slot + 1)
-    counts = np.zeros(slot_count + 1, np.int64)
-    for stand in stands:
-        counts[stand.slot + 1] += 1
-    places, order = counts.cumsum(), np.empty(len(stands), np.int64)
-    for at in range(len(stands)):
-        order[places[stands[at].slot]] = at
-        places[stands[at].slot] += 1
-    return order

@@ -1,17 +1,21 @@
 """Values by instrument and time, which are added at one end and dropped at the other."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from warptape.kernels.array_types import Floats, Ints, Mask
 from warptape.kernels.growth import grown
-from warptape.kernels.native.jit import kernel, rare_subroutine, subroutine
+from warptape.kernels.native.addresses import prefetch
+from warptape.kernels.native.jit import kernel, lean_kernel, subroutine
 from warptape.kernels.records import Records
 
-_RUN = np.dtype([(name, "i8") for name in ("first", "stop", "limit", "dropped", "last_ts", "has_late")])
-"""An instrument's values lie from `first` until `stop`, and have room until `limit`."""
+_RUN = np.dtype(
+    [(name, "i8") for name in ("base", "first", "stop", "limit", "dropped", "last_ts", "has_late")]
+)
+"""An instrument's room is from `base` until `limit`, and its values from `first` until `stop`."""
 _ROOM_MIN = 8
+_PREFETCH_SLOTS = 6
 
 
 class Store(NamedTuple):
@@ -24,8 +28,22 @@ class Store(NamedTuple):
     """One number: where the space begins that no run has had."""
 
 
+class Arrivals(NamedTuple):
+    """New values: so many for each of these slots in turn, as they came."""
+
+    slots: Ints
+    counts: Ints
+    values: Records
+
+    @classmethod
+    def of(cls, slots: Ints, values: Records) -> "Arrivals":
+        order, counts = by_instrument(slots)
+        present = np.flatnonzero(counts)
+        return cls(present, counts[present], values.take(order))
+
+
 class Timeline:
-    """Each instrument's values lie together. When they fill their room, they move to one of twice their size.
+    """Each instrument's values lie together. At the end of their room, they move to its start or to another.
 
     Searches need a `tidy` after the last value was added. They are quickest in order of instrument and time.
     """
@@ -33,32 +51,26 @@ class Timeline:
     def __init__(self, dtype: np.dtype) -> None:
         """Of records with a `ts` and a `value`."""
         self.store = Store(np.zeros(1, dtype), np.zeros(0, _RUN), np.zeros(1, np.int64))
-        self._spare = np.zeros(1, dtype)
 
     @property
     def nbytes(self) -> int:
-        return self._count * self.store.values.itemsize
-
-    @property
-    def _count(self) -> int:
-        return int((self.store.runs["stop"] - self.store.runs["first"]).sum())
+        return _count(self.store) * self.store.values.itemsize
 
     def admit(self, slot_count: int) -> None:
         if slot_count > len(self.store.runs):
             self.store = self.store._replace(runs=grown(self.store.runs, slot_count))
 
-    def repack(self) -> None:
-        """Give every instrument room. Two arrays take turns, as fresh pages are slow."""
+    def extend(self, arrivals: Arrivals) -> None:
         values, runs, used = self.store
-        needed = 2 * self._count + _ROOM_MIN * len(runs)
-        if len(self._spare) < 2 * needed:
-            self._spare = np.empty(3 * needed, values.dtype)
-        self.store, self._spare = Store(self._spare, runs, used), values
-        _move_all(values, self.store)
+        if not _make_room(self.store, arrivals):
+            needed = 2 * (_count(self.store) + len(arrivals.values)) + _ROOM_MIN * len(runs)
+            self.store = Store(np.empty(2 * needed, values.dtype), runs, used)
+            _move_all(values, self.store, arrivals)
+        _append(self.store, arrivals)
 
-    def tidy(self, from_ts: int) -> None:
+    def tidy(self, from_ts: int, share: int, shares: int) -> None:
         """Put late values in their places. Before `from_ts`, keep only each instrument's last."""
-        _tidy(self.store, from_ts)
+        _tidy(self.store.values, np.array_split(self.store.runs, shares)[share], from_ts)
 
     def index_at(self, slots: Ints, ts: Ints) -> Ints:
         """Of each instrument's last value at or before each time; else of the place before all of its own."""
@@ -73,51 +85,85 @@ class Timeline:
         return self.take(slots, self.index_at(slots, ts))[0]["value"]
 
 
-@subroutine
-def make_room(store: Store, slot: int) -> bool:
-    """For one more value. If that fails, it is time to `repack`."""
-    run = store.runs[slot]
-    return run.stop < run.limit or _move(store.values, store, slot)
+@kernel
+def by_instrument(slots: Ints) -> tuple[Ints, Ints]:
+    """Their positions, in order of slot and else as they came; and the count of each slot."""
+    counts = np.zeros(slots.max() + 1 if len(slots) else 0, np.int64)
+    for slot in slots:
+        counts[slot] += 1
+    places, order = counts.cumsum() - counts, np.empty(len(slots), np.int64)
+    for at, slot in enumerate(slots):
+        order[places[slot]] = at
+        places[slot] += 1
+    return order, counts
 
 
-@subroutine
-def append(store: Store, slot: int, ts: int, value: float) -> Records:
-    """Returns the record, for any other fields."""
-    run = store.runs[slot]
-    added = store.values[run.stop]
-    added.ts, added.value = ts, value
-    run.has_late |= ts < run.last_ts
-    run.last_ts = ts
-    run.stop += 1
-    return added
+def _count(store: Store) -> int:
+    return int((store.runs["stop"] - store.runs["first"]).sum())
 
 
-@rare_subroutine
-def _move(values: Records, to: Store, slot: int) -> bool:
-    run, first = to.runs[slot], to.used[0]
-    count = run.stop - run.first
-    limit = first + 2 * count + _ROOM_MIN
-    if limit > len(to.values):
-        return False
-    source, target = values[run.first : run.stop], to.values[first:limit]
-    for at in range(count):
-        target[at] = source[at]
-    run.first, run.stop, run.limit = first, first + count, limit
-    to.used[0] = limit
+@lean_kernel
+def _make_room(store: Store, arrivals: Arrivals) -> bool:
+    """False if the store is full."""
+    for index, slot in enumerate(arrivals.slots):
+        run, count = store.runs[slot], arrivals.counts[index]
+        if run.stop + count <= run.limit:
+            continue
+        if 3 * (run.stop - run.first + count) <= 2 * (run.limit - run.base):
+            _move(store.values, store.values, run, run.base)
+        elif not _move_to_new_room(store.values, store, run, count):
+            return False
     return True
 
 
 @kernel
-def _move_all(values: Records, to: Store) -> None:
+def _move_all(values: Records, to: Store, arrivals: Arrivals) -> None:
+    counts = np.zeros(len(to.runs), np.int64)
+    for index, slot in enumerate(arrivals.slots):
+        counts[slot] = arrivals.counts[index]
     to.used[0] = 0
-    for slot in range(len(to.runs)):
-        _move(values, to, slot)
+    for slot, count in enumerate(counts):
+        _move_to_new_room(values, to, to.runs[slot], count)
+
+
+@subroutine
+def _move_to_new_room(values: Records, to: Store, run: Any, new_count: int) -> bool:
+    base = to.used[0]
+    limit = base + 2 * (run.stop - run.first + new_count) + _ROOM_MIN
+    if limit > len(to.values):
+        return False
+    _move(values, to.values, run, base)
+    run.base, run.limit, to.used[0] = base, limit, limit
+    return True
+
+
+@subroutine
+def _move(values: Records, to: Records, run: Any, first: int) -> None:
+    source, target = values[run.first : run.stop], to[first:]
+    for at in range(len(source)):
+        target[at] = source[at]
+    run.first, run.stop = first, first + len(source)
+
+
+@lean_kernel
+def _append(store: Store, arrivals: Arrivals) -> None:
+    slots, taken = arrivals.slots, 0
+    for index, count in enumerate(arrivals.counts):
+        coming = store.runs[slots[min(index + _PREFETCH_SLOTS, len(slots) - 1)]]
+        prefetch(store.values[coming.stop :].ctypes.data)
+        run = store.runs[slots[index]]
+        source, target = arrivals.values[taken:], store.values[run.stop :]
+        last_ts, has_late = run.last_ts, run.has_late
+        for at in range(count):
+            target[at] = source[at]
+            last_ts, has_late = source[at].ts, has_late | (source[at].ts < last_ts)
+        run.stop, run.last_ts, run.has_late = run.stop + count, last_ts, has_late
+        taken += count
 
 
 @kernel
-def _tidy(store: Store, from_ts: int) -> None:
-    values = store.values
-    for run in store.runs:
+def _tidy(values: Records, runs: Records, from_ts: int) -> None:
+    for run in runs:
         if run.has_late:
             own = values[run.first : run.stop]
             for at, value in enumerate(own[np.argsort(own["ts"], kind="mergesort")]):
