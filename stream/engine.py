@@ -162,7 +162,6 @@ class Engine:
         self.result_bytes_max = self._lay_out([steps_max] * len(self.schemas))[1]
         self._own_results: NDArray[np.uint8] | None = None
         self._planned: Plan | None = None
-        self._side = 0  # of the back end: where the latest batch was planned
         self._has_host_ops = any(phase.host_ops for phase in program.phases)
         self._unfinished: Direct | None = None
         self._weight_changes = self._seq_floor = 0
@@ -418,47 +417,41 @@ class Engine:
 
     def _run(self, plan: Plan, claim: Claim, rest: Records) -> tuple[Rows, ...]:
         places, size_bytes = self._lay_out(plan.row_counts)
-        memory = claim(size_bytes)
-        rows: list[Rows] = []
+        memory, sequencer = claim(size_bytes), self._sequencer
         for slot in plan.new_books:
             self._backend.open_book(slot)
-        # Books and doubts flag their rows afterwards, and an interruption must come before the next plan.
         has_books, has_doubts = bool(self._backend.books), self.doubts.is_watching
-        flags_afterwards = has_books or has_doubts
-        plans_ahead = len(rest) and not plan.last_kind
+        # Doubts read the sequencer afterwards, and an interruption must come before the next plan.
+        plans_ahead = len(rest) > 0 and not (plan.last_kind or has_doubts)
+        side = sequencer.side
+        next_side = side if self._has_host_ops else 1 - side  # they read only the first
+        rows: list[Rows] = []
 
         def meanwhile() -> None:
-            rows.extend(self._rows_in(memory, places))
-            if plans_ahead:
-                self._plan_on(0 if self._has_host_ops else 1 - self._side)  # they read only the first
+            if not (has_books or has_doubts):  # those have yet to flag the headers
+                rows.extend(self._rows_in(memory, places))
+            if plans_ahead and (rows or next_side != side):
+                sequencer.turn_to(next_side)
                 self._planned = self._plan(rest)
+                sequencer.turn_to(side)
 
         address = address_of(memory)
         results = [(address + start, size) for _, _, start, size in places]
         if unfinished := self._unfinished:
-            rows = self._rows_in(memory, places)
             self._unfinished = None
-            unfinished.finish(plan.step_count, rows)
+            unfinished.finish(plan.step_count, self._rows_in(memory, places))
         elif plan.step_count:
             host_op = self._run_host_ops if self._host_ops.are_due(plan.step_count) else None
-            keeps_steps = not (plans_ahead and self._has_host_ops)
-            beside = None if flags_afterwards else meanwhile
-            self._run_features(plan.step_count, results, host_op, beside, keeps_steps, self._side)
+            keeps_steps = not plans_ahead or next_side != side
+            self._run_features(plan.step_count, results, host_op, meanwhile, keeps_steps, side)
         if has_books:
-            self._sequencer.flag_book_faults(plan.step_count)
+            sequencer.flag_book_faults(plan.step_count)
         if has_doubts:
             self.doubts.aim(results)
             self.doubts.follow(plan.step_count)
-        if flags_afterwards:
-            rows = []  # their headers have changed
-        if not self._planned:
-            self._plan_on(0)
-        return self._finish(rows or self._rows_in(memory, places), plan.clock_ts, plan.last_kind == END)
-
-    def _plan_on(self, side: int) -> None:
-        if side != self._side:
-            self._side = side
-            self._sequencer.write_to(self._backend.sides[side])
+        rows = rows or self._rows_in(memory, places)
+        sequencer.turn_to(next_side if self._planned else 0)
+        return self._finish(rows, plan.clock_ts, plan.last_kind == END)
 
     def _finish(self, rows: list[Rows], clock_ts: int, is_end: bool) -> tuple[Rows, ...]:
         if (overflows := self._backend.take_overflows()) is not None:

@@ -165,6 +165,9 @@ def _record_computed(
             _arrival_ns(events[first], read_ns[first], decoded_ns[first]),
             decoded_ns[first],
         )
+        if are_whole and read_ns[first] != NO_TIME:
+            stop = _end_of_read(read_ns, decoded_ns, first)
+            count = stop - first
         while stop < len(events) and decoded_ns[stop] == queued_ns:
             if _arrival_ns(events[stop], read_ns[stop], queued_ns) != arrived_ns:
                 break
@@ -177,6 +180,19 @@ def _record_computed(
         arrivals[runs, 0], arrivals[runs, 1] = arrived_ns, count
         runs += count > 0
     return runs
+
+
+@subroutine
+def _end_of_read(read_ns: Times, decoded_ns: Times, first: int) -> int:
+    """By bisection, as a file's events are read by the ten thousand."""
+    last, stop = first, len(read_ns)
+    while stop - last > 1:
+        middle = (last + stop) // 2
+        if read_ns[middle] == read_ns[first] and decoded_ns[middle] == decoded_ns[first]:
+            last = middle
+        else:
+            stop = middle
+    return stop
 
 
 @subroutine

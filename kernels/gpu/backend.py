@@ -71,9 +71,8 @@ class GpuBackend(Backend):
             "arguments": np.array([self._batch.address]),
             "launches": self._launches,
             "step_slots": self.step_slots,
-            "group_of": np.zeros(instruments_max, np.int32),
+            "counts": np.zeros(instruments_max, np.int32),
             "members": np.zeros(steps_max + 1, np.int32),
-            "groups": np.zeros(steps_max, np.int32),
         }
         addresses = {name: address_of(array) for name, array in self._launcher_arrays.items()}
         self._launcher = Fields(launching.LAUNCHER, **cuda.driver, **addresses, starts=self._batch["starts"])

@@ -45,9 +45,8 @@ LAUNCHER = np.dtype(
         ("launches", "i8"),
         ("starts", "i8"),  # of all the groups, on the device
         ("step_slots", "i8"),
-        ("group_of", "i8"),  # an int for each instrument, 0 between batches
+        ("counts", "i8"),  # an int for each instrument, 0 between batches
         ("members", "i8"),  # an int for each group: its instrument
-        ("groups", "i8"),  # an int for each step: its group
     ]
 )
 
@@ -154,24 +153,22 @@ def _group_by_instrument(launcher: Any, batch: Any, first: int, stop: int) -> No
     """A stable counting sort of some steps. Their groups follow the batch's, in order of first arrival."""
     slots, places = ints_at(launcher.step_slots), ints_at(batch.arrived_places)
     starts = ints_at(batch.arrived_starts + 4 * batch.group_count)
-    group_of = ints_at(launcher.group_of)
-    members = ints_at(launcher.members)
-    groups = ints_at(launcher.groups)
+    counts, members = ints_at(launcher.counts), ints_at(launcher.members)
     group_count = 0
+    for index in range(first, stop):
+        # Whether an instrument is new cannot be predicted, so there is no branch.
+        instrument = members[group_count] = slots[index]
+        count = counts[instrument]
+        counts[instrument] = count + 1
+        group_count += count == 0
     starts[0] = first
+    for group in range(group_count):  # each count becomes the place of its instrument's next step
+        starts[group + 1] = starts[group] + counts[members[group]]
+        counts[members[group]] = starts[group]
     for index in range(first, stop):
         instrument = slots[index]
-        # Groups are numbered from 1. Whether one is new cannot be predicted, so there is no branch.
-        is_new = group_of[instrument] == 0
-        members[group_count], starts[group_count + 1] = instrument, 0
-        group_count += is_new
-        group = group_of[instrument] = group_of[instrument] + is_new * group_count
-        groups[index] = group - 1
-        places[index] = starts[group]
-        starts[group] += 1
+        place = places[index] = counts[instrument]
+        counts[instrument] = place + 1
     for group in range(group_count):
-        starts[group + 1] += starts[group]
-        group_of[members[group]] = 0
-    for index in range(first, stop):
-        places[index] += starts[groups[index]]
+        counts[members[group]] = 0
     batch.group_count += group_count

@@ -69,6 +69,7 @@ def _strings(texts: Texts, validity: pa.Buffer | None) -> pa.Array:
 def _integer_columns(rows: Rows) -> list[pa.Array]:
     block = _allocate(len(_INTEGER_FIELDS), len(rows), np.dtype(np.int64))
     is_valid = np.ones(block.shape, np.bool_)
+    block[:, len(rows) :] = 0  # Arrow's IPC writer may send this padding
     _spread_header(rows.header, block, is_valid)
     return _columns(block, np.packbits(is_valid, bitorder="little"), len(rows))[
         : len(integer_fields(rows.schema))
@@ -81,6 +82,7 @@ def _value_columns(rows: Rows, is_kept: bool, threads: int) -> list[pa.Array]:
 
     def fill(columns: slice) -> None:
         _transpose(rows.values, columns.start, block[columns], validity[columns])
+        block[columns, len(rows) :] = 0
 
     parts = max(min(threads, block.nbytes // _PART_BYTES_MIN, len(block)), 1)
     edges = [len(block) * part // parts for part in range(parts + 1)]
@@ -100,9 +102,7 @@ def _allocate(columns: int, rows: int, dtype: np.dtype, is_kept: bool = False) -
     stride = -(-rows // 8) * 8
     size_bytes = columns * stride * dtype.itemsize
     memory = (plain_memory if is_kept and size_bytes >= _KEPT_APART_BYTES else pa.allocate_buffer)(size_bytes)
-    block = np.frombuffer(memory, dtype).reshape(columns, stride)
-    block[:, rows:] = 0  # Arrow's IPC writer may send this padding
-    return block
+    return np.frombuffer(memory, dtype).reshape(columns, stride)
 
 
 def _columns(block: NDArray, validity: NDArray, rows: int) -> list[pa.Array]:

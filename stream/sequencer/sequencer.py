@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warptape.kernels.backend import Backend, StepArrays, plain_memory
+from warptape.kernels.backend import Backend, plain_memory
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import calendar
 from warptape.kernels.features.intervals import FROM_OPEN
@@ -24,6 +24,8 @@ from warptape.stream.sequencer.book_faults import flag_book_faults
 from warptape.stream.sequencer.layout import BOOKS_MAX, NO_SUCH_INSTRUMENT, NO_SUCH_KIND
 from warptape.stream.sequencer.order_tables import OrderTables
 from warptape.stream.sequencer.planning import plan_batch
+
+_MANY_STEPS = 8192
 
 
 class Plan(NamedTuple):
@@ -69,8 +71,12 @@ class Sequencer:
         self.row_counts = self._integers[self._row_count_words]
         self.row_counts_address = self.address + 8 * _WORD["row_counts"]
         self._counted = self._state["counted"][0]
-        self.all_headers = np.zeros((len(program.outputs), len(steps)), ROW)
-        self._header_bytes = self.all_headers.view(np.uint8)
+        self._sides, self._book_faults = backend.sides, backend.book_faults
+        self._headers = np.zeros((len(self._sides), len(program.outputs), len(steps)), ROW)
+        self.all_headers = self._headers[0]
+        self._header_bytes = self._headers.view(np.uint8)
+        self.side = 0
+        """Of the back end: where it plans, and whose rows it flags."""
         self.boundaries = np.zeros(len(steps), np.int32)
         """For the step of each closing bar, a number that it shares with those that close with it."""
 
@@ -164,9 +170,11 @@ class Sequencer:
                 if name == "ts" or name.endswith("_ts"):
                     array[name][first:] = TIME_MIN_NS
 
-    def write_to(self, side: StepArrays) -> None:
-        for name, array in side._asdict().items():
-            self._integers[_WORD[name]] = address_of(array)
+    def turn_to(self, side: int) -> None:
+        if side != self.side:
+            self.side = side
+            for name, array in (self._sides[side]._asdict() | {"headers": self._headers[side]}).items():
+                self._integers[_WORD[name]] = address_of(array)
 
     def plan(self, events: Records) -> Plan:
         plan_batch(self.address, address_of(events), len(events))
@@ -201,10 +209,18 @@ class Sequencer:
 
     def headers(self, output: int, count: int) -> NDArray[np.uint8]:
         """As bytes, which NumPy copies all at once, and not field by field."""
-        return self._header_bytes[output, : count * ROW.itemsize]
+        return self._header_bytes[self.side, output, : count * ROW.itemsize]
 
     def flag_book_faults(self, step_count: int) -> None:
-        flag_book_faults(self.address, step_count)
+        if step_count < _MANY_STEPS or self._has_book_faults(step_count):
+            flag_book_faults(self.address, step_count)
+
+    def _has_book_faults(self, step_count: int) -> bool:
+        """In this batch, or from before it. That is quicker to find than its steps are to read."""
+        earlier = (self._lasting[name][: self["instrument_count"]] for name in ("instruments", "kept_ends"))
+        return bool(self._book_faults[:step_count].any()) or any(
+            each["book_faults"].any() for each in earlier
+        )
 
     def open_gap(self, slots: NDArray[np.int64], triggers: int, *, has_stand_ins: bool) -> None:
         """Steps of these classes are missing until the next live event, which then ends a batch."""

@@ -22,7 +22,7 @@ from warptape.connectors.files.tables.events import TableEvents
 from warptape.kernels.cpu import backend
 from warptape.kernels.cpu.share import deal
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.records import ALL_INSTRUMENTS, GAP, LEVEL, TRADE
+from warptape.kernels.records import ALL_INSTRUMENTS, CROSSED, GAP, LEVEL, TRADE
 from warptape.researching import open_dataset
 from warptape.settings import load_settings
 from warptape.stream import trial
@@ -68,19 +68,21 @@ def test_random_features_have_the_same_bits_on_any_number_of_threads(seed):
 @pytest.mark.parametrize("device", ["cpu", "emulated", GPU])
 @pytest.mark.parametrize("options", [{}, {"conflate": "3s"}, {"on": "bar"}], ids=str)
 def test_a_batch_that_is_planned_while_the_last_is_run_gives_the_same_rows(device, options, monkeypatch):
-    """Books and a gap come in mid-stream, and each needs its batch to itself."""
+    """A gap, which stops that for a while, and books, some of them crossed, come in mid-stream."""
     monkeypatch.setattr("warptape.kernels.gpu.backend.FEW_STEPS", 10)
     formulas = {"trend": "ema(price, 20)", "recent": "rolling_sum(size, '2s')", "calm": "std(mid, 5) / close"}
     features, events = feature_set(formulas, bar="5s", **options), random_market(1, 6000)
-    events = events[(events["kind"] != LEVEL) | (np.arange(len(events)) > 0.8 * len(events))]
-    gap = events[len(events) // 2 :][:1].copy()
+    events = events[(events["kind"] != LEVEL) | (np.arange(len(events)) > 0.3 * len(events))]
+    gap = events[(place := len(events) * 4 // 5) :][:1].copy()
     gap[["kind", "instrument", "flags", "detail"]] = GAP, ALL_INSTRUMENTS, 0, 0
-    events = np.insert(events, len(events) // 2, gap)
+    events = np.insert(events, place, gap)
     engine = new_engine(features, device=device, threads=3, batch_max=100)
     sides, run = set(), engine._run_features
     engine._run_features = lambda *arguments: sides.add(arguments[-1]) or run(*arguments)
-    assert_same_rows(collect(engine, events), collect(new_engine(features), events))
-    assert sides == {0, 1}
+    expected = collect(new_engine(features), events)
+    monkeypatch.setattr("warptape.stream.sequencer.sequencer._MANY_STEPS", 0)
+    assert_same_rows(collect(engine, events), expected)
+    assert sides == {0, 1} and (expected["flags"] & CROSSED).any()
 
 
 def test_threads_share_the_pool_of_windows_without_losing_its_blocks():
