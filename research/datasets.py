@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from warptape.connectors.files.zones import Zones
 from warptape.connectors.replacing import replacing
+from warptape.connectors.sinks.formats import ROW_GROUP_BYTES
 from warptape.connectors.sinks.parquet import ParquetGroups
 from warptape.kernels import records
 from warptape.kernels.array_types import Ints, Mask
@@ -41,8 +42,9 @@ from warptape.stream.rows import Rows
 log = logging.getLogger(__name__)
 
 GROUP_BYTES = 16 << 20
-_AHEAD_MAX, _AHEAD_BYTES_MAX = 4, 256 << 20
-"""The engine's batches that each later stage may lag by."""
+_BLOCK_BATCHES_MAX, _BLOCK_BYTES_MAX = 8, 256 << 20
+"""Within a block of events, the engine can plan one batch while it runs the last."""
+_CONVERTERS_MAX = 4
 _DELAY_MAX_NS = 3600 * SECOND_NS
 """An arrival later than this after its event is the time of a download, not of a feed."""
 
@@ -82,15 +84,13 @@ class Dataset:
 
     def write(self, path: Path) -> int:
         """To Parquet. Returns the number of rows."""
-        threads = self.data.threads
+        count = 0
         with replacing(path) as unfinished, unfinished.open("wb") as file, closing(self._groups()) as groups:
-            parquet = ParquetGroups(file.write, next(groups).schema, threads, ["symbol", "venue"])
-
-            def add(group: pa.Table) -> int:
-                parquet.add(lambda: pa.concat_batches(group.to_batches()))
-                return len(group)
-
-            count = sum(in_order(add, groups, "write", ahead=2 if threads > 1 else 0))
+            parquet = ParquetGroups(file.write, next(groups).schema, self.data.threads, ["symbol", "venue"])
+            for group in groups:
+                for rows in _row_groups(group):
+                    parquet.add(partial(pa.concat_batches, rows.to_batches()))
+                count += len(group)
             parquet.finish()
         return count
 
@@ -112,12 +112,16 @@ class Dataset:
             references = self._references(list(read.values()))
             source = stack.enter_context(closing(data.source(engine, zones=zones)))
             engine = engine if self.device else data.on_quicker_device(engine, source)
-            blocks = stack.enter_context(closing(data.events(source)))
+            # Rows are released between blocks, so their size must not depend on the threads.
+            batches = min(max(_BLOCK_BYTES_MAX // engine.result_bytes_max, 1), _BLOCK_BATCHES_MAX)
+            blocks = stack.enter_context(closing(data.events(source, batches * engine.batch_max)))
             own = (self._own_events(events, engine, references) for events in blocks)
-            ahead = min(max(_AHEAD_BYTES_MAX // engine.result_bytes_max, 1), _AHEAD_MAX, data.threads - 1)
+            ahead = min(batches, _CONVERTERS_MAX, data.threads - 1)
             convert, computed = partial(self._converted, labeller), _computed(engine, own, lasting=1 + ahead)
             parts = stack.enter_context(closing(in_order(convert, computed, "arrow", ahead, threads=ahead)))
-            groups = _labelled(parts, labeller, engine, ahead) if labeller else _gathered(parts)
+            groups = (
+                _labelled(parts, labeller, engine, batches if ahead else 0) if labeller else _gathered(parts)
+            )
             for group in stack.enter_context(closing(groups)):
                 yield group.select(schema.names)
         engine.warn_of_empty_columns()
@@ -230,6 +234,12 @@ def _labelled(
         yield from filter(None, groups)
         if last := labeller.release(engine.greatest_ts, is_end=True):
             yield last
+
+
+def _row_groups(rows: pa.Table) -> Iterator[pa.Table]:
+    """A long horizon releases very many rows at once, and the encoders would each hold copies."""
+    count = min(-(-8 * rows.num_columns * len(rows) // ROW_GROUP_BYTES), len(rows))
+    return (rows[len(rows) * part // count : len(rows) * (part + 1) // count] for part in range(count))
 
 
 @kernel

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from warptape.connectors.files.reading import BLOCK_EVENTS, Blocks
+from warptape.connectors.files.reading import Blocks
 from warptape.connectors.files.replay import FileReplay, open_files
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.compiler import ReadOutput, output_scope
@@ -24,6 +24,8 @@ from warptape.stream.trial import on_quicker_device
 
 BAR_CLOSE = bar_close(0)
 """Research has one length of bar."""
+BLOCK_EVENTS = 1 << 19
+"""The most that are read at once."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,9 @@ class RecordedData:
             self.inputs, engine.instruments, rejects or engine.rejects, self.period.read_until_ts, **options
         )
 
-    def events(self, source: FileReplay) -> Blocks:
+    def events(self, source: FileReplay, size: int) -> Blocks:
         """Blocks that last until the next is asked for."""
-        return source.blocks(BLOCK_EVENTS)
+        return source.blocks(min(size, BLOCK_EVENTS))
 
     def on_quicker_device(self, on_cpu: Engine, source: FileReplay) -> Engine:
         return on_quicker_device(on_cpu, partial(self._open, on_cpu.features, on_cpu.instruments), source)

@@ -62,7 +62,7 @@ def record_rows(
         counts = [0] * len(widths)
         periods = [data.period.for_rows(schema) for schema in engine.schemas]
         zones, of_files = Zones().depend_on(engine.program, features), Rejects()
-        for events in data.events(data.source(engine, of_files, zones=zones)):
+        for events in data.events(data.source(engine, of_files, zones=zones), engine.records_at_once):
             for batch in engine.process(events):
                 for index, given in enumerate(batch.rows):
                     rows = kept(given, periods[index].has_not_ended(given.header))

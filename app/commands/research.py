@@ -43,9 +43,11 @@ def dataset(
     """Write a training set: a replay's rows, with the forward-looking [labels] of the configuration."""
     from warptape.researching import open_dataset
     from warptape.settings.ignored import warn_of_ignored
+    from warptape.stream.pipeline import tune_interpreter
 
     warn_of_ignored(settings, "dataset")
     _check_parquet(out, paths)
+    tune_interpreter()
     log.info("wrote %s rows to %s", f"{open_dataset(paths, settings).write(out):,}", out)
 
 

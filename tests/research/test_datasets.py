@@ -104,8 +104,17 @@ def test_labels_are_the_same_to_the_bit_in_any_batches(monkeypatch):
     assert pa.Table.from_batches(dataset_of(trades(), EVERY_KIND, 4).batches()) == whole
 
 
+def test_rows_that_are_released_at_once_are_written_in_groups_of_bounded_size(monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets, "ROW_GROUP_BYTES", 1 << 15)
+    dataset = dataset_of(trades(), {"y": "forward_return(price, '1h')"}, 2)
+    dataset.write(path := tmp_path / "rows.parquet")
+    file = pq.ParquetFile(path)
+    assert file.read() == pa.Table.from_batches(dataset.batches())
+    assert all(file.read_row_group(at).nbytes <= 1 << 15 for at in range(file.num_row_groups))
+
+
 def stages_running():
-    stages = ("arrow", "labels", "horizons", "write")
+    stages = ("arrow", "labels", "horizons")
     return [thread.name for thread in threading.enumerate() if thread.name.startswith(stages)]
 
 
