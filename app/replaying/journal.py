@@ -106,7 +106,7 @@ def _as_recorded(folder: Path, settings: Settings, start: int, epoch: Epoch, rej
 def _other_features(
     folder: Path, settings: Settings, start: int, checkpoint: Checkpoint | None
 ) -> EpochReplay:
-    engine: Engine = open_engine(settings)
+    engine: Engine = open_engine(settings, threads=settings.recording_threads)
     refuse_columns(engine.program)
     epoch = Epoch(
         features=settings.feature_set(),

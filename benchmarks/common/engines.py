@@ -1,6 +1,7 @@
 """What the engine's benchmarks share: simulated markets, warmed engines, and timing from ring to ring."""
 
 import time
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
@@ -48,12 +49,18 @@ def warm_engine(features: FeatureSet, device: str, earlier: Records, **options: 
     return engine
 
 
-def warm_engines(features: FeatureSet, earlier: Records, **options: object) -> dict[str, Engine]:
-    """One on each device. A GPU warms up much sooner, so the CPU starts from its state."""
-    engines = {device: warm_engine(features, device, earlier[:0], **options) for device in DEVICES}
-    seconds_for(engines[DEVICES[-1]], earlier)
-    if "gpu" in engines:
-        engines["cpu"].restore(engines["gpu"].snapshot())
+def warm_engines(
+    features: FeatureSet, earlier: Records, subjects: Mapping[str, dict] | None = None, **options: object
+) -> dict[str, Engine]:
+    """By default, one on each device. The last warms up soonest, so the others start from its state."""
+    subjects = subjects or {device: {"device": device} for device in DEVICES}
+    engines = {
+        name: warm_engine(features, earlier=earlier[:0], **own, **options) for name, own in subjects.items()
+    }
+    *others, last = engines.values()
+    seconds_for(last, earlier)
+    for engine in others:
+        engine.restore(last.snapshot())
     return engines
 
 
