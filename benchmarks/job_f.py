@@ -84,7 +84,7 @@ def new_engine(threads: int = 1) -> Engine:
 
 def run_warptape(engine: Engine, paths: list[Path], threads: int = 1) -> list[tuple[Rows, ...]]:
     source, arena = open_files(paths, engine.instruments, engine.rejects, threads=threads), Arena()
-    blocks = source.blocks(engine.batch_max)
+    blocks = source.blocks(engine.records_at_once)
     return [batch.rows for events in blocks for batch in engine.process(events, arena.claim)]
 
 

@@ -36,6 +36,7 @@ from warptape.stream.device import Device, nvtx_range, open_backend
 from warptape.stream.direct import Direct
 from warptape.stream.doubts.doubts import Doubts
 from warptape.stream.doubts.losses import Losses
+from warptape.stream.header_copier import Copy, HeaderCopier
 from warptape.stream.host_ops import HostOps
 from warptape.stream.instruments import Instruments
 from warptape.stream.kept_rows import KeptRowModel, fill_in, mark_late_rows
@@ -162,6 +163,7 @@ class Engine:
         self.result_bytes_max = self._lay_out([steps_max] * len(self.schemas))[1]
         self._own_results: NDArray[np.uint8] | None = None
         self._planned: Plan | None = None
+        self._headers = HeaderCopier(len(program.outputs), threads)
         self._has_host_ops = any(phase.host_ops for phase in program.phases)
         self._unfinished: Direct | None = None
         self._weight_changes = self._seq_floor = 0
@@ -371,6 +373,7 @@ class Engine:
 
     def close(self) -> None:
         self._backend.close()
+        self._headers.close()
         for model in self._models.values():
             model.scorer.close()
 
@@ -425,21 +428,27 @@ class Engine:
         plans_ahead = len(rest) > 0 and not (plan.last_kind or has_doubts)
         side = sequencer.side
         next_side = side if self._has_host_ops else 1 - side  # they read only the first
-        rows: list[Rows] = []
+        rows, copies = self._rows_in(memory, places)
+        are_final = not (has_books or has_doubts)  # or those have yet to flag the headers
+
+        def plan_next() -> None:
+            sequencer.turn_to(next_side)
+            self._planned = self._plan(rest)
+            sequencer.turn_to(side)
 
         def meanwhile() -> None:
-            if not (has_books or has_doubts):  # those have yet to flag the headers
-                rows.extend(self._rows_in(memory, places))
-            if plans_ahead and (rows or next_side != side):
-                sequencer.turn_to(next_side)
-                self._planned = self._plan(rest)
-                sequencer.turn_to(side)
+            if plans_ahead and next_side != side:
+                self._headers.copy_beside(copies if are_final else [], plan_next)
+            elif are_final:
+                self._headers.copy(copies)
+                if plans_ahead:
+                    plan_next()
 
         address = address_of(memory)
         results = [(address + start, size) for _, _, start, size in places]
         if unfinished := self._unfinished:
             self._unfinished = None
-            unfinished.finish(plan.step_count, self._rows_in(memory, places))
+            unfinished.finish(plan.step_count, rows)
         elif plan.step_count:
             host_op = self._run_host_ops if self._host_ops.are_due(plan.step_count) else None
             keeps_steps = not plans_ahead or next_side != side
@@ -449,7 +458,7 @@ class Engine:
         if has_doubts:
             self.doubts.aim(results)
             self.doubts.follow(plan.step_count)
-        rows = rows or self._rows_in(memory, places)
+        self._headers.copy(copies)
         sequencer.turn_to(next_side if self._planned else 0)
         return self._finish(rows, plan.clock_ts, plan.last_kind == END)
 
@@ -472,15 +481,20 @@ class Engine:
             rows[index] = Rows(self.schemas[index], self.instruments, header, values)
         return tuple(rows if self.period is ALL_TIME else map(self.period.select, rows))
 
-    def _rows_in(self, memory: NDArray[np.uint8], places: list[_Place]) -> list[Rows]:
-        """Copy in the planned headers. The values are the back end's to write."""
-        rows = []
+    def _rows_in(self, memory: NDArray[np.uint8], places: list[_Place]) -> tuple[list[Rows], list[Copy]]:
+        """Empty, with the copies that give them their headers. The values are the back end's to write."""
+        rows, copies = [], []
         for index, (count, header_start, values_start, _) in enumerate(places):
             schema = self.program.outputs[index].schema
-            memory[header_start : header_start + count * ROW_BYTES] = self._sequencer.headers(index, count)
+            copies.append(
+                (
+                    memory[header_start : header_start + count * ROW_BYTES],
+                    self._sequencer.headers(index, count),
+                )
+            )
             values = np.ndarray((count, len(schema.columns)), schema.dtype, memory, values_start)
             rows.append(Rows(schema, self.instruments, np.ndarray(count, ROW, memory, header_start), values))
-        return rows
+        return rows, copies
 
     def _flag_overflows(self, rows: list[Rows], overflows: NDArray[np.bool_]) -> None:
         for own, is_flagged in zip(rows, overflows, strict=True):
