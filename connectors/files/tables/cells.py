@@ -93,7 +93,7 @@ def label_texts(dictionary: pa.Array) -> list[str]:
     return [*([text or "" for text in texts] if dictionary.null_count else texts), ""]
 
 
-def translate(column: pa.Array, meaning: Callable[[str], int], dtype: Any) -> Records:
+def translate(column: pa.Array, meaning: Callable[[str], Any], dtype: Any) -> Records:
     """Each cell's meaning, which is worked out once for each distinct value."""
     distinct, indices = labels(column)
     return np.array([meaning(text) for text in distinct], dtype).take(indices)

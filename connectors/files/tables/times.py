@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from datetime import time, timedelta
 from functools import partial
 
 import numpy as np
@@ -25,20 +26,20 @@ _EPOCH_MIN_NS = 3652 * DAY_NS  # 1980: below it, a number such as 202603101400 w
 _NEAR_ZERO_NS = 370 * DAY_NS
 UNITS_NS = {"s": SECOND_NS, "ms": 1_000_000, "us": 1_000, "ns": 1}
 _EPOCH_BOUNDS = [ns // unit for unit in UNITS_NS.values() for ns in (_EPOCH_MIN_NS, TIME_MAX_NS)]
+_EPOCH = r"^(?P<whole>\d{1,18}|[1-8]\d{18})(?:[.,](?P<fraction>\d*))?$"
 _UNITS_BETWEEN_BOUNDS = np.array([0, SECOND_NS, 0, 1_000_000, 0, 1_000, 0, 1, 0])
 
-_DATE_FORMATS = ("%Y %m %d", "%Y%m%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%b %d %Y", "%Y %b %d")
-_DATE_FILLER = re.compile(r"(?<=[a-z]{3})[a-z]*\W+|[-/, ]+")  # a space, in those formats
-_YEAR_LAST = r"^(?P<first>\d\d?)[-/](?P<second>\d\d?)[-/]\d{4}"
-_RUN_TOGETHER = r"^((?:18|19|20)\d{6})(?:-|(\d{4}|\d{6})$)"
-_BARE_FRACTION = r"^(\d{8} \d{6}) ?(\d{3}|\d{6,9})$"
-_WRITTEN = (
-    r"^(?P<date>\d{8}|\d{4}[-./]\w+[-./]\d\d?|\w+\W+\w+\W+\d{4})"
-    r"(?:[ t,]+(?P<hour>\d\d?):?(?P<minute>\d\d)(?::?(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
-    r" ?(?P<half>[ap]m)?)? ?"
-    r"(?P<zone>z|utc|gmt|(?:utc|gmt)?(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?"
-    r"(?::(?P<zone_second>\d\d))?)?$"  # local mean time, before a place had a zone
+# Libraries read each part alone. Given a whole time, they guess the order of its date and lose its offset.
+_PARTS = (
+    r"^(?P<date>\d{8}-?|\w+\W+\w+\W+\d+(?:\b|T))[T, ]*"
+    r"(?P<clock>\d\d?(?::?\d\d){1,2}(?:[.,](?P<fraction>\d+))?(?: ?[AP]M)?)? ?"
+    r"(?P<zone>Z|(?:UTC|GMT)?(?:[-+]\d\d(?::?\d\d){0,2})?)$"
 )
+_BARE_FRACTION = r"^(\d{8}[ -]\d{6}) ?(\d{3}|\d{6,9})$"
+_DATE_FORMATS = ["%Y %m %d", "%Y%m%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%b %d %Y", "%Y %b %d"]
+_DATE_FILLER = re.compile(r"(?<=[A-Z]{3})[A-Z]*\W+|[-/, ]+")  # a space, in those formats
+_HALF_DAY_FORMATS = [f"%Y-%m-%d %{hour}:%M{rest}%p" for hour in "IH" for rest in (":%S", ":%S.0", "")]
+_YEAR_LAST = r"^(?P<first>\d\d?)[-/](?P<second>\d\d?)[-/]\d{4}"
 
 
 class TimeParser:
@@ -122,31 +123,28 @@ class TimeParser:
         epochs = self._counted(_from_written_epochs(text))
         if (is_count := is_time(epochs)).all():
             return epochs
-        formats: tuple[str, ...] = _DATE_FORMATS
+        formats = _DATE_FORMATS
         if (year_last := matches(text, _YEAR_LAST)).any():
             if (is_day_first := self._is_day_first()) is None:
-                raise cells.AmbiguousCell(
-                    text, year_last, "may have its day or its month first: write YYYY-MM-DD, or set day_first"
-                )
-            formats = ("%d %m %Y" if is_day_first else "%m %d %Y", *formats)
-        text = pc.replace_substring_regex(pc.ascii_lower(text), _RUN_TOGETHER, r"\1 \2")
-        parts = pc.extract_regex(pc.replace_substring_regex(text, _BARE_FRACTION, r"\1.\2"), _WRITTEN)
-        wall_ts = _wall_clock(parts, formats)
-        has_zone = matches(pc.struct_field(parts, "zone"), ".")
-        hour, minute, second = (_whole(parts, f"zone_{unit}") for unit in ("hour", "minute", "second"))
-        offset_ns = ((hour * 60 + minute) * 60 + second) * SECOND_NS
-        zoned = wall_ts + np.where(matches(pc.struct_field(parts, "sign"), "-"), offset_ns, -offset_ns)
-        zoned = np.where(is_time(wall_ts), _in_range(zoned), BAD_TIME)
-        self.saw_zone |= bool((has_zone & is_time(wall_ts) & ~is_count).any())
-        self._note_wall_clock(wall_ts)
+                advice = "may have its day or its month first: write YYYY-MM-DD, or set day_first"
+                raise cells.AmbiguousCell(text, year_last, advice)
+            formats = ["%d %m %Y" if is_day_first else "%m %d %Y", *formats]
+        text = pc.replace_substring_regex(pc.ascii_upper(text), _BARE_FRACTION, r"\1.\2")
+        dates, clocks, fractions, zones = pc.extract_regex(text, _PARTS).flatten()
+        wall = _wall_clock(dates, clocks, formats) + _billionths(fractions).view("m8[ns]")
+        wall_ts = _in_range(wall.view(np.int64))
+        zoned = _in_range((wall - cells.translate(zones, _offset, "m8[ns]")).view(np.int64))
+        has_zone = matches(zones, ".")
+        self.saw_zone |= bool((is_time(zoned) & ~is_count).any())
+        self._note_wall_clock(wall_ts[is_time(zoned)])
         written = np.where(has_zone, zoned, self._from_wall_clock(np.where(has_zone, BAD_TIME, wall_ts)))
         return np.where(is_count, epochs, written)
 
 
 def day_comes_first(column: pa.Array) -> bool | None:
     """What dates like 31/01/2026 and 1/31/2026 show, if there are any."""
-    parts = pc.extract_regex(tidy(column), _YEAR_LAST)
-    day_first, month_first = (int((_whole(parts, name) > 12).sum()) for name in ("first", "second"))
+    parts = pc.extract_regex(tidy(column), _YEAR_LAST).flatten()
+    day_first, month_first = (int((_whole(part) > 12).sum()) for part in parts)
     return None if day_first == month_first else day_first > month_first
 
 
@@ -196,40 +194,50 @@ def _from_floats(counts: Records) -> Records:
 
 
 def _from_written_epochs(text: pa.Array) -> Records:
+    if matches(text, ":").all():  # the usual case, which is quick to rule out
+        return np.full(len(text), BAD_TIME)
     is_grouped = pc.match_substring_regex(text, rf"^\d{{1,3}}([.,{cells.SPACES}]\d{{3}}){{3,6}}$")
     text = pc.if_else(is_grouped, pc.replace_substring_regex(text, r"\D", ""), text)
-    parts = pc.extract_regex(text, r"^(?P<whole>\d{1,18}|[1-8]\d{18})(?:[.,](?P<fraction>\d*))?$")
-    whole = _whole(parts, "whole")
-    units = _unit_ns(whole)
+    digits, fraction = pc.extract_regex(text, _EPOCH).flatten()
+    units = _unit_ns(whole := _whole(digits))
     # A spreadsheet shortens a long number to six digits and an exponent, which loses the time.
     exact_enough = pc.match_substring_regex(text, r"^\d\.\d{6,}[eE]\+?\d\d?$")
     shortened = _from_floats(to_numpy(pc.if_else(exact_enough, text, "0").cast(pa.float64())))
-    return np.where(units, whole * units + _billionths(parts) * units // SECOND_NS, shortened)
+    return np.where(units, whole * units + _billionths(fraction) * units // SECOND_NS, shortened)
 
 
-def _wall_clock(parts: pa.StructArray, date_formats: tuple[str, ...]) -> Records:
+def _wall_clock(dates: pa.Array, clocks: pa.Array, date_formats: list[str]) -> Records:
+    """To the second, so that few are distinct."""
+    written, rows = cells.labels(dates)
+    days = _datetimes([_DATE_FILLER.sub(" ", date).strip(" T") for date in written], date_formats).take(rows)
+    written, rows = cells.labels(pc.replace_substring_regex(clocks, r"[.,]\d+", ".0"))
+    texts = [f"1970-01-01 {clock.replace(' ', '') or '00:00'}" for clock in written]
+    return days + _datetimes(texts, ["ISO8601", *_HALF_DAY_FORMATS]).view("m8[ns]").take(rows)
+
+
+def _datetimes(texts: list[str], formats: list[str]) -> Records:
+    """Each by the first format that fits it, or NaT."""
     import pandas as pd  # slow to import, and not needed for clean tables
 
-    written, rows = cells.labels(pc.struct_field(parts, "date"))
-    dates = np.array([_DATE_FILLER.sub(" ", date) for date in written])
-    days = np.full(len(dates), "NaT", "M8[D]")
-    for date_format in date_formats:
-        unread = np.isnat(days)
-        days[unread] = pd.to_datetime(dates[unread], format=date_format, errors="coerce").to_numpy()
-    day = days.view(np.int64).take(rows)
-    hour, minute, second = (_whole(parts, name) for name in ("hour", "minute", "second"))
-    half = pc.struct_field(parts, "half")
-    hour = np.where(matches(half, "m") & (hour <= 12), hour % 12 + 12 * matches(half, "p"), hour)
-    is_day = (day >= TIME_MIN_NS // DAY_NS) & (day < TIME_MAX_NS // DAY_NS)
-    is_real = is_day & (hour < 24) & (minute < 60) & (second < 60)
-    seconds = ((day * 24 + hour) * 60 + minute) * 60 + second
-    return np.where(is_real, seconds * SECOND_NS + _billionths(parts), BAD_TIME)
+    found, written = np.full(len(texts), "NaT", "M8[ns]"), np.array(texts, object)
+    for form in formats:
+        unread = np.isnat(found)
+        times = pd.to_datetime(written[unread], format=form, errors="coerce", cache=False)
+        found[unread] = times.where((times.year > 1700) & (times.year < 2200))  # or nanoseconds overflow
+    return found
 
 
-def _whole(parts: pa.StructArray, name: str) -> Records:
-    return to_numpy(pc.utf8_lpad(pc.struct_field(parts, name), 1, "0").cast(pa.int64()))
+def _offset(zone: str) -> timedelta | None:
+    """Not by pandas, which drops the seconds of a local mean time."""
+    try:
+        return time.fromisoformat(f"00:00{zone.lstrip('UTCGM') or 'Z'}").utcoffset() if zone else None
+    except ValueError:
+        return None
 
 
-def _billionths(parts: pa.StructArray) -> Records:
-    digits = pc.utf8_slice_codeunits(pc.utf8_rpad(pc.struct_field(parts, "fraction"), 9, "0"), 0, 9)
-    return to_numpy(digits.cast(pa.int64()))
+def _billionths(fraction: pa.Array) -> Records:
+    return _whole(pc.utf8_slice_codeunits(pc.utf8_rpad(fraction, 9, "0"), 0, 9))
+
+
+def _whole(digits: pa.Array) -> Records:
+    return to_numpy(pc.utf8_lpad(digits, 1, "0").cast(pa.int64()))
