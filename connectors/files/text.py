@@ -7,17 +7,15 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
 import numpy as np
 import pyarrow as pa
 
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.native.jit import lean_kernel
-from warptape.kernels.records import Records
 
 CHUNK_BYTES = 1 << 20
 LINE_BYTES_MAX = 64 << 20
@@ -60,11 +58,7 @@ class TextFile:
             with ZipFile(self.stored_at) as archive:
                 members = [self._zip.member(entry, self._member_count) for entry in archive.infolist()]
             return (member for member in members if is_wanted(member.path))
-        return (
-            TextFile(path)
-            for path in sorted(self.path.parent.glob("*"))
-            if is_wanted(path) and path.is_file()
-        )
+        return map(TextFile, filter(Path.is_file, filter(is_wanted, sorted(self.path.parent.glob("*")))))
 
     @classmethod
     def saved(cls, chunks: Iterable[bytes], path: Path) -> Self:
@@ -96,7 +90,7 @@ class TextFile:
                 chunk = chunk.removeprefix(codecs.BOM_UTF8)
                 has_returns = chunk.count(b"\r", 0, 1 << 16) > 2 * chunk.count(b"\n", 0, 1 << 16)
             if self.packing:
-                line_ends_left -= sum(count_lines(np.frombuffer(chunk, np.uint8), end) for end in b"\r\n")
+                line_ends_left -= count_lines(chunk) + count_lines(chunk, b"\r")
                 bytes_left -= len(chunk)
             if line_ends_left < 0 or bytes_left < 0:
                 raise WarptapeError(f"{self.name}: {FLOOD}")
@@ -104,33 +98,32 @@ class TextFile:
 
     def unpacked(self, chunk_bytes: int) -> Iterator[bytes]:
         """With no limits, and with the file's own line ends."""
-        with ExitStack() as stack:
-            try:
-                file: Any = self._open(stack)
-                stream, mark = file, file.peek(8)
-                for start, compression in _COMPRESSIONS.items():
-                    if mark.startswith(start):
-                        self.packing = compression
-                        is_xz = compression == "xz"
-                        stream = lzma.open(file) if is_xz else pa.CompressedInputStream(file, compression)  # noqa: SIM115
+        stored_bytes = self._member.file_size if self._member else self.size_bytes
+        try:
+            with self._open() as file, self._decompressed(file) as stream:
                 chunk = stream.read(chunk_bytes)
                 is_utf16 = chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
                 decode = codecs.getincrementaldecoder("utf-16")("replace").decode
-                stored_bytes = self._member.file_size if self._member else self.size_bytes
                 while chunk:
                     self.progress = min(file.tell() / max(stored_bytes, 1), 1.0)
                     yield decode(chunk).encode() if is_utf16 else chunk
                     chunk = stream.read(chunk_bytes)
-            except _DAMAGE as error:
-                fault = (
-                    f"the {self.packing} archive is truncated or damaged" if self.packing else "unreadable"
-                )
-                raise WarptapeError(f"{self.name}: {fault} ({error})") from None
+        except _DAMAGE as error:
+            fault = f"the {self.packing} archive is truncated or damaged" if self.packing else "unreadable"
+            raise WarptapeError(f"{self.name}: {fault} ({error})") from None
 
-    def _open(self, stack: ExitStack) -> IO[bytes]:
-        if self._member:
-            return stack.enter_context(stack.enter_context(ZipFile(self.stored_at)).open(self._member))
-        return stack.enter_context(self.stored_at.open("rb"))
+    def _open(self) -> Any:
+        if not self._member:
+            return self.stored_at.open("rb")
+        with ZipFile(self.stored_at) as archive:  # its open member outlasts it
+            return archive.open(self._member)
+
+    def _decompressed(self, file: Any) -> Any:
+        for mark, compression in _COMPRESSIONS.items():
+            if file.peek(8).startswith(mark):
+                self.packing = compression
+                return lzma.open(file) if compression == "xz" else pa.CompressedInputStream(file, compression)
+        return file
 
 
 def printable(text: str) -> str:
@@ -138,23 +131,21 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-@lean_kernel
-def count_lines(text: Records, line_end: int) -> int:
-    count = np.int32(0)
-    for at in range(len(text)):
-        count = np.int32(count + (text[at] == np.uint8(line_end)))  # narrow sums fill vectors best
-    return count  # type: ignore[return-value]
+def count_lines(text: bytes, line_end: bytes = b"\n") -> int:
+    return int(
+        np.count_nonzero(np.frombuffer(text, np.uint8) == ord(line_end))
+    )  # `bytes.count` is far slower
 
 
-def whole_lines(chunks: Iterable[bytes], where: str, padding: bytes = b"") -> Generator[bytes, None, None]:
-    """The same bytes in blocks that each end with a line, and then with the padding."""
+def whole_lines(chunks: Iterable[bytes], where: str) -> Generator[bytes, None, None]:
+    """The same bytes in blocks that each end with a line."""
     parts: list[bytes | memoryview] = []
     for chunk in chunks:
         if cut := chunk.rfind(b"\n") + 1:
-            yield b"".join([*parts, memoryview(chunk)[:cut], padding])
+            yield b"".join([*parts, memoryview(chunk)[:cut]])
             parts = []
         parts.append(chunk[cut:])
         if sum(map(len, parts)) > LINE_BYTES_MAX:
             raise WarptapeError(f"{where}: a line is longer than the limit of {LINE_BYTES_MAX >> 20} MB")
     if last := b"".join(parts):
-        yield last + b"\n" + padding
+        yield last + b"\n"

@@ -1,7 +1,5 @@
-"""Formats that a library spells as CSV, so that they are recognised and read as any other table is."""
+"""Formats whose rows are written out as CSV, so that they are recognised and read as any other table is."""
 
-import csv
-import io
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -77,19 +75,17 @@ def _csv_table(rows: Iterable[Sequence[Any]], file: TextFile, reading: Reading) 
 
 
 def _lines(rows: Iterable[Sequence[Any]], where: str) -> Iterator[bytes]:
-    writer, cell_count, byte_count = csv.writer(line := io.StringIO()), 0, 0
+    cell_count = byte_count = 0
     for number, row in enumerate(rows):
-        writer.writerow(map(_cell, row))
-        cell_count, byte_count = cell_count + len(row), byte_count + line.tell()
+        line = "\t".join(map(_cell, row)).encode(errors="replace") + b"\n"
+        cell_count, byte_count = cell_count + len(row), byte_count + len(line)
         if number > SHEET_LINE_ENDS or cell_count > _CELLS_MAX or byte_count > 16 * _CELLS_MAX:
             raise WarptapeError(f"{where}: {FLOOD}")
-        yield line.getvalue().encode(errors="replace")
-        line.seek(0)
-        line.truncate()
+        yield line
 
 
-def _cell(value: Any) -> Any:
-    """A sheet holds a date as its midnight. Without line breaks, each row keeps its number."""
+def _cell(value: Any) -> str:
+    """A sheet holds a date as its midnight. Without tabs and line breaks, each cell keeps its place."""
     if isinstance(value, datetime) and value.time() == time():
-        return value.date()
-    return " ".join(value.splitlines()) if isinstance(value, str) else value
+        value = value.date()
+    return "" if value is None else '"{}"'.format(" ".join(str(value).split()).replace('"', '""'))

@@ -166,9 +166,16 @@ def test_a_quoted_cell_may_hold_line_breaks_wherever_a_block_ends(tmp_path, monk
     assert "line 63 (not the 4 cells" in caplog.text
 
 
-def test_quotes_that_never_close_do_not_gather_long_lines():
-    lines = ['1,"\n', *['",' + "a," * 100_000 + '"\n'] * 50]
-    assert delimited._row(lines, 0, ",") == (None, 3)
+def test_quotes_that_never_close_do_not_gather_long_lines(tmp_path, monkeypatch):
+    sizes, lines = [], delimited._lines
+    monkeypatch.setattr(
+        delimited, "_lines", lambda text, *more: sizes.append(len(text)) or lines(text, *more)
+    )
+    monkeypatch.setattr(delimited, "_CHUNK_BYTES", 1 << 16)
+    endless = ['1,"', *['",' + "a," * 100_000 + '"'] * 50]
+    result = read(write(tmp_path / "a", "time,price,size", f"{T0},1,1", *endless, f"{T0},2,1"))
+    assert (result.values(), result.rejected) == ([1, 2], {"malformed_row": 51})
+    assert max(sizes) < 1 << 20
 
 
 def test_a_long_header_is_read_whole_or_refused(tmp_path):

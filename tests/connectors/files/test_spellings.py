@@ -68,6 +68,9 @@ def read_times(tmp_path, *times, **options):
         ("10.03.2026 14:00:00,25", 250_000_000),
         ("10 Mar 2026 2:00 PM", 0),
         ("March 10, 2026 12:00:00 am", -14 * 3600 * SECOND),
+        ("3/13/2026 2:00:00.123456789 PM", 3 * 86_400 * SECOND + 123_456_789),
+        ("10.03.2026 22:00:00.000 GMT+0800", 0),
+        ("20260310-14:00:01", SECOND),
         ("20260310 140001", SECOND),
         ("202603101401", 60 * SECOND),
         ("20260310", -14 * 3600 * SECOND),
@@ -80,6 +83,11 @@ def test_times_are_read_exactly_alone_and_beside_bad_ones(tmp_path, written, aft
         "soon",
         "2026-02-30 10:00",
         "2026-03-10 25:00",
+        "2026-03-10 14:00.5",
+        "2026-03-10 14:00 EST",
+        "20260310 250000123",
+        "2026-03",
+        "10.03.26",
         "9999-01-01",
         "46091.58",
         "1.77315E+12",
@@ -131,8 +139,8 @@ def test_each_bad_row_is_counted_once_with_its_true_line(tmp_path, caplog):
         assert f"a.csv {place}" in caplog.text
 
 
-def test_the_compiled_parser_and_the_general_ones_agree_on_plain_and_damaged_text(tmp_path, monkeypatch):
-    rng, accepted, read_plain = random.Random(3), [], delimited.read_plain
+def test_damage_spoils_only_its_rows_whatever_the_types_and_threads(tmp_path, monkeypatch):
+    rng = random.Random(3)
 
     def row(number):
         price = f"{rng.uniform(1, 10 ** rng.randint(1, 7)):.{rng.randint(0, 8)}f}"
@@ -142,15 +150,12 @@ def test_the_compiled_parser_and_the_general_ones_agree_on_plain_and_damaged_tex
             f"{symbol},{conditions},x,{T0 + number},{rng.choice([price, price, '', '-1', '.5'])},{number},7"
         )
 
-    def spy(*arguments):
-        accepted.append(columns := read_plain(*arguments))
-        return columns
-
-    monkeypatch.setattr(delimited, "read_plain", spy)
     monkeypatch.setattr(delimited, "_CHUNK_BYTES", 2000)
+    monkeypatch.setattr(delimited, "_THREAD_BYTES", 300)
     for line_end in ("\n", "\r\n"):
         lines = [row(number) for number in range(3000)]
-        for number in rng.sample(range(50, 3000), 60):
+        whole = read(write(tmp_path / "a", "sym,c,note,t,p,id,s", *lines))
+        for number in (damaged := rng.sample(range(50, 3000), 60)):
             at, damage = (
                 rng.randrange(len(lines[number])),
                 rng.choice(['"', ",", " ", "\r", "é", ".", "9" * 20]),
@@ -158,9 +163,9 @@ def test_the_compiled_parser_and_the_general_ones_agree_on_plain_and_damaged_tex
             lines[number] = lines[number][:at] + damage + lines[number][at + rng.randint(0, 1) :]
         (path := tmp_path / "a").write_bytes(line_end.join(["sym,c,note,t,p,id,s", *lines]).encode())
         results = []
-        for plain_bytes_min in (0, 10**9):
-            monkeypatch.setattr(delimited, "_PLAIN_BYTES_MIN", plain_bytes_min)
-            results.append(read(path))
-        assert results[0].same_as(results[1])
-        assert results[0].rejected == results[1].rejected
-    assert 20 < accepted.count(None) < len(accepted) - 20
+        for typed_bytes_min, threads in (10**9, 1), (0, 1), (0, 2):
+            monkeypatch.setattr(delimited, "_TYPED_BYTES_MIN", typed_bytes_min)
+            results.append(result := read(path, threads=threads))
+            assert result.same_as(results[0]) and result.rejected == results[0].rejected
+        spared = set(whole.events["ts"].tolist()) - {T0 + number for number in damaged}
+        assert spared <= set(result.events["ts"].tolist())
