@@ -158,9 +158,7 @@ class Compute(threading.Thread):
             self.row_counts[output] += len(rows)
             to_send += len(rows) if self.publisher.sinks[output] else 0
         times = ring.read_ns[done], ring.decoded_ns[done], self._batch_start_ns, ready_ns
-        arrivals = self._latency.computed(
-            ring.records[done], *times, not to_send, batch.events == batch.records
-        )
+        arrivals = self._latency.computed(ring.records[done], *times, not to_send, batch.events)
         self.event_count += batch.events
         if to_send:
             position = self.results.commit(self._claimed_bytes)

@@ -100,16 +100,16 @@ class Latency:
         start_ns: int,
         ready_ns: int,
         is_done: bool,
-        are_whole: bool = False,
+        event_count: int = -1,
     ) -> Times:
         """Compute thread: count a batch, and return what `acknowledged` needs, unless it `is_done`.
 
-        An event arrived at its `read_ns`, or at its own `received_ts` where that is NO_TIME. If each record
-        is known to be a whole event, a file's need not be read again.
+        An event arrived at its `read_ns`, or at its own `received_ts` where that is NO_TIME. Given the
+        `event_count`, a file's records need not be read again: its reads share that out by their lengths.
         """
         arrivals = np.empty((len(events), 2), np.int64)
         count = _record_computed(
-            self._of_compute, events, read_ns, decoded_ns, start_ns, ready_ns, is_done, are_whole, arrivals
+            self._of_compute, events, read_ns, decoded_ns, start_ns, ready_ns, is_done, event_count, arrivals
         )
         return arrivals[:count].copy()
 
@@ -154,24 +154,25 @@ def _record_computed(
     start_ns: int,
     ready_ns: int,
     is_done: bool,
-    are_whole: bool,
+    event_count: int,
     arrivals: Times,
 ) -> int:
     """Fill `arrivals` with (time, events that arrived then), and return how many there are."""
     runs = stop = 0
+    is_of_files = event_count >= 0 and len(events) > 0 and read_ns[0] != NO_TIME and read_ns[-1] != NO_TIME
     while stop < len(events):
         first, count = stop, 0
         arrived_ns, queued_ns = (
             _arrival_ns(events[first], read_ns[first], decoded_ns[first]),
             decoded_ns[first],
         )
-        if are_whole and read_ns[first] != NO_TIME:
+        if is_of_files:
             stop = _end_of_read(read_ns, decoded_ns, first)
-            count = stop - first
-        while stop < len(events) and decoded_ns[stop] == queued_ns:
+            count = event_count * stop // len(events) - event_count * first // len(events)
+        while not is_of_files and stop < len(events) and decoded_ns[stop] == queued_ns:
             if _arrival_ns(events[stop], read_ns[stop], queued_ns) != arrived_ns:
                 break
-            count += are_whole or is_whole_event(events[stop])
+            count += is_whole_event(events[stop])
             stop += 1
         counts[_DECODE, _bucket(queued_ns - arrived_ns)] += count
         counts[_QUEUE, _bucket(start_ns - queued_ns)] += count

@@ -4,7 +4,7 @@ Arrays are made from buffers, because `pyarrow.array` imports pandas.
 """
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
@@ -39,7 +39,7 @@ def arrow_schema(schema: RowSchema) -> pa.Schema:
     )
 
 
-def to_arrow(rows: Rows, *, is_kept: bool = False, threads: int = 1) -> pa.RecordBatch:
+def to_arrow(rows: Rows, *, is_kept: bool = False, threads: Executor | None = None) -> pa.RecordBatch:
     """A copy of the rows, with real nulls. Any thread may call. Say if it `is_kept` along with later ones."""
     columns = [*_name_columns(rows), *_integer_columns(rows), *_value_columns(rows, is_kept, threads)]
     return pa.RecordBatch.from_arrays(columns, schema=arrow_schema(rows.schema))
@@ -76,7 +76,7 @@ def _integer_columns(rows: Rows) -> list[pa.Array]:
     ]
 
 
-def _value_columns(rows: Rows, is_kept: bool, threads: int) -> list[pa.Array]:
+def _value_columns(rows: Rows, is_kept: bool, threads: Executor | None) -> list[pa.Array]:
     block = _allocate(len(rows.schema.columns), len(rows), rows.values.dtype, is_kept)
     validity = np.empty((len(block), block.shape[1] // 8), np.uint8)
 
@@ -84,13 +84,11 @@ def _value_columns(rows: Rows, is_kept: bool, threads: int) -> list[pa.Array]:
         _transpose(rows.values, columns.start, block[columns], validity[columns])
         block[columns, len(rows) :] = 0
 
-    parts = max(min(threads, block.nbytes // _PART_BYTES_MIN, len(block)), 1)
-    edges = [len(block) * part // parts for part in range(parts + 1)]
-    if parts == 1:
-        fill(slice(*edges))
+    if threads and block.nbytes >= 2 * _PART_BYTES_MIN:
+        width = -(-_PART_BYTES_MIN // block[0].nbytes)
+        list(threads.map(fill, (slice(first, first + width) for first in range(0, len(block), width))))
     else:
-        with ThreadPoolExecutor(parts, "columns") as pool:
-            list(pool.map(fill, map(slice, edges, edges[1:])))
+        fill(slice(0, None))
     return _columns(block, validity, len(rows))
 
 

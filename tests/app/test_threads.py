@@ -211,6 +211,7 @@ def test_a_parquet_file_in_order_needs_no_survey(tmp_path, monkeypatch, places, 
 
 def test_large_batches_become_columns_on_another_thread_in_order(monkeypatch):
     monkeypatch.setattr("warptape.api.row_tables._LARGE_BYTES", 4000)
+    monkeypatch.setattr("warptape.stream.encoding.arrow._PART_BYTES_MIN", 1000)
     tables = list(market(20_000))
     alone, shared = (warptape.replay(tables, FEATURES, threads=count, max_batch=333) for count in (1, 4))
     assert alone == shared
