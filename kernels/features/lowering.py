@@ -14,7 +14,9 @@ from warptape.kernels.features.expression import (
     Form,
     evaluate,
     lane_count,
+    lane_labels,
     lane_values,
+    one_lane,
     series_of,
 )
 from warptape.kernels.features.ports import BookQuery, LatestOfSymbol, ModelScores
@@ -24,6 +26,8 @@ from warptape.kernels.triggers import ANY_TICK, EVERY_STEP
 
 TASK_STATE_WORDS_MAX = 48
 """Later columns stop sharing a task's nodes past this, so that its state fits a GPU thread's registers."""
+GRID_SHARE_MIN = 1 / 4
+"""A model that reads over this much of a published grid gets all its lanes, and computes none again."""
 
 Axes = tuple[Axis, ...]
 
@@ -40,9 +44,12 @@ class Lowering:
         self._ports: dict[Hashable, tuple[int, int]] = {}
         self._exports: dict[tuple[Node, int], Node] = {}
         self._first_readers: dict[tuple[Expr, int], Node] = {}  # by series and triggers
+        self._written_grids: list[Expr] = []
 
     def write(self, x: Expr, triggers: int, output: int, column: int) -> None:
         self._sink(Op.WRITE, self.place(x, triggers, x.axes), triggers, (output, column))
+        if x.axes:
+            self._written_grids.append(x)
 
     def watch(self, gate: Expr, triggers: int, index: int) -> None:
         """Call after the last `write`. The task of an operator that reads the series has it at no cost."""
@@ -138,12 +145,33 @@ class Lowering:
             phase = 0
         else:
             domain = ANY_TICK if isinstance(x.detail, LatestOfSymbol) else x.moves
-            exports = [self._export(self.place(operand, domain, axes), domain) for operand in x.inputs]
-            ports = tuple(export.detail + lane for export in exports for lane in range(export.lanes))
-            phase = max((export.phase for export in exports), default=0) + 1
+            of_grids = self._export_grids(x.inputs, domain) if isinstance(x.detail, ModelScores) else {}
+            lanes = []
+            for operand in x.inputs:
+                if operand in of_grids:
+                    lanes.append(of_grids[operand])
+                else:
+                    export = self._export(self.place(operand, domain, axes), domain)
+                    lanes += [(export, lane) for lane in range(export.lanes)]
+            ports = tuple(export.detail + lane for export, lane in lanes)
+            phase = max((export.phase for export, _ in lanes), default=0) + 1
             self._host_ops[phase - 1].append(HostOp(x.detail, x.changes, ports, tuple(results), (x, axes)))
         self._ports[x, axes] = results[0], phase
         return results[0], phase
+
+    def _export_grids(self, operands: Iterable[Expr], domain: int) -> dict[Expr, tuple[Node, int]]:
+        """An export and its lane, for the operands that are columns of a published grid."""
+        wanted = set(operands)
+        found: dict[Expr, tuple[Node, int]] = {}
+        for grid in self._written_grids:
+            columns = (
+                one_lane(grid, dict(zip(grid.axes, each, strict=True))) for each in lane_labels(grid.axes)
+            )
+            lanes = {column: lane for lane, column in enumerate(columns) if column in wanted}
+            if len(lanes) > max(1, GRID_SHARE_MIN * lane_count(grid.axes)):
+                export = self._export(self.place(grid, domain, grid.axes), domain)
+                found |= {column: (export, lane) for column, lane in lanes.items()}
+        return found
 
     def _new_ports(self, count: int) -> range:
         self.port_count += count
