@@ -164,3 +164,15 @@ def assert_same_rows(actual, expected, tolerance=0.0):
             np.testing.assert_allclose(actual[name], column, rtol=tolerance, atol=floor, err_msg=name)
         else:
             np.testing.assert_array_equal(actual[name], column, err_msg=name)
+
+
+def rows_through_a_swap_and_a_restart(features, new_file, event_count=600, **options):
+    """Of three parts of a random market. The model `score` is swapped after the first."""
+    first, second, third = np.array_split(random_market(0, event_count), 3)
+    engine = new_engine(features, **options)
+    rows = [collect(engine, first)]
+    engine.swap_model("score", new_file)
+    rows.append(collect(engine, second))
+    restarted = new_engine(features, **options)
+    restarted.restore(engine.snapshot())
+    return [*rows, collect(restarted, third)]

@@ -1,13 +1,14 @@
 """The CUDA kernel for dense layers, against the CPU's and the trainers' own scores."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx.helper import make_node
 
-from support.events import DEVICES, assert_same_rows, collect, feature_set, new_engine, random_market
+from support.events import DEVICES, assert_same_rows, feature_set, rows_through_a_swap_and_a_restart
 from support.models import EXPORT_WINDOW, EXPORTS, mlp_model, onnx_bytes, score_rows_on, trainers_scores
 from support.nvrtc import compile_cuda
 from warptape.kernels.features.spec import ModelSpec
@@ -73,17 +74,7 @@ def test_an_engine_gives_the_cpus_rows_through_a_swap_and_a_restart(device, feat
     inputs = {"move": "100 * (price - lag(price, 3))", "lots": "size / 100", "lean": "imbalance"}
     spec = ModelSpec("score", mlp_model(3, (9,), 3), tuple(inputs))
     features = feature_set(inputs, on="trade", models=(replace(spec, symbols=("AAA", "CCC")),))
-    parts = np.array_split(random_market(0, 600), 3)
-
-    def rows_on(**options):
-        engine = new_engine(features, **options)
-        rows = [collect(engine, parts[0])]
-        engine.swap_model("score", mlp_model(3, (20, 4), 3, seed=1))
-        rows.append(collect(engine, parts[1]))
-        restarted = new_engine(features, **options)
-        restarted.restore(engine.snapshot())
-        return [*rows, collect(restarted, parts[2])]
-
+    rows_on = partial(rows_through_a_swap_and_a_restart, features, mlp_model(3, (20, 4), 3, seed=1))
     ours = rows_on(device=device if features_are_there else "cpu", model_devices={"score": "gpu"})
     for rows, expected in zip(ours, rows_on(), strict=True):
         assert_same_rows(rows, expected)

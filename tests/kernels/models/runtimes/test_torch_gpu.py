@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from support.events import collect, feature_set, new_engine, random_market
+from support.events import feature_set, rows_through_a_swap_and_a_restart
 from support.models import exported
 from support.nvrtc import compile_cuda
 from warptape.kernels.errors import WarptapeError
@@ -215,16 +215,11 @@ def test_attention_is_one_fused_kernel(torch, trained):
 def test_an_engine_gives_the_cpus_scores_through_a_swap_and_a_restart(torch, trained, device):
     inputs = {"a": "10 * (price - lag(price, 3))", "b": "size / 1000", "c": "imbalance"}
     features = feature_set(inputs, on="trade", models=(replace(trained[1], symbols=("AAA", "CCC")),))
-    parts, other = np.array_split(random_market(0, 900), 3), network(torch, seed=1)[1]
+    other = network(torch, seed=1)[1]
 
     def scores_on(**options):
-        engine = new_engine(features, **options)
-        rows = [collect(engine, parts[0])]
-        engine.swap_model("score", other)
-        rows.append(collect(engine, parts[1]))
-        restarted = new_engine(features, **options)
-        restarted.restore(engine.snapshot())
-        return np.concatenate([each["score_1"] for each in (*rows, collect(restarted, parts[2]))])
+        parts = rows_through_a_swap_and_a_restart(features, other, 900, **options)
+        return np.concatenate([rows["score_1"] for rows in parts])
 
     scores = scores_on(device=device, model_devices={"score": "gpu"})
     assert_allclose(scores, scores_on(), atol=1e-5, rtol=0)

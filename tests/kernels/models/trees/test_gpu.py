@@ -1,12 +1,13 @@
 """The CUDA kernel against the CPU's, on forests that need no trainer."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from support.events import DEVICES, assert_same_rows, collect, feature_set, new_engine, random_market
+from support.events import DEVICES, assert_same_rows, feature_set, rows_through_a_swap_and_a_restart
 from support.forests import awkward_rows, lightgbm_text, random_trees
 from support.models import score_rows_on
 from support.nvrtc import compile_cuda
@@ -66,17 +67,7 @@ def test_an_engine_gives_the_cpus_rows_through_a_swap_and_a_restart(device, monk
     monkeypatch.setattr("warptape.kernels.models.gpu.rows.PART_BYTES", 16 * 8 * 7)
     spec = replace(spec_of(outputs=3, is_varied=True), inputs=tuple(FEATURES), symbols=("AAA", "CCC"))
     features = feature_set(FEATURES | {"after": "score_2 + 1"}, on="trade", models=(spec,))
-    parts = np.array_split(random_market(0, 600), 3)
-
-    def rows_on(**options):
-        engine = new_engine(features, **options)
-        rows = [collect(engine, parts[0])]
-        engine.swap_model("score", spec_of(40, outputs=3, seed=1).onnx)
-        rows.append(collect(engine, parts[1]))
-        restarted = new_engine(features, **options)
-        restarted.restore(engine.snapshot())
-        return [*rows, collect(restarted, parts[2])]
-
+    rows_on = partial(rows_through_a_swap_and_a_restart, features, spec_of(40, outputs=3, seed=1).onnx)
     ours = rows_on(device=device if features_are_there else "cpu", model_devices={"score": "gpu"})
     for rows, expected in zip(ours, rows_on(), strict=True):
         assert_same_rows(rows, expected)
