@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 ABSENT_AFTER_NS = 60 * SECOND_NS
 """A symbol whose ticks are read is reported if it has had no event by then."""
+_GLANCE_STEPS = 256
+"""One of a batch's first steps is usually due, which spares reading all the others twice."""
 
 Operation = Callable[[Ints32, Ints32, Floats], Floats]
 """From each step's slot, boundary and row of inputs to its row of results."""
@@ -79,7 +81,8 @@ class HostOps:
         self._absent_from_ts: int | None = 0 if self._latest else None
 
     def are_due(self, step_count: int) -> bool:
-        return bool(self.triggers and self._are_among(self.triggers, step_count).any())
+        counts = min(step_count, _GLANCE_STEPS), step_count
+        return bool(self.triggers) and any(self._are_among(self.triggers, count).any() for count in counts)
 
     def _are_among(self, triggers: int, step_count: int) -> Ints:
         return np.int64(triggers) >> self._step_triggers[:step_count] & 1
@@ -166,7 +169,8 @@ class OtherSymbolValue:
         own = np.flatnonzero(self.is_named[slots])
         values = np.vstack([self.carried, inputs[own]])
         self.carried = values[-1]
-        return values[np.searchsorted(boundaries[own], boundaries, "right")]
+        seen_by_boundary = np.bincount(boundaries[own], minlength=boundaries.max() + 1).cumsum()
+        return values.take(seen_by_boundary.take(boundaries), axis=0)
 
 
 class GroupNumbers:
