@@ -7,6 +7,7 @@ from Arrow tables, and computes the features that have no parameter, on the CPU.
 import time
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -14,29 +15,32 @@ import warptape
 from benchmarks.common.sweep_data import CROSSOVER, SPREAD, simulated_bars
 from benchmarks.harness import Figure, best_seconds, publish
 from warptape.research.sweep.sweeping import Sweep, run_checked
-from warptape.researching import open_recorded_data
 from warptape.settings import load_settings
 
-BARS, CPU_SETS = 1_390_000, 1000
+BARS, WARMING_BARS, CPU_SETS = 1_390_000, 1000, 1000
 MILLION = {"position": CROSSOVER, "grid": {"fast": range(2, 1002), "slow": range(10, 10_010, 10)}}
 
 
 def measure(name: str, bars: list[Any], config: dict[str, Any], rounds: int) -> Iterator[Figure]:
-    def prepared(device: Any) -> Sweep:
-        settings = load_settings(**config)
-        return Sweep(open_recorded_data(bars, settings), settings.strategy, device)
+    runs, run = [], Sweep.run
 
-    start = time.perf_counter()
-    results = warptape.sweep(bars, **config, device="gpu")
-    yield Figure(name, "GPU, first call, compiling", time.perf_counter() - start, "s")
-    whole_s = best_seconds(lambda: warptape.sweep(bars, **config, device="gpu"), rounds, time.perf_counter)
+    def timed_run(sweep: Sweep, *arguments: Any) -> Any:
+        start = time.perf_counter()
+        results = run(sweep, *arguments)
+        runs.append((time.perf_counter() - start, sweep, results))
+        return results
+
+    warptape.sweep([table[:WARMING_BARS] for table in bars], **config, device="gpu")
+    with mock.patch.object(Sweep, "run", timed_run):
+        whole_s = best_seconds(
+            lambda: warptape.sweep(bars, **config, device="gpu"), rounds, time.perf_counter
+        )
+    sweep_s, sweep, results = min(runs, key=lambda each: each[0])
     yield Figure(name, "GPU, whole call", whole_s, "s")
-    sweep_s = best_seconds(prepared("gpu").run, rounds, time.perf_counter)
     yield Figure(name, "GPU, from bars in host memory", sweep_s, "s")
 
-    (job,), threads = prepared("cpu").jobs.values(), load_settings().recording_threads
+    (job,), threads = sweep.jobs.values(), load_settings().recording_threads
     sets = np.arange(CPU_SETS) + len(results) // 2
-    run_checked(job, sets[:1], "cpu", threads)
     start = time.perf_counter()
     (on_cpu,) = run_checked(job, sets, "cpu", threads)
     cpu_s = (time.perf_counter() - start) * len(results) / CPU_SETS

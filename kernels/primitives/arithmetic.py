@@ -20,8 +20,13 @@ def finite(x: float) -> float:
 
 
 @portable
+def tie_width(x: float, y: float) -> float:
+    return TIE_TOLERANCE * abs(x if abs(x) > abs(y) else y)
+
+
+@portable
 def ties(x: float, y: float) -> bool:
-    return abs(x - y) <= TIE_TOLERANCE * (abs(x) if abs(x) > abs(y) else abs(y))
+    return abs(x - y) <= tie_width(x, y)
 
 
 @portable
@@ -116,7 +121,7 @@ def least(x: float, y: float) -> float:
 
 @primitive()
 def less(x: float, y: float) -> float:
-    return truth((x < y) & (not ties(x, y)), x, y)
+    return truth(y - x > tie_width(x, y), x, y)
 
 
 @primitive()

@@ -13,19 +13,23 @@ WANTED, HELD, CASH, EQUITY, PEAK, TROUGH, DRAWDOWN, SQUARES, TRADES = range(9)
 @primitive(*[0.0] * 9)
 def account(state: Pointer, position: float, opening: float, closing: float, unit_cost: float) -> float:
     """Fill the last bar's position at this bar's open, and mark it at the close."""
-    change = state[WANTED] - state[HELD]
-    if change != 0.0 and not math.isnan(opening):
-        state[CASH] -= change * opening + abs(change) * unit_cost
-        state[HELD] = state[WANTED]
-        state[TRADES] += 1.0
     equity = state[CASH] + state[HELD] * closing
+    fall = state[PEAK] - equity
+    # Most bars have no trade and set no record, and one branch skips both. A new trough is a deepest fall.
+    if (state[WANTED] != state[HELD]) | (fall < 0.0) | (fall >= state[DRAWDOWN]):
+        change = state[WANTED] - state[HELD]
+        if change != 0.0 and not math.isnan(opening):
+            state[CASH] -= change * opening + abs(change) * unit_cost
+            state[HELD] = state[WANTED]
+            state[TRADES] += 1.0
+            equity = state[CASH] + state[HELD] * closing
+        state[PEAK] = equity if equity > state[PEAK] else state[PEAK]
+        state[TROUGH] = equity if equity < state[TROUGH] else state[TROUGH]
+        fall = state[PEAK] - equity
+        state[DRAWDOWN] = fall if fall > state[DRAWDOWN] else state[DRAWDOWN]
     gain = equity - state[EQUITY]
     state[EQUITY] = equity
     state[SQUARES] += gain * gain
-    state[PEAK] = equity if equity > state[PEAK] else state[PEAK]
-    state[TROUGH] = equity if equity < state[TROUGH] else state[TROUGH]
-    fall = state[PEAK] - equity
-    state[DRAWDOWN] = fall if fall > state[DRAWDOWN] else state[DRAWDOWN]
     state[WANTED] = 0.0 if math.isnan(position) else position
     return equity
 

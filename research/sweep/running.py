@@ -1,7 +1,7 @@
 """Takes parameter sets through one market's bars on either device, in chunks that fit a budget."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,10 +14,17 @@ from warptape.kernels.array_types import Floats, Ints
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.native.addresses import address_of
 from warptape.research.sweep.account import account, next_part, summary
-from warptape.research.sweep.source import LAUNCH, cpu_kernels, cuda_source
+from warptape.research.sweep.source import (
+    BLOCK_THREADS,
+    LAUNCH,
+    TURN,
+    cpu_kernels,
+    cuda_source,
+    tile_slots,
+)
 from warptape.research.sweep.stages import SweepProgram, SweepStage
 
-_BLOCK_THREADS = 64
+_TURNS_QUEUED = 16
 _TILE_BYTES_MAX = 32 << 20
 """Tiles are read soon after they are written, so they should stay in the cache."""
 
@@ -25,16 +32,24 @@ _TILE_BYTES_MAX = 32 << 20
 class Cpu:
     sets_max, bars_max = 16_384, 4096
     """A chunk's bars stay in a core's cache while it takes one lane after another through them."""
-    tiles_are_by_bar = False
+    tiles_are_by_bar, tile_slots = False, 1
 
-    def __init__(self, program: SweepProgram, threads: int) -> None:
+    def __init__(self, program: SweepProgram, threads: int, bars_max: int | None = None) -> None:
+        self.bars_max = bars_max or self.bars_max
         self._kernels = cpu_kernels(program)
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "sweep")
         self.put, self.get = np.ascontiguousarray, np.array
         self.address = address_of
 
-    def run(self, launches: list[NDArray[Any]]) -> None:
+    def run(self, launches: NDArray[Any], bars: range) -> Iterator[int]:
+        """Takes a step of `bars` at a time, and tells of the bars that are done."""
+        for start in bars:
+            launches["start"], launches["stop"] = start, min(start + bars.step, bars.stop)
+            self._run_stages(launches)
+            yield min(bars.step, bars.stop - start)
+
+    def _run_stages(self, launches: NDArray[Any]) -> None:
         for kernel, launch in zip(self._kernels, launches, strict=True):
             count = int(launch["lanes"][0])
             edges = sorted({count * thread // self._threads for thread in range(self._threads + 1)})
@@ -53,8 +68,9 @@ class Gpu:
     tiles_are_by_bar = True
 
     def __init__(self, program: SweepProgram, cuda: Any) -> None:
-        find: Callable[[str], Any] = cuda.compile(cuda_source(program))
-        self._kernels = [find(f"stage_{number}") for number in range(len(program.stages))]
+        self._find_kernel = cuda.compile(cuda_source(program))  # which also keeps it loaded
+        self._kernel = self._find_kernel("take_turn")
+        self.tile_slots = tile_slots(program)
         self._cuda = cuda
         self.address = cuda.address
 
@@ -71,10 +87,18 @@ class Gpu:
         self._cuda.wait()
         return copy
 
-    def run(self, launches: list[NDArray[Any]]) -> None:
-        for kernel, launch in zip(self._kernels, launches, strict=True):
-            blocks = -(-int(launch["lanes"][0]) // _BLOCK_THREADS)
-            self._cuda.launch(kernel, (blocks,), _BLOCK_THREADS, launch)
+    def run(self, launches: NDArray[Any], bars: range) -> Iterator[int]:
+        launches["start"], launches["stop"] = bars.start, bars.stop
+        on_device = self.put(launches)
+        slot_words = (bars.step + 1) * launches["stride"].max()
+        blocks = int((-(-launches["lanes"] // BLOCK_THREADS)).sum())
+        for number in range(len(bars) + self.tile_slots - 1):
+            turn = np.array([(self.address(on_device), number, bars.step, slot_words)], TURN)
+            self._cuda.launch(self._kernel, (blocks,), BLOCK_THREADS, turn)
+            if number % _TURNS_QUEUED == _TURNS_QUEUED - 1:
+                self._cuda.wait()
+            if number < len(bars):
+                yield min(bars.step, bars.stop - bars[number])
         self._cuda.wait()
 
 
@@ -104,13 +128,13 @@ def run_sets(job: Job, sets: Ints, device: Cpu | Gpu, advance: Callable[[int], o
     shared = {name: device.put(array) for name, array in arrays.items()}
     fields = {"width": job.given.shape[1], "ring_words": rings.shape[1]}
     fields |= {name: device.address(array) for name, array in shared.items()}
-    sets_max, bars_max = _chunk_shape(job, min(len(sets), device.sets_max), device.bars_max)
+    sets_max, bars_max = _chunk_shape(job, min(len(sets), device.sets_max), device)
     chunks = np.array_split(sets, -(-len(sets) // sets_max))
     results = [_Chunk(job, chunk, device, bars_max, fields).run(advance) for chunk in chunks]
     return np.concatenate(results, axis=2)
 
 
-def _chunk_shape(job: Job, sets: int, bars: int) -> tuple[int, int]:
+def _chunk_shape(job: Job, sets: int, device: Cpu | Gpu) -> tuple[int, int]:
     """The most sets, and then bars, that fit the budget. State has up to half of it, and tiles the rest."""
     program = job.program
     while True:
@@ -120,10 +144,10 @@ def _chunk_shape(job: Job, sets: int, bars: int) -> tuple[int, int]:
             lanes = min(sets, math.prod(program.shape[index] for index in stage.parameters))
             words = len(stage.constants) + sum(map(len, stage.states.values())) + stage.buffer_words
             state_bytes += lanes * (words * job.given.itemsize + 8 * len(stage.offsets))
-            tile_bytes += lanes * stage.tiles * job.given.itemsize
+            tile_bytes += lanes * stage.tiles * job.given.itemsize * device.tile_slots
         if 2 * max(state_bytes, tile_bytes) <= job.budget_bytes:
             room_bytes = min(job.budget_bytes // 2, max(_TILE_BYTES_MAX, 256 * tile_bytes))
-            return sets, min(bars, room_bytes // max(tile_bytes, 1))
+            return sets, min(device.bars_max, room_bytes // max(tile_bytes, 1))
         if sets == 1:
             raise WarptapeError(
                 f"strategy.memory_budget is too small: one set needs {2 * state_bytes:,} bytes"
@@ -145,7 +169,8 @@ class _Chunk:
         self._lanes = {stage: self._lanes_of(stage) for stage in job.program.stages}
         widths = [len(examples) * stage.tiles for stage, (examples, _) in self._lanes.items()]
         self._first_columns = dict(zip(self._lanes, np.cumsum([0, *widths]), strict=False))
-        self._arrays = [device.put(np.zeros((bars_max + 1) * sum(widths), job.given.dtype))]
+        tile_words = device.tile_slots * (bars_max + 1) * sum(widths)
+        self._arrays = [device.put(np.zeros(tile_words, job.given.dtype))]
         fields = fields | dict.fromkeys(("tiles", "earlier"), device.address(self._arrays[0]))
         fields["stride"] = sum(widths) if device.tiles_are_by_bar else 1
         self._launches = np.zeros((len(self._lanes), 1), LAUNCH)
@@ -157,13 +182,13 @@ class _Chunk:
         job, device, launches = self._job, self._device, self._launches
         ends = [np.zeros((len(account.initial_state), self._count))]
         for first, stop in pairwise(job.edges):
+            if first == stop:
+                ends.append(next_part(ends[-1]))
+                continue
             accounts = device.put(next_part(ends[-1]))
             launches["accounts"] = device.address(accounts)
-            for start in range(first, stop, self._bars_max):
-                launches["start"] = start
-                launches["stop"] = min(start + self._bars_max, stop)
-                device.run(list(launches))
-                advance(self._count * min(self._bars_max, stop - start))
+            for bars in device.run(launches, range(first, stop, self._bars_max)):
+                advance(self._count * bars)
             ends.append(device.get(accounts).reshape(ends[0].shape))
         summaries = []
         for parts in job.windows:
@@ -178,7 +203,8 @@ class _Chunk:
             return np.arange(self._count), np.arange(self._count)
         shape = [self._job.program.shape[index] for index in stage.parameters]
         combinations = np.ravel_multi_index([self._places[index] for index in stage.parameters], shape)
-        _, examples, lanes = np.unique(combinations, return_index=True, return_inverse=True)
+        narrowed = combinations.astype(np.min_scalar_type(math.prod(shape)))  # which sorts by radix
+        _, examples, lanes = np.unique(narrowed, return_index=True, return_inverse=True)
         return examples, lanes
 
     def _set_up(self, stage: SweepStage) -> dict[str, int]:

@@ -32,30 +32,70 @@ _ARRAYS = {
 }
 LAUNCH = np.dtype([(name, "i8") for name in (*_NUMBERS, *_ARRAYS)])
 """Sizes and addresses. `constants`, `offsets`, `states` and `accounts` are words by lanes."""
+TURN = np.dtype([(name, "i8") for name in ("launches", "number", "bars_max", "slot_words")])
+"""The GPU's argument. It has the address of every stage's LAUNCH, whose bars are taken `bars_max` a turn."""
+BLOCK_THREADS = 64
+_LIGHT_WORDS_MAX, _LIGHT_BLOCKS = 8, 16
+"""A set that holds so few values mostly waits for memory, so registers are rationed to fit more sets."""
+
+_CUDA_STAGE = """
+__device__ __forceinline__ void stage_{number}(const Launch& launch, const Turn& turn, long long lane) {{
+{fields}
+const long long chunk = turn.number - {depth};
+start += chunk * turn.bars_max;
+stop = min(int(stop), int(start + turn.bars_max));
+if (lane >= lanes || chunk < 0 || start >= stop) return;
+tiles += chunk % {slots} * turn.slot_words, earlier += chunk % {slots} * turn.slot_words;
+{before}
+#pragma unroll {unrolled}
+for (int bar = start; bar < int(stop); ++bar) {{
+{each_bar}
+}}
+{after}
+}}"""
+_CUDA_TURN = """
+extern "C" __global__ void __launch_bounds__(BLOCK, {blocks}) take_turn(const Turn turn) {{
+const Launch* launches = (const Launch*)turn.launches;
+long long lane = (long long)blockIdx.x * BLOCK + threadIdx.x, threads;
+{calls}
+}}"""
+_CUDA_CALL = """threads = (launches[{0}].lanes + BLOCK - 1) / BLOCK * BLOCK;
+if (lane < threads) return stage_{0}(launches[{0}], turn, lane);
+lane -= threads;"""
+
+
+def tile_slots(program: SweepProgram) -> int:
+    """On a GPU all stages run at once, each a turn behind those that it reads, so tiles last some turns."""
+    return program.stages[-1].depth + 1
 
 
 def cuda_source(program: SweepProgram) -> str:
     wide, narrow = _functions({pair for stage in program.stages for pair in stage.functions})
     parts = [
+        # The compiler can see through this form, and so skips the test of a comparison's result.
+        "template <class Real> __device__ __forceinline__ bool is_null(Real x) { return x != x; }",
+        "#define isnan is_null",
         fixed_source(wide),
         *(f"#define wide_{function.__name__} warptape::{function.__name__}" for function in wide),
         f"namespace sweep {{\nusing real = {CUDA_REALS[program.dtype]};",
+        f"constexpr int BLOCK = {BLOCK_THREADS};",
         f"struct Launch {{ long long {', '.join(LAUNCH.names or ())}; }};",
+        f"struct Turn {{ long long {', '.join(TURN.names or ())}; }};",
         translate(narrow, program.dtype),
     ]
+    fields = [f"long long {name} = launch.{name};" for name in _NUMBERS]
+    fields += [f"{kind}* __restrict__ {name} = ({kind}*)launch.{name};" for name, kind in _ARRAYS.items()]
     for number, stage in enumerate(program.stages):
+        is_short = len(stage.lines) <= _UNROLLED_LINES_MAX
         statements = _statements(stage, "{kind} {name}[{words}]", stage is program.stages[-1])
-        before, each_bar, after = _in_cpp(statements)
-        parts += [
-            f'extern "C" __global__ void stage_{number}(const Launch launch) {{',
-            *(f"const long long {name} = launch.{name};" for name in _NUMBERS),
-            *(f"{kind}* __restrict__ {name} = ({kind}*)launch.{name};" for name, kind in _ARRAYS.items()),
-            "const long long lane = (long long)blockIdx.x * blockDim.x + threadIdx.x;",
-            f"if (lane >= lanes) return;\n{before}",
-            "#pragma unroll 4" if len(stage.lines) <= _UNROLLED_LINES_MAX else "",
-            f"for (int bar = start; bar < int(stop); ++bar) {{\n{each_bar}\n}}\n{after}\n}}",
-        ]
-    return "\n".join([*parts, "}}"])
+        loop = dict(zip(("before", "each_bar", "after"), _in_cpp(statements), strict=True))
+        sizes = {"depth": stage.depth, "slots": tile_slots(program), "unrolled": 4 if is_short else 1}
+        parts.append(_CUDA_STAGE.format(number=number, fields="\n".join(fields), **sizes, **loop))
+    calls = "\n".join(map(_CUDA_CALL.format, range(len(program.stages))))
+    last = program.stages[-1]
+    words = sum(map(len, (last.loads, last.constants, last.offsets, *last.states.values())))
+    blocks = _LIGHT_BLOCKS if words <= _LIGHT_WORDS_MAX else 1
+    return "\n".join([*parts, _CUDA_TURN.format(calls=calls, blocks=blocks), "}}"])
 
 
 def cpu_kernels(program: SweepProgram) -> list[Callable[[int, int, int], None]]:

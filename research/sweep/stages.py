@@ -11,7 +11,7 @@ A stage's lines are valid both in Python and in C++. They hold only numbers and 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,12 @@ class SweepStage:
     functions: set[tuple[str, str]] = field(default_factory=set)
     """By module and name, so that a stage can be sent to another machine."""
 
+    @cached_property
+    def depth(self) -> int:
+        """How many stages its inputs have come through, by the longest way."""
+        owners = (offset[0] for offset in self.offsets if isinstance(offset, tuple))
+        return max((owner.depth + 1 for owner in owners if owner is not self), default=0)
+
 
 @dataclass(frozen=True)
 class SweepProgram:
@@ -68,10 +74,10 @@ class SweepProgram:
 
 
 def cut(
-    position: Expr, axes: Sequence[Axis], dtype: Real, shares: bool, ends_ts: Sequence[Ints]
+    position: Expr, axes: Sequence[Axis], dtype: Real, ends_ts: Sequence[Ints]
 ) -> tuple[SweepProgram, list[Expr]]:
     """The program, and the expressions that it must be given. The markets' `ends_ts` size its windows."""
-    cutter = _Cutter(axes, dtype, shares, ends_ts)
+    cutter = _Cutter(axes, dtype, ends_ts)
     last = cutter.stage(frozenset(axes))
     signal = cutter.value(last, position)
     for index, name in enumerate(("opening", "closing", "cost")):
@@ -82,14 +88,13 @@ def cut(
 
 
 class _Cutter:
-    def __init__(self, axes: Sequence[Axis], dtype: Real, shares: bool, ends_ts: Sequence[Ints]) -> None:
+    def __init__(self, axes: Sequence[Axis], dtype: Real, ends_ts: Sequence[Ints]) -> None:
         self._ends_ts = ends_ts
         self.stages: dict[frozenset[Axis], SweepStage] = {}
         self.given: dict[Expr, int] = {}
         self.histories: list[int] = []
         self._axes = list(axes)
         self._dtype = dtype
-        self._shares = shares
         self._names: dict[tuple[Any, ...], str] = {}
         self._tiles: dict[Expr, tuple[SweepStage, int]] = {}
         self._has_state, self._feedback = cache(self._find_state), cache(self._spell_feedback)
@@ -214,7 +219,7 @@ class _Cutter:
 
     def _is_shared(self, x: Expr) -> bool:
         has_sharers = SHARERS_MIN * lane_count(x.axes) <= lane_count(self._axes)
-        return self._shares and has_sharers and self._has_state(x)
+        return has_sharers and self._has_state(x)
 
     def _find_state(self, x: Expr) -> bool:
         return not _is_given(x) and (x.remembers or any(map(self._has_state, x.inputs)))

@@ -28,8 +28,8 @@ from warptape.stream.device import Device, require_gpu
 log = logging.getLogger(__name__)
 
 CHECKED_SETS = 8
-GPU_SHARING_SETS_MIN = 65_536
-"""Fewer sets do not fill a GPU, so they gain nothing from sharing, and stages would wait for each other."""
+_CHECKED_BARS_MAX = 1 << 17
+"""So few sets take long chunks, or handing those to threads would take longer than the GPU does."""
 _LINE_EVERY_S = 10
 _FLOAT32_COUNT_MAX = 1 << 24
 
@@ -45,10 +45,9 @@ class Sweep:
             raise WarptapeError(
                 f"a sweep decides at bars, not on = {on!r}: use `backtest` for one set, or bar = '1 trades'"
             )
-        shares = device == "cpu" or self.grid.size >= GPU_SHARING_SETS_MIN
         features, axes = swept_position(data, strategy, self.grid)
         position = AsOf(0, bool(data.output.bar_rule)).in_bar_rows(features[POSITION])
-        cutting = partial(cut, position, axes, strategy.dtype, shares)
+        cutting = partial(cut, position, axes, strategy.dtype)
         is_quoted = strategy.fills == "quotes"
         read = read_quoted_markets if is_quoted else partial(read_markets, fields=("open", "close"))
         markets = read(data, strategy, features, cutting([])[1])
@@ -101,7 +100,7 @@ def run_checked(
     sample = np.random.default_rng(0).choice(len(sets), min(CHECKED_SETS, len(sets)), replace=False)
     with ThreadPoolExecutor(1, "check") as thread:
         # Both devices are set up on this thread: Python 3.11 cannot parse source on two threads at once.
-        expected = thread.submit(run_sets, job, sets[sample], Cpu(job.program, threads))
+        expected = thread.submit(run_sets, job, sets[sample], Cpu(job.program, threads, _CHECKED_BARS_MAX))
         results = run_sets(job, sets, Gpu(job.program, open_cuda()), advance)
     if not np.allclose(results[:, :, sample], expected.result(), rtol=1e-9, atol=0, equal_nan=True):
         raise WarptapeError("the GPU's results differ from the CPU's on a sample of sets; use --device cpu")

@@ -8,7 +8,7 @@ from warptape.research.sweep import sweeping
 class _Cuda(EmulatedCuda):
     def launch(self, kernel, blocks, threads, argument):
         # The emulator copies as much as the live engine's argument, which is longer.
-        super().launch(kernel, blocks, threads, np.concatenate([argument, np.zeros(2, argument.dtype)]))
+        super().launch(kernel, blocks, threads, np.concatenate([argument, np.zeros(8, argument.dtype)]))
 
 
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])

@@ -19,7 +19,7 @@ from warptape.kernels.features.as_of import AsOf
 from warptape.kernels.gpu.source import COMPILER_OPTIONS
 from warptape.research.grid import METRICS, Grid
 from warptape.research.signals import swept_position
-from warptape.research.sweep import running, sweeping
+from warptape.research.sweep import running
 from warptape.research.sweep.stages import cut
 from warptape.researching import open_recorded_data
 from warptape.settings import load_settings
@@ -215,20 +215,28 @@ def test_float32_rounds_indicators_but_not_money():
 
 
 @pytest.mark.parametrize(
-    ("config", "data", "changes", "sharing_min"),
+    ("config", "data", "changes"),
     [
-        (SPREAD, two_legs, {"walk_forward": {"folds": 2}, "memory_budget": 8000}, 1),
-        (SPREAD, two_legs, {"dtype": "float32"}, 1),
-        (EVERY_KIND, ticks, {}, 100),
+        (SPREAD, two_legs, {"walk_forward": {"folds": 2}, "memory_budget": 8000}),
+        (SPREAD, two_legs, {"dtype": "float32"}),
+        (EVERY_KIND, ticks, {}),
     ],
 )
-def test_the_gpu_agrees_with_the_cpu(gpu, monkeypatch, config, data, changes, sharing_min):
-    monkeypatch.setattr(sweeping, "GPU_SHARING_SETS_MIN", sharing_min)
+def test_the_gpu_agrees_with_the_cpu(gpu, config, data, changes):
     config = config | {"strategy": config["strategy"] | changes}
     on_gpu, on_cpu = (
         warptape.sweep(data(), **config, device=device).to_pylist() for device in ("gpu", "cpu")
     )
     pd.testing.assert_frame_equal(pd.DataFrame(on_gpu), pd.DataFrame(on_cpu), rtol=1e-11, atol=0)
+
+
+@pytest.mark.parametrize("bars_max", [1, 7, 300])
+def test_stages_that_run_turns_apart_give_the_cpus_bits(gpu, monkeypatch, bars_max):
+    monkeypatch.setattr(running.Gpu, "bars_max", bars_max)
+    bars, grid = random_bars(count=90), {"fast": range(2, 7), "slow": range(8, 48), "k": [1, 2, 3, 4]}
+    changes = {"position": "k * sign(ema(ema(close, fast), slow) - sma(close, slow))", "grid": grid}
+    changes |= {"walk_forward": {"folds": 2}}
+    assert sweep(bars, device="gpu", **changes) == sweep(bars, **changes)
 
 
 def test_a_gpu_that_errs_is_caught(gpu, monkeypatch):
@@ -246,7 +254,7 @@ def test_nvidias_compiler_takes_the_source(config, dtype):
     features, axes = swept_position(
         open_recorded_data([], settings), settings.strategy, Grid(settings.strategy.grid)
     )
-    program, _ = cut(AsOf(0, False).in_bar_rows(features["position"]), axes, dtype, True, [])
+    program, _ = cut(AsOf(0, False).in_bar_rows(features["position"]), axes, dtype, [])
     assert compile_cuda(running.cuda_source(program), COMPILER_OPTIONS)
 
 

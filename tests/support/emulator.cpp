@@ -9,7 +9,7 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __noinline__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static
 #define __ldg(pointer) (*(pointer))
