@@ -13,6 +13,7 @@ from warptape.kernels.models.gpu.launching import address, compile_kernel, mappe
 from warptape.kernels.models.scoring import NOT_SCORED, DevicePorts
 
 _THREADS = (128,)
+_BLOCK_STEPS = 32
 _PORTS = np.dtype([(name, np.uint64) for name in ("values", "rows", "columns", "width", "inputs", "outputs")])
 
 ScoreTaken = Callable[[Ints32, Floats], None]
@@ -26,8 +27,9 @@ class PortFeed:
         steps_max, self._output_count = scores.shape
         with stream:
             self.inputs = cupy.empty((steps_max, input_count), np.float32)
+            self._columns = cupy.empty(input_count + self._output_count + 1, np.int32)
+        self._columns_held: tuple[int, ...] = ()
         self._rows = mapped(steps_max, np.int32)
-        self._columns = mapped(input_count + self._output_count + 1, np.int32)
         self._references = mapped(steps_max, np.float64)
         self._moves = mapped(2 * steps_max, np.int32).reshape(-1, 2)
         source = (files(__package__) / "ports.cu").read_text()
@@ -36,7 +38,10 @@ class PortFeed:
         )
 
     def score(self, ports: DevicePorts, instruments: Ints32, version: int, score_taken: ScoreTaken) -> None:
-        self._columns[:] = ports.columns
+        if ports.columns != self._columns_held:
+            self._columns.set(np.array(ports.columns, np.int32), self._stream)
+            self._stream.synchronize()
+            self._columns_held = ports.columns
         sizes = ports.width, self.inputs.shape[1], self._output_count
         on_device = np.array([(ports.address, address(self._rows), address(self._columns), *sizes)], _PORTS)
         for start in range(0, len(instruments), len(self._rows)):
@@ -46,12 +51,12 @@ class PortFeed:
             self._rows[:count], self._rows[count : len(own)] = rows[is_scored], rows[~is_scored]
             with self._stream:
                 if count:
-                    targets = self.inputs, address(self.scores), address(self._references)
-                    self._take((count,), _THREADS, (on_device, *targets))
+                    targets = self.inputs, address(self.scores), address(self._references), np.int32(count)
+                    self._take((-(-count // _BLOCK_STEPS),), _THREADS, (on_device, *targets))
                     self._stream.synchronize()
                     score_taken(own[is_scored], self._references[:count].reshape(-1, 1))
-                results = address(self.scores), np.int32(count), np.float64(version)
-                self._give((len(own),), _THREADS, (on_device, *results))
+                results = address(self.scores), np.int32(count), np.int32(len(own)), np.float64(version)
+                self._give((-(-len(own) // _THREADS[0]),), _THREADS, (on_device, *results))
             self._stream.synchronize()
 
     def copy_inputs(self, target: Any, target_rows: NDArray[Any], references: NDArray[Any]) -> None:

@@ -133,7 +133,9 @@ class BatchBackend(ModelBackend):
         self._progress = self._progress[:0]
 
     def plan(self, instruments: Ints32, inputs: Floats) -> Pass:
-        arrivals, values, unsorted = self._arrivals, self._values, self._unsorted_runs
+        arrivals, unsorted = self._arrivals, self._unsorted_runs
+        # Inputs may be a column of references, which would take a line of the cache each in whole rows.
+        values = self._values.ravel()[: inputs.size].reshape(inputs.shape)
         count, run_count = runs.plan(
             instruments, inputs, self._mode, self._window, self._progress, arrivals, values, unsorted
         )

@@ -6,5 +6,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     const int index = blockIdx.x * ROWS + row;
     tile[row] = index < run_count ? runs[index] : NO_RUN;
   }
-  run_tile(model, buffers);
+  __syncthreads();
+  gather_inputs(model, buffers);
+  run_layers<INPUT_WIDTH>(model, buffers, model.bias, [] { __syncthreads(); });
 }

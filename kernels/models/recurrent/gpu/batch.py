@@ -22,12 +22,15 @@ from warptape.kernels.models.gpu.ports import PortFeed
 from warptape.kernels.models.recurrent.backend import BatchBackend, ModelMemory, Pass
 from warptape.kernels.models.recurrent.gpu import program, wavefront
 from warptape.kernels.models.recurrent.gpu.source import NetworkLayout
-from warptape.kernels.models.recurrent.runs import RUN, SLIDING
+from warptape.kernels.models.recurrent.runs import ARRIVAL, RUN, SLIDING
 from warptape.kernels.models.scoring import DevicePorts
 
 _SCRATCH_BYTES_MAX = 2**31
 _RUNS_MAX = 2**18
-_FINISH_THREADS = 64
+_OF_ARRIVALS = "collect", "finish"
+_FEED_BYTES = 32 << 20
+"""Of inputs that are taken from ports at once: for most models, those of several passes."""
+_ARRIVAL_THREADS = (64,)
 
 
 class Tiles:
@@ -43,7 +46,7 @@ class Tiles:
             tiling: compile_kernel(source, "make_runs", tiling.rows * layout.operand_row_bytes)
             for tiling, source in sources.items()
         }
-        self.finish = compile_kernel(sources[self._narrow], "finish")
+        self.collect, self.finish = (compile_kernel(sources[self._narrow], name) for name in _OF_ARRIVALS)
         self.pass_steps = min(
             self._wide.rows * self._wide.blocks_per_sm * layout.card.multiprocessors,
             _SCRATCH_BYTES_MAX // (layout.window * layout.sequence_row_bytes),
@@ -52,11 +55,11 @@ class Tiles:
     def scratch_bytes(self, work: Pass) -> int:
         return work.run_steps * self._layout.sequence_row_bytes
 
-    def launch(self, model: NDArray, buffers: NDArray, runs: NDArray) -> None:
+    def launch(self, model: NDArray, buffers: NDArray, runs: NDArray, runs_address: int) -> None:
         fills_the_card = len(runs) > 2 * self._narrow.rows * self._layout.card.multiprocessors
         tiling = self._wide if fills_the_card else self._narrow
         grid = (-(-len(runs) // tiling.rows),)
-        arguments = model, buffers, address(runs), np.int32(len(runs))
+        arguments = model, buffers, np.uint64(runs_address), np.int32(len(runs))
         shared_bytes = tiling.rows * self._layout.operand_row_bytes
         self._kernels[tiling](grid, (32 * tiling.warps,), arguments, shared_mem=shared_bytes)
 
@@ -71,20 +74,18 @@ class Waves:
         source = wavefront.source(layout)
         self.weights = partial(wavefront.weights, layout)
         self._advance = compile_for_hopper(source, "advance", wavefront.SHARED_BYTES)
-        self.finish = compile_for_hopper(source, "finish")
-        self._runs = cupy.empty(self.pass_steps * RUN.itemsize, np.uint8)
+        self.collect, self.finish = (compile_for_hopper(source, name) for name in _OF_ARRIVALS)
 
     def scratch_bytes(self, work: Pass) -> int:
         return -(-min(len(work.runs), self.pass_steps) // wavefront.ROWS) * wavefront.tile_bytes(self._layout)
 
-    def launch(self, model: NDArray, buffers: NDArray, runs: NDArray) -> None:
+    def launch(self, model: NDArray, buffers: NDArray, runs: NDArray, runs_address: int) -> None:
         layers = len(self._layout.network.layers)
         block = (32 * wavefront.WARPS,)
         for start in range(0, len(runs), self.pass_steps):
             part = runs[start : start + self.pass_steps]
-            self._runs.data.copy_from_host_async(part.ctypes.data, part.nbytes)
             grid = wavefront.unit_blocks(self._layout), -(-len(part) // wavefront.ROWS), layers + 1
-            arguments = model, buffers, self._runs, np.int32(len(part))
+            arguments = model, buffers, np.uint64(runs_address + start * RUN.itemsize), np.int32(len(part))
             for launch in np.arange(part[0]["steps"] + layers, dtype=np.int32):
                 self._advance(grid, block, (*arguments, launch), shared_mem=wavefront.SHARED_BYTES)
 
@@ -101,9 +102,12 @@ class GpuModelBackend(BatchBackend):
             self._device_values = cupy.empty((steps, network.inputs), np.float32)
             self._tops = cupy.empty((steps, layout.units), np.float32)
             self._scratch = cupy.empty(0, np.uint8)
-            self._feed = PortFeed(
-                network.inputs, cupy.empty((steps, network.outputs), np.float32), self.stream
-            )
+            self._device_runs = cupy.empty(self._runs.nbytes, np.uint8)
+            self._device_arrivals = cupy.empty(steps * ARRIVAL.itemsize, np.uint8)
+            feed_steps = min(max(steps, _FEED_BYTES // (4 * network.inputs)), _RUNS_MAX)
+            feed_scores = cupy.empty((feed_steps, network.outputs), np.float32)
+            self._feed = PortFeed(network.inputs, feed_scores, self.stream)
+        self._plan_sent = cupy.cuda.Event(disable_timing=True)
         self._model = pointers(*self._weights)
         self._scores = mapped(steps * network.outputs, np.float32).reshape(steps, -1)
 
@@ -124,17 +128,23 @@ class GpuModelBackend(BatchBackend):
         with self.stream:
             super().load(memory)
 
+    def send_plan(self, work: Pass) -> None:
+        for target, source in ((self._device_runs, work.runs), (self._device_arrivals, work.arrivals)):
+            target.data.copy_from_host_async(source.ctypes.data, source.nbytes, self.stream)
+        self._plan_sent.record(self.stream)
+
     def launch(self, work: Pass, scores: Any = None) -> None:
-        """Start the kernels of a pass whose values are on the device."""
+        """Start the kernels of a pass whose plan and values are on the device."""
         if (scratch_bytes := self._runner.scratch_bytes(work)) > len(self._scratch):
             self._scratch = cupy.empty(1 << (scratch_bytes - 1).bit_length(), np.uint8)
         buffers = pointers(self._device_values, self._history, self._states, self._scratch, self._tops)
-        for runs in (work.runs[: work.early_runs], work.runs[work.early_runs :]):
-            if len(runs):
-                self._runner.launch(self._model, buffers, runs)
+        for first, stop in ((0, work.early_runs), (work.early_runs, len(work.runs))):
+            if first < stop:
+                runs_address = self._device_runs.data.ptr + first * RUN.itemsize
+                self._runner.launch(self._model, buffers, work.runs[first:stop], runs_address)
         scores = self._scores if scores is None else scores
-        arguments = self._model, buffers, address(work.arrivals), address(scores)
-        self._runner.finish((len(work.arrivals),), (_FINISH_THREADS,), arguments)
+        arguments = self._model, buffers, self._device_arrivals, address(scores)
+        self._runner.finish((len(work.arrivals),), _ARRIVAL_THREADS, arguments)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -145,10 +155,16 @@ class GpuModelBackend(BatchBackend):
             raise WarptapeError("the GPU has no memory left for a model: score fewer symbols") from None
 
     def _score_taken(self, instruments: Ints32, references: Floats) -> None:
-        work = self.plan(instruments, references)
-        if count := len(work.arrivals):
-            self._feed.copy_inputs(self._device_values, np.arange(count), work.arrivals["step"])
-            self.launch(work, self._feed.scores)
+        """Each pass is planned while the GPU makes the one before."""
+        for start in range(0, len(instruments), self.pass_steps):
+            part = slice(start, start + self.pass_steps)
+            self._plan_sent.synchronize()
+            work = self.plan(instruments[part], references[part])
+            if count := len(work.arrivals):
+                self.send_plan(work)
+                arguments = self._device_values, self._feed.inputs[part], self._device_arrivals
+                self._runner.collect((count,), _ARRIVAL_THREADS, arguments)
+                self.launch(work, self._feed.scores[part])
 
     def _execute(self, work: Pass, scores: Floats32) -> None:
         if len(work.arrivals):
@@ -156,6 +172,7 @@ class GpuModelBackend(BatchBackend):
             self._device_values.data.copy_from_host_async(
                 work.values.ctypes.data, work.values.nbytes, self.stream
             )
+            self.send_plan(work)
             self.launch(work)
             self.stream.synchronize()
             scores[:] = self._scores[: len(scores)]

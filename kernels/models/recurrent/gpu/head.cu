@@ -78,6 +78,13 @@ __device__ const float *run_head(const float *__restrict__ all_weights) {
   return head_vector + HEAD_VALUES - OUTPUTS;
 }
 
+// One block for each arrival: brings in its values, from inputs that are in the order of their steps.
+extern "C" __global__ void collect(float *values, const float *inputs, const Arrival *arrivals) {
+  const size_t index = blockIdx.x, step = arrivals[index].step;
+  for (int column = threadIdx.x; column < INPUTS; column += blockDim.x)
+    values[index * INPUTS + column] = inputs[step * INPUTS + column];
+}
+
 // One block for each arrival: remembers it and, if it is due, scores it.
 extern "C" __global__ void finish(const Model model, const Buffers buffers, const Arrival *arrivals, float *scores) {
   const size_t index = blockIdx.x;

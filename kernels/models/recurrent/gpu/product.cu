@@ -42,7 +42,6 @@ __device__ void add_on_tensor_core(float2 &upper, float2 &lower, const unsigned 
 
 #if defined(FP32)
 
-// Floats as their first 11 bits, which TF32 holds, and the rest.
 template <int COUNT>
 struct Split {
   unsigned head[COUNT], tail[COUNT];
@@ -50,7 +49,7 @@ struct Split {
   __device__ Split(const unsigned (&bits)[COUNT]) {
 #pragma unroll
     for (int index = 0; index < COUNT; index++) {
-      head[index] = (bits[index] + 0x1000) & 0xffffe000;
+      head[index] = __float_as_uint(head_of(__uint_as_float(bits[index])));
       tail[index] = __float_as_uint(__uint_as_float(bits[index]) - __uint_as_float(head[index]));
     }
   }
@@ -93,30 +92,37 @@ __device__ void multiply_chunk(Sums &sums, const char *chunk, const float4 (&fra
 
 constexpr int FRAGMENT_SIZE = FRAGMENT_PIECES * PIECE_LANES;
 
+// Weights that the cache cannot keep anyway must not push everything else out of it.
+template <class Weights>
+__device__ Weights load_weights(const Weights *weights) {
+  return STREAMS_WEIGHTS ? __ldcs(weights) : __ldg(weights);
+}
+
 // sums += operands @ weights. Weights go from the cache straight to registers, AHEAD chunks early.
 template <int CHUNKS, int PITCH>
 __device__ void multiply(Sums &sums, const char *operands, const float4 *__restrict__ weights) {
-  float4 fragments[AHEAD][FRAGMENT_PIECES];
+  constexpr int SLOTS = AHEAD < CHUNKS ? AHEAD : CHUNKS;
+  float4 fragments[SLOTS][FRAGMENT_PIECES];
   weights += threadIdx.x % PIECE_LANES;
   const auto fetch = [&](int slot, int chunk) {
 #pragma unroll
     for (int piece = 0; piece < FRAGMENT_PIECES; piece++)
-      fragments[slot][piece] = __ldg(weights + chunk * FRAGMENT_SIZE + piece * PIECE_LANES);
+      fragments[slot][piece] = load_weights(weights + chunk * FRAGMENT_SIZE + piece * PIECE_LANES);
   };
 #pragma unroll
-  for (int slot = 0; slot < AHEAD; slot++) fetch(slot, slot);
+  for (int slot = 0; slot < SLOTS; slot++) fetch(slot, slot);
   int chunk = 0;
 #pragma unroll 1
-  for (; chunk + 2 * AHEAD <= CHUNKS; chunk += AHEAD) {
+  for (; chunk + 2 * SLOTS <= CHUNKS; chunk += SLOTS) {
 #pragma unroll
-    for (int slot = 0; slot < AHEAD; slot++) {
+    for (int slot = 0; slot < SLOTS; slot++) {
       multiply_chunk<PITCH>(sums, operands + (chunk + slot) * CHUNK_BYTES, fragments[slot]);
-      fetch(slot, chunk + slot + AHEAD);
+      fetch(slot, chunk + slot + SLOTS);
     }
   }
 #pragma unroll
-  for (int rest = 0; rest < AHEAD + CHUNKS % AHEAD; rest++) {
-    multiply_chunk<PITCH>(sums, operands + (chunk + rest) * CHUNK_BYTES, fragments[rest % AHEAD]);
-    if (rest < CHUNKS % AHEAD) fetch(rest, chunk + rest + AHEAD);
+  for (int rest = 0; rest < SLOTS + CHUNKS % SLOTS; rest++) {
+    multiply_chunk<PITCH>(sums, operands + (chunk + rest) * CHUNK_BYTES, fragments[rest % SLOTS]);
+    if (rest < CHUNKS % SLOTS) fetch(rest, chunk + rest + SLOTS);
   }
 }

@@ -2,7 +2,8 @@
 //
 // The first SCORERS blocks hold the input weights on chip, and make only the last step of the window
 // that closes. Once they have answered, the other HELPERS blocks move every open window on by that
-// step, and work out the recurrent terms that the next answer will need.
+// step, and work out the recurrent terms that the next answer will need. All those windows have the same
+// inputs, so the scorers hand on the inputs' part of the first layer's sums.
 //
 // Values travel in 8-byte words, each with a tag: the request's serial number and its symbol. A reader
 // polls the words themselves, so there is no separate flag to wait for, and no fence. A request's value may
@@ -14,7 +15,8 @@ struct Links {
   volatile Word *request;  // [INPUTS], in host memory
   volatile Word *answer;   // [OUTPUTS], in host memory
   volatile Word *status;   // in host memory: the last request prepared for, and the one stopped at
-  volatile Word *relay;    // [2][INPUTS]: the request again, for the scorers and for the helpers
+  volatile Word *relay;    // [INPUTS]: the request again, for the other scorers
+  volatile Word *sums;     // [GATES][UNITS]: the inputs' part, for the helpers
   volatile Word *outputs;  // [LAYERS][UNITS]
   const float4 *input_weights;     // [SCORERS][QUADS][THREADS], each of one input's four gates
   const float *recurrent_weights;  // [LAYERS][UNITS][GATES * UNITS]
@@ -33,10 +35,11 @@ __shared__ unsigned request_tag;
 
 __device__ unsigned tag_of(Word serial, unsigned symbol) { return unsigned(serial) << SYMBOL_BITS | symbol; }
 
+__device__ Word word_of(unsigned tag, float value) { return Word(tag) << 32 | __float_as_uint(value); }
+
 template <int COUNT>
 __device__ void send(volatile Word *words, const float *values, unsigned tag) {
-  for (int index = threadIdx.x; index < COUNT; index += THREADS)
-    words[index] = Word(tag) << 32 | __float_as_uint(values[index]);
+  for (int index = threadIdx.x; index < COUNT; index += THREADS) words[index] = word_of(tag, values[index]);
 }
 
 // The whole block waits for COUNT words of this serial number, and hands each to `take`. False on time-out.
@@ -97,9 +100,10 @@ struct OwnTerms {
 };
 
 // Each layer is its own instance, so that registers are named at compile time.
+// The first GATES lanes each get back the part of one gate's sum that comes from the layer's inputs.
 template <int LAYER>
-__device__ void last_step(const Links &links, const OwnWeights &weights, const OwnTerms &terms, Word serial,
-                          unsigned symbol) {
+__device__ float last_step(const Links &links, const OwnWeights &weights, const OwnTerms &terms, Word serial,
+                           unsigned symbol) {
   constexpr int FIRST = LAYER ? FIRST_QUADS + (LAYER - 1) * UPPER_QUADS : 0;
   constexpr bool IS_TOP = LAYER == LAYERS - 1;
   const int unit = own_unit(), lane = threadIdx.x % LANES;
@@ -112,12 +116,15 @@ __device__ void last_step(const Links &links, const OwnWeights &weights, const O
     sums[0] = fmaf(operand, four.x, sums[0]), sums[1] = fmaf(operand, four.y, sums[1]);
     sums[2] = fmaf(operand, four.z, sums[2]), sums[3] = fmaf(operand, four.w, sums[3]);
   }
+  float of_inputs = 0;
 #pragma unroll
   for (int gate = 0; gate < GATES; gate++) {
-    sums[gate] += lane == gate ? terms.sums[LAYER] : 0;
 #pragma unroll
     for (int distance = LANES / 2; distance; distance /= 2) sums[gate] += __shfl_xor_sync(~0u, sums[gate], distance);
+    if (lane == gate) of_inputs = sums[gate];
   }
+#pragma unroll
+  for (int gate = 0; gate < GATES; gate++) sums[gate] = __shfl_sync(~0u, of_inputs + terms.sums[LAYER], gate, LANES);
   float cell = terms.cells[LAYER];
   const float output = step_unit<true>(LAYER, cell, sums[0], sums[1], sums[2], sums[3]);
 
@@ -130,11 +137,12 @@ __device__ void last_step(const Links &links, const OwnWeights &weights, const O
     __syncthreads();
   } else {
     volatile Word *words = links.outputs + LAYER * UNITS;
-    if (owns_unit) words[unit] = Word(tag_of(serial, symbol)) << 32 | __float_as_uint(output);
-    if (IS_TOP && blockIdx.x > 0) return;
+    if (owns_unit) words[unit] = word_of(tag_of(serial, symbol), output);
+    if (IS_TOP && blockIdx.x > 0) return of_inputs;
     if (!receive<UNITS>(words, serial, LOST_CYCLES, take)) __trap();
   }
   if constexpr (!IS_TOP) last_step<LAYER + 1>(links, weights, terms, serial, symbol);
+  return of_inputs;
 }
 
 __device__ void answer_requests(const Model &model, const Links &links, Word serial, long long idle_cycles) {
@@ -158,11 +166,13 @@ __device__ void answer_requests(const Model &model, const Links &links, Word ser
     if (!arrived && !leads) __trap();
     const unsigned symbol = arrived ? request_tag & STOP : STOP, tag = tag_of(serial, symbol);
     if (leads && SCORERS > 1) send<INPUTS>(links.relay, request_values, tag);
+    float of_inputs = 0;
     if (symbol != STOP) {
-      last_step<0>(links, weights, OwnTerms(links, symbol), serial, symbol);
+      of_inputs = last_step<0>(links, weights, OwnTerms(links, symbol), serial, symbol);
       if (leads) send<OUTPUTS>(links.answer, run_head(model.head), tag);
     }
-    if (leads) send<INPUTS>(links.relay + INPUTS, request_values, tag);
+    if (const int gate = threadIdx.x % LANES; gate < GATES && own_unit() < UNITS)
+      links.sums[gate * UNITS + own_unit()] = word_of(tag, of_inputs);
     if (symbol == STOP) break;
   }
   if (leads && threadIdx.x == 0) links.status[1] = serial;
@@ -191,21 +201,27 @@ __device__ void prepare(const Model &model, const Buffers &buffers, const Links 
   for (int index = threadIdx.x; index < LAYERS * UNITS; index += THREADS)
     outputs[index] = FROM_ZERO ? 0 : __ldcg(state + index / UNITS * 2 * UNITS + index % UNITS);
   __syncthreads();
-  for (int index = (blockIdx.x - SCORERS) * THREADS + threadIdx.x; index < LAYERS * GATES * UNITS; index += HELPERS * THREADS) {
+  // Warps are dealt out in turn, so that every helper fetches its share of the weights.
+  const int first = (threadIdx.x / 32 * HELPERS + blockIdx.x - SCORERS) * 32 + threadIdx.x % 32;
+  for (int index = first; index < LAYERS * GATES * UNITS; index += HELPERS * THREADS) {
     const int layer = index / (GATES * UNITS), column = index % (GATES * UNITS);
     const float *weights = links.recurrent_weights + size_t(layer) * UNITS * GATES * UNITS + column;
+    const float cell = FROM_ZERO ? 0 : __ldcg(state + (layer * 2 + !is_gru(layer)) * UNITS + column % UNITS);
     float sum = model.bias[index];
-#pragma unroll 32
+#pragma unroll 96
     for (int unit = 0; unit < UNITS; unit++)
-      sum = fmaf(outputs[layer * UNITS + unit], __ldg(weights + unit * GATES * UNITS), sum);
+      sum = fmaf(outputs[layer * UNITS + unit], load_weights(weights + unit * GATES * UNITS), sum);
     float *terms = links.terms + (symbol * LAYERS + layer) * (GATES + 1) * UNITS;
     terms[column] = sum;
-    if (column < UNITS) terms[GATES * UNITS + column] = FROM_ZERO ? 0 : __ldcg(state + (layer * 2 + !is_gru(layer)) * UNITS + column);
+    if (column < UNITS) terms[GATES * UNITS + column] = cell;
   }
 }
 
-__device__ void advance_windows(const Model &model, const Buffers &buffers, int symbol, int position) {
-  for (int first = (blockIdx.x - SCORERS) * ROWS; first < WINDOW; first += HELPERS * ROWS) {
+// With a TEAM of more than one, every helper has exactly one tile, so they all meet equally often.
+__device__ void advance_windows(const Model &model, const Buffers &buffers, const Links &links, const float *first_sums,
+                                int symbol, int position, unsigned &arrivals) {
+  const auto meet = [&] { TEAM > 1 ? meet_helpers(links, arrivals) : __syncthreads(); };
+  for (int first = (blockIdx.x - SCORERS) / TEAM * ROWS; first < WINDOW; first += HELPERS / TEAM * ROWS) {
     if (threadIdx.x < ROWS) {
       const int window = first + threadIdx.x;
       Run run = NO_RUN;
@@ -215,27 +231,30 @@ __device__ void advance_windows(const Model &model, const Buffers &buffers, int 
       }
       tile[threadIdx.x] = run;
     }
-    run_tile(model, buffers);
-    __syncthreads();
+    run_layers<0>(model, buffers, first_sums, meet);
   }
 }
 
-__device__ void help(const Model &model, Buffers buffers, const Links &links, Word serial, int symbols) {
+__device__ void help(const Model &model, const Buffers &buffers, const Links &links, Word serial, int symbols) {
+  __shared__ int positions[NUDGE];
+  float *first_sums = (float *)(dynamic_memory + OPERAND_BYTES);
   const bool reports = blockIdx.x == SCORERS && threadIdx.x == 0;
   unsigned arrivals = 0;
-  buffers.values = request_values;
-  for (int symbol = 0; symbol < symbols; symbol++) prepare(model, buffers, links, symbol, __ldcg(links.positions + symbol));
+  for (int symbol = threadIdx.x; symbol < symbols; symbol += THREADS) positions[symbol] = __ldcg(links.positions + symbol);
+  __syncthreads();
+  for (int symbol = 0; symbol < symbols; symbol++) prepare(model, buffers, links, symbol, positions[symbol]);
   for (;; serial++) {
     meet_helpers(links, arrivals);
     if (reports) links.status[0] = serial - 1;
-    const auto take = [&](int index, float value) { request_values[index] = value; };
-    if (!receive<INPUTS>(links.relay + INPUTS, serial, LOST_CYCLES, take, &request_tag)) __trap();
+    const auto take = [&](int index, float value) { first_sums[index] = value + __ldg(model.bias + index); };
+    if (!receive<GATES * UNITS>(links.sums, serial, LOST_CYCLES, take, &request_tag)) __trap();
     const int symbol = request_tag & STOP;
     if (symbol == STOP) return;
     if (symbol == NUDGE) continue;
-    const int position = __ldcg(links.positions + symbol), next = (position + 1) % WINDOW;
-    advance_windows(model, buffers, symbol, position);
+    const int position = positions[symbol], next = (position + 1) % WINDOW;
+    advance_windows(model, buffers, links, first_sums, symbol, position, arrivals);
     meet_helpers(links, arrivals);
+    if (threadIdx.x == 0) positions[symbol] = next;
     if (reports) links.positions[symbol] = next;
     prepare(model, buffers, links, symbol, next);
   }

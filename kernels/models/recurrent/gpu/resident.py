@@ -16,7 +16,7 @@ from warptape.kernels.models.gpu.ports import PortFeed
 from warptape.kernels.models.recurrent.backend import ModelBackend, ModelMemory
 from warptape.kernels.models.recurrent.gpu import mailbox
 from warptape.kernels.models.recurrent.gpu.program import upload_model
-from warptape.kernels.models.recurrent.gpu.resident_layout import ResidentLayout
+from warptape.kernels.models.recurrent.gpu.resident_layout import ResidentLayout, room_of
 from warptape.kernels.models.recurrent.gpu.source import NetworkLayout
 from warptape.kernels.models.recurrent.network import GATES, padded
 from warptape.kernels.models.recurrent.runs import CARRIED
@@ -27,7 +27,6 @@ SYMBOLS_MAX = mailbox.NUDGE
 IDLE_CYCLES = 2_000_000_000
 """About a second with no request. Then the kernel leaves, so a call that waits for the whole GPU goes on."""
 _NUDGE_EVERY_S = 0.1
-_SPARE_MULTIPROCESSORS = 4
 
 
 class ResidentKernel:
@@ -53,7 +52,7 @@ class ResidentKernel:
         self.words[mailbox.STOPPED_AT] = 1
         self.words[mailbox.REQUEST] = request
         with self.stream:
-            self._model = upload_model(layout, layout.weights())
+            self._model = upload_model(layout, self._blocks.helpers_weights())
             self._sequence = cupy.zeros(layout.window * layout.sequence_row_bytes, np.uint8)
             self.states = cupy.zeros((0, layout.window, layers, 2, units), np.float32)
             self._barrier = cupy.zeros(1, np.uint32)
@@ -61,7 +60,8 @@ class ResidentKernel:
                 self.words[request:],
                 self.words[mailbox.ANSWER :],
                 self.words[mailbox.PREPARED :],
-                cupy.zeros(2 * network.inputs, np.int64),
+                cupy.zeros(network.inputs, np.int64),
+                cupy.zeros(GATES * units, np.int64),
                 cupy.zeros(layers * units, np.int64),
                 cupy.asarray(self._blocks.input_weights()),
                 cupy.asarray(self._blocks.recurrent_weights()),
@@ -76,7 +76,7 @@ class ResidentKernel:
             return
         self._join()
         blocks = self._blocks
-        room = self._layout.card.multiprocessors - _SPARE_MULTIPROCESSORS
+        room = room_of(self._layout.card)
         room -= sum(kernel._blocks.count for kernel in self.seated if kernel is not self)
         if blocks.count > room:
             raise WarptapeError(

@@ -30,6 +30,8 @@ __device__ float exact_tanh(float x) { return fmaf(2.f, exact_sigmoid(2.f * x), 
 // A Pair is two neighbouring operands of a matrix product.
 #if defined(FP32)
 using Pair = float2;
+// A float's first 11 bits, which TF32 holds. The rest is its tail.
+__device__ float head_of(float value) { return __uint_as_float((__float_as_uint(value) + 0x1000) & 0xffffe000); }
 __device__ Pair to_pair(float2 values) { return values; }
 __device__ float gate_sigmoid(float x) { return exact_sigmoid(x); }
 __device__ float gate_tanh(float x) { return exact_tanh(x); }

@@ -46,6 +46,9 @@ class Tiling(NamedTuple):
     warps: int
     blocks_per_sm: int
     ahead: int
+    streams_weights: bool = False
+    team: int = 1
+    """How many blocks share a tile's units."""
 
 
 class NetworkLayout:
@@ -84,10 +87,10 @@ class NetworkLayout:
                 return Tiling(rows, _WARPS_PER_SM // blocks, blocks, self.chunks_ahead)
         return self.narrow_tiling()
 
-    def weights(self) -> Bytes:
+    def weights(self, matrices: Sequence[NDArray] = ()) -> Bytes:
         """Each layer's weights by group of units, then as `multiply_chunk` takes its fragments."""
         parts = []
-        for matrix in self.matrices():
+        for matrix in matrices or self.matrices():
             groups = self.units // GROUP_UNITS
             if not self.uses_tensor_cores:
                 # depth, gate pair, gate, group, lane, unit -> group, depth, gate pair, lane, gate, unit

@@ -2,8 +2,10 @@
 //
 // `scratch` has a row for each step of each run. It starts as the scaled inputs, and each layer
 // overwrites it with its outputs. So only one layer's weights are in use, and they stay in cache.
+//
+// A TEAM of neighbouring blocks may share a tile's units. `meet` must then wait for them all.
 
-constexpr int GROUPS_EACH = (GROUPS + WARPS - 1) / WARPS;
+constexpr int GROUPS_EACH = (GROUPS + WARPS * TEAM - 1) / (WARPS * TEAM);
 constexpr int SEQUENCE_PAIRS = WIDEST / 2;
 
 __shared__ Run tile[ROWS];
@@ -57,7 +59,7 @@ __device__ void start_copy(char *target, const Buffers &buffers, int step, int s
 template <int WIDTH, int PITCH>
 __device__ void stage_operands(const Buffers &buffers, int layer, int step) {
   char *outputs = dynamic_memory + WIDTH * ELEMENT_BYTES;
-  start_copy<WIDTH, PITCH>(dynamic_memory, buffers, step, step);
+  if constexpr (WIDTH > 0) start_copy<WIDTH, PITCH>(dynamic_memory, buffers, step, step);
   if (step > 0) {
     start_copy<UNITS, PITCH>(outputs, buffers, step, step - 1);
   } else {
@@ -70,7 +72,6 @@ __device__ void stage_operands(const Buffers &buffers, int layer, int step) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
-  __syncthreads();
 }
 
 __device__ void step_cells(const Sums &sums, float2 (&cells)[BANDS], const Buffers &buffers, int layer, int step,
@@ -89,13 +90,15 @@ __device__ void step_cells(const Sums &sums, float2 (&cells)[BANDS], const Buffe
     keep_results(buffers, runs[band * BAND_ROWS], layer, step, unit, outputs[band], cells[band]);
 }
 
-// Returns the next layer's weights.
-template <int WIDTH>
-__device__ const float4 *run_layer(const Model &model, const Buffers &buffers, int layer, const float4 *weights) {
+// Returns the next layer's weights. With a WIDTH of 0, `biases` must include the inputs' part of the sums.
+template <int WIDTH, class Meet>
+__device__ const float4 *run_layer(const Buffers &buffers, int layer, const float4 *weights, const float *biases,
+                                   Meet meet) {
   constexpr int CHUNKS = (WIDTH + UNITS) * ELEMENT_BYTES / CHUNK_BYTES;
   constexpr int PITCH = CHUNKS * CHUNK_BYTES + 16;  // the 16 spreads rows over the banks
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const auto unit_of = [&](int turn) { return (turn * WARPS + warp) * GROUP_UNITS + lane % 4 * 2; };
+  const auto group_of = [&](int turn) { return (turn * WARPS + warp) * TEAM + int(blockIdx.x % TEAM); };
+  const auto unit_of = [&](int turn) { return group_of(turn) * GROUP_UNITS + lane % 4 * 2; };
 
   float2 cells[GROUPS_EACH][BANDS];
   int first_end = tile[0].steps;
@@ -108,29 +111,30 @@ __device__ const float4 *run_layer(const Model &model, const Buffers &buffers, i
   }
   for (int step = 0; step < tile[0].steps; step++) {
     stage_operands<WIDTH, PITCH>(buffers, layer, step);
+    meet();
 #pragma unroll 1
-    for (int turn = 0; turn < GROUPS_EACH && turn * WARPS + warp < GROUPS; turn++) {
+    for (int turn = 0; turn < GROUPS_EACH && group_of(turn) < GROUPS; turn++) {
       Sums sums;
 #pragma unroll
       for (int gate = 0; gate < GATES; gate++) {
-        const float2 bias = __ldg((const float2 *)(model.bias + (layer * GATES + gate) * UNITS + unit_of(turn)));
+        const float2 bias = *(const float2 *)(biases + gate * UNITS + unit_of(turn));
 #pragma unroll
         for (int band = 0; band < BANDS; band++) sums[band][gate] = bias;
       }
-      multiply<CHUNKS, PITCH>(sums, dynamic_memory, weights + (turn * WARPS + warp) * CHUNKS * FRAGMENT_SIZE);
+      multiply<CHUNKS, PITCH>(sums, dynamic_memory, weights + group_of(turn) * CHUNKS * FRAGMENT_SIZE);
       step_cells(sums, cells[turn], buffers, layer, step, unit_of(turn), step >= first_end);
     }
-    __syncthreads();
+    meet();
   }
   return weights + GROUPS * CHUNKS * FRAGMENT_SIZE;
 }
 
 // Makes the runs in `tile`, which come longest first. Unused rows hold NO_RUN.
-__device__ void run_tile(const Model &model, const Buffers &buffers) {
+template <int FIRST_WIDTH, class Meet>
+__device__ void run_layers(const Model &model, const Buffers &buffers, const float *first_biases, Meet meet) {
   __syncthreads();
-  gather_inputs(model, buffers);
-  __syncthreads();
-  const float4 *weights = run_layer<INPUT_WIDTH>(model, buffers, 0, model.weights);
+  const float4 *weights = run_layer<FIRST_WIDTH>(buffers, 0, model.weights, first_biases, meet);
 #pragma unroll 1
-  for (int layer = 1; layer < LAYERS; layer++) weights = run_layer<UNITS>(model, buffers, layer, weights);
+  for (int layer = 1; layer < LAYERS; layer++)
+    weights = run_layer<UNITS>(buffers, layer, weights, model.bias + layer * GATES * UNITS, meet);
 }

@@ -3,13 +3,14 @@
 // Level 0 scales the inputs, and level n is layer n - 1. Each launch takes every level one step on, a step
 // behind the level below. A block makes BLOCK_UNITS units for ROWS runs, with warp-group matrix products.
 // Operands lie in memory as those read them, 16 bytes of each row in turn, so plain bulk copies fetch them.
+// In FP32 there are two PARTS of each such piece: the heads of its values, then their tails.
 
 constexpr int PIECE_PAIRS = 16 / sizeof(Pair), BLOCK_GROUPS = BLOCK_UNITS / GROUP_UNITS;
 constexpr int COLUMNS = GATES * BLOCK_UNITS, UNIT_BLOCKS = (UNITS + BLOCK_UNITS - 1) / BLOCK_UNITS;
-constexpr int OPERAND_BYTES = ROWS * CHUNK_BYTES, WEIGHT_BYTES = COLUMNS * CHUNK_BYTES;
+constexpr int OPERAND_BYTES = PARTS * ROWS * CHUNK_BYTES, WEIGHT_BYTES = PARTS * COLUMNS * CHUNK_BYTES;
 constexpr int INPUT_CHUNKS = INPUT_WIDTH * ELEMENT_BYTES / CHUNK_BYTES, UNIT_CHUNKS = UNITS * ELEMENT_BYTES / CHUNK_BYTES;
 
-using Operands = Pair[WIDEST / 2 / PIECE_PAIRS][ROWS][PIECE_PAIRS];
+using Operands = Pair[WIDEST / 2 / PIECE_PAIRS][PARTS][ROWS][PIECE_PAIRS];
 struct Tile {
   Operands outputs[LAYERS + 1][2];  // of even and odd steps
   float2 cells[LAYERS][GROUPS][2][THREADS];
@@ -20,7 +21,13 @@ __device__ int own_row(int half) { return threadIdx.x / 32 * 16 + half * 8 + thr
 __device__ int own_unit(int group) { return group * GROUP_UNITS + threadIdx.x % 4 * 2; }
 
 __device__ void put(Operands &operands, int half, int unit, float2 values) {
-  operands[unit / 2 / PIECE_PAIRS][own_row(half)][unit / 2 % PIECE_PAIRS] = to_pair(values);
+  const auto place = [&](int part) { return &operands[unit / 2 / PIECE_PAIRS][part][own_row(half)][unit / 2 % PIECE_PAIRS]; };
+#if defined(FP32)
+  const float2 heads = {head_of(values.x), head_of(values.y)};
+  *place(0) = heads, *place(1) = {values.x - heads.x, values.y - heads.y};
+#else
+  *place(0) = to_pair(values);
+#endif
 }
 
 __device__ void scale_inputs(const Model &model, const Buffers &buffers, Tile &tile, const Run &run, int half, int step) {
@@ -84,10 +91,57 @@ struct Feed {
   }
 };
 
-// The descriptor of an unswizzled matrix: its address, then the bytes to the next piece and to the eighth row.
-__device__ unsigned long long describe(unsigned address, int rows) {
-  return address % (1 << 18) / 16 | rows << 16 | 8ull << 32;
+// The descriptor of an unswizzled matrix, so many bytes into its rows: an address, then the bytes to the next
+// piece and to the eighth row.
+template <int MATRIX_ROWS>
+__device__ unsigned long long describe(unsigned matrix, int bytes, int part = 0) {
+  const unsigned address = matrix + (bytes * PARTS + part * 16) * MATRIX_ROWS;
+  return address % (1 << 18) / 16 | PARTS * MATRIX_ROWS << 16 | 8ull << 32;
 }
+
+// Call when the products of the chunk before this one are done.
+__device__ void refill(const Feed &feed, int chunk) {
+  __syncthreads();
+  if (threadIdx.x == 0 && chunk > 0) feed.request(chunk - 1 + STAGES);
+}
+
+#if defined(FP32)
+
+// Tensor cores round towards zero, which would add up over a long sum. So they sum one chunk at a time, the
+// small products first, for as many groups as there are spare registers.
+__device__ void multiply(float2 (&totals)[BLOCK_GROUPS][2][GATES], const Feed &feed) {
+  constexpr int HEADS = 0, TAILS = 1;
+  float2 sums[PRODUCT_GROUPS][2][GATES] = {};
+  for (int chunk = 0; chunk < feed.chunks; chunk++) {
+    feed.await(chunk);
+#pragma unroll
+    for (int first = 0; first < BLOCK_GROUPS; first += PRODUCT_GROUPS) {
+      if (first > 0 && blockIdx.x * BLOCK_GROUPS + first >= GROUPS) break;
+      const unsigned operands = feed.stage(chunk) + threadIdx.x / 128 * 64 * 16;
+      const unsigned weights = feed.stage(chunk) + OPERAND_BYTES + first * GATES * GROUP_UNITS * 16;
+      asm volatile("wgmma.fence.sync.aligned;" : SUMS::"memory");
+#pragma unroll
+      for (int bytes = 0; bytes < CHUNK_BYTES; bytes += 32) {
+        ADD_PRODUCT(describe<ROWS>(operands, bytes, TAILS), describe<COLUMNS>(weights, bytes, HEADS), bytes > 0);
+        ADD_PRODUCT(describe<ROWS>(operands, bytes, HEADS), describe<COLUMNS>(weights, bytes, TAILS), true);
+      }
+#pragma unroll
+      for (int bytes = 0; bytes < CHUNK_BYTES; bytes += 32)
+        ADD_PRODUCT(describe<ROWS>(operands, bytes, HEADS), describe<COLUMNS>(weights, bytes, HEADS), true);
+      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+      if (first == 0) refill(feed, chunk);
+      asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS::"memory");
+#pragma unroll
+      for (int index = 0; index < PRODUCT_GROUPS * 2 * GATES; index++) {
+        const int group = index / (2 * GATES), half = index / GATES % 2, gate = index % GATES;
+        float2 &total = totals[first + group][half][gate];
+        total = {total.x + sums[group][half][gate].x, total.y + sums[group][half][gate].y};
+      }
+    }
+  }
+}
+
+#else
 
 __device__ void multiply(float2 (&sums)[BLOCK_GROUPS][2][GATES], const Feed &feed) {
   for (int chunk = 0; chunk < feed.chunks; chunk++) {
@@ -96,13 +150,14 @@ __device__ void multiply(float2 (&sums)[BLOCK_GROUPS][2][GATES], const Feed &fee
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int bytes = 0; bytes < CHUNK_BYTES; bytes += 32)
-      ADD_PRODUCT(describe(operands + bytes * ROWS, ROWS), describe(weights + bytes * COLUMNS, COLUMNS));
+      ADD_PRODUCT(describe<ROWS>(operands, bytes), describe<COLUMNS>(weights, bytes), true);
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
-    __syncthreads();
-    if (threadIdx.x == 0 && chunk > 0) feed.request(chunk - 1 + STAGES);
+    refill(feed, chunk);
   }
   asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS::"memory");
 }
+
+#endif
 
 // The grid is blocks of units, by tiles of runs, by levels.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

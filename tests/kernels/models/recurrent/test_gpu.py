@@ -4,18 +4,20 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from support.events import assert_same_rows, feature_set, rows_through_a_swap_and_a_restart
 from support.models import gru_model, lstm_model, lstm_parts, onnx_bytes, runtime_scores
 from support.nvrtc import compile_cuda
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.spec import ModelSpec
 from warptape.kernels.models.gpu import OPTIONS
-from warptape.kernels.models.recurrent.gpu import wavefront
+from warptape.kernels.models.recurrent.gpu import resident_layout, wavefront
 from warptape.kernels.models.recurrent.gpu.resident_layout import ResidentLayout
 from warptape.kernels.models.recurrent.gpu.source import Card, NetworkLayout
 from warptape.kernels.models.recurrent.importer.model import import_model
@@ -61,7 +63,7 @@ def test_the_kernels_that_feed_a_model_from_features_compile():
     )
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp8"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "fp8"])
 @pytest.mark.slow
 def test_the_wavefront_compiles(precision):
     layout = NetworkLayout(import_model(SPEC.onnx, 3, WINDOW).network, WINDOW, precision, H100)
@@ -143,6 +145,44 @@ def test_a_resident_model_spread_over_blocks_matches_onnx_runtime(precision, tol
     scorer = open_scorer(spec, "gpu")
     assert_allclose(scorer.score(*given), runtime_scores(onnx, *given, 20), atol=tolerance, rtol=0)
     scorer.close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [70, 150])
+def test_a_resident_model_with_more_windows_than_its_helpers_take_at_once_matches_onnx_runtime(window):
+    scorer, given = open_scorer(replace(RESIDENT, window=window), "gpu"), steps(5 * window, instruments=2)
+    assert_allclose(scorer.score(*given), runtime_scores(SPEC.onnx, *given, window), atol=1e-5, rtol=0)
+    scorer.close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["sliding", "carried"])
+@pytest.mark.parametrize("model", [lstm_model, gru_model])
+def test_a_resident_model_whose_helpers_share_tiles_gives_the_same_bits(monkeypatch, mode, model):
+    spec, scores = replace(RESIDENT, onnx=model(3, (210, 40)), window=20, mode=mode), []
+    for bytes_max in (1 << 30, 0):
+        monkeypatch.setattr(resident_layout, "_CACHED_WEIGHTS_BYTES_MAX", bytes_max)
+        scorer = open_scorer(spec, "gpu")
+        scores.append(scorer.score(*steps(120)))
+        scorer.close()
+    assert np.isfinite(scores[0][-1]).all()
+    assert_array_equal(*scores)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["fresh", "sliding", "carried"])
+@pytest.mark.parametrize("units", [(20, 9), (130,)], ids=["tiles", "wavefront"])
+def test_features_on_the_gpu_are_scored_in_many_passes_as_those_from_the_host_are(monkeypatch, mode, units):
+    monkeypatch.setattr("warptape.kernels.models.recurrent.gpu.batch._SCRATCH_BYTES_MAX", 1 << 13)
+    monkeypatch.setattr("warptape.kernels.models.recurrent.gpu.batch.Waves.pass_steps", 9)
+    inputs = {"a": "10 * (price - lag(price, 3))", "b": "size / 1000", "c": "imbalance"}
+    spec = replace(SPEC, onnx=lstm_model(3, units, outputs=2), mode=mode, symbols=("AAA", "CCC"))
+    rows_on = partial(
+        rows_through_a_swap_and_a_restart, feature_set(inputs, on="trade", models=(spec,)), SPEC.onnx
+    )
+    for rows, expected in zip(rows_on(device="gpu"), rows_on(model_devices={"score": "gpu"}), strict=True):
+        assert_same_rows(rows, expected)
+        assert 0 < np.isfinite(rows["score_1"]).mean() < 1
 
 
 @pytest.mark.gpu
