@@ -4,6 +4,7 @@ Both sides start from whole windows in the GPU's memory, and reuse nothing betwe
 """
 
 import time
+from itertools import product
 
 import cupy
 import numpy as np
@@ -56,22 +57,23 @@ def figures(shape, subject, rates, scores, exact):
 def cudnn(shape, precision, checked, exact):
     inputs, _, window = SHAPES[shape]
     dtype, torch.backends.cudnn.allow_tf32 = CUDNN_TYPES[precision], precision == "tf32"
-    model, rates = torch_twin(shape, dtype), {}
+    models = {"": torch_twin(shape, dtype), " packed": torch_twin(shape, dtype, is_packed=True)}
+    rates = {}
 
-    def work_on(batch):
+    def work_on(form, batch):
         windows = torch.randn(window, batch, inputs, device="cuda", dtype=dtype)
-        return lambda: (model(windows), torch.cuda.synchronize())
+        return lambda: (models[form](windows), torch.cuda.synchronize())
 
-    for batch in (2**power for power in CUDNN_BATCHES[shape]):
-        rates[batch] = batch / best_seconds(work_on(batch), 3, time.perf_counter)
+    for form, batch in product(models, (2**power for power in CUDNN_BATCHES[shape])):
+        rate = batch / best_seconds(work_on(form, batch), 2, time.perf_counter)
+        rates[form, batch] = rate
         yield Figure(
-            f"{shape}: fresh windows, best of 3", f"cuDNN {precision}, batch {batch}", rates[batch], "/s"
+            f"{shape}: fresh windows, best of 2", f"cuDNN {precision}{form}, batch {batch}", rate, "/s"
         )
-    best = max(rates, key=rates.get)
-    scores = model(checked.to(dtype)).float().cpu().numpy()
-    yield from figures(
-        shape, f"cuDNN {precision}, batch {best}", sustained(work_on(best), best), scores, exact
-    )
+    form, batch = max(rates, key=rates.get)
+    scores = models[form](checked.to(dtype)).float().cpu().numpy()
+    subject = f"cuDNN {precision}{form}, batch {batch}"
+    yield from figures(shape, subject, sustained(work_on(form, batch), batch), scores, exact)
     torch.cuda.empty_cache()
 
 
@@ -86,6 +88,7 @@ def warptape(shape, precision, checked, exact):
     scores = backend.score(instruments, last_steps)[:CHECKED_WINDOWS]
     seconds = best_seconds(lambda: backend.score(instruments, last_steps), 3, time.perf_counter)
     work = backend.plan(instruments, last_steps)
+    backend.send_plan(work)
     with backend.stream:
         rates = sustained(lambda: (backend.launch(work), backend.stream.synchronize()), batch)
     subject = f"warptape {precision}, batch {batch}"

@@ -21,8 +21,11 @@ def network_of(shape):
     return import_model(onnx_of(shape), SHAPES[shape][0], window=2).network
 
 
-def torch_twin(shape, dtype):
-    """A function from [window, batch, inputs] to scores, on the GPU through cuDNN."""
+def torch_twin(shape, dtype, is_packed=False):
+    """A function from [window, batch, inputs] to scores, on the GPU through cuDNN.
+
+    For narrow layers PyTorch asks for cuDNN's persistent kernels, unless the windows are a packed sequence.
+    """
     import torch
 
     network = network_of(shape)
@@ -36,4 +39,12 @@ def torch_twin(shape, dtype):
         recurrent_bias.zero_()
     lstm = lstm.to("cuda", dtype).eval()
     weights, bias = (torch.tensor(part, device="cuda", dtype=dtype) for part in network.head[0][1:3])
-    return torch.inference_mode()(lambda windows: lstm(windows)[0][-1] @ weights + bias)
+
+    @torch.inference_mode()
+    def score(windows):
+        if is_packed:
+            batch_sizes = torch.full(windows.shape[:1], windows.shape[1])
+            windows = torch.nn.utils.rnn.PackedSequence(windows.flatten(0, 1), batch_sizes)
+        return lstm(windows)[1][0][-1] @ weights + bias
+
+    return score
