@@ -230,7 +230,8 @@ def _labelled(
         new_bytes, held_bytes = 0, labeller.waiting_bytes
         return group
 
-    with closing(labeller), closing(in_order(label, parts, "labels", ahead)) as groups:
+    # The labeller is closed first, which cuts short any release that is under way.
+    with closing(in_order(label, parts, "labels", ahead)) as groups, closing(labeller):
         yield from filter(None, groups)
         if last := labeller.release(engine.greatest_ts, is_end=True):
             yield last

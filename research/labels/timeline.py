@@ -37,9 +37,7 @@ class Arrivals(NamedTuple):
 
     @classmethod
     def of(cls, slots: Ints, values: Records) -> "Arrivals":
-        order, counts = by_instrument(slots)
-        present = np.flatnonzero(counts)
-        return cls(present, counts[present], values.take(order))
+        return cls(*_grouped(slots, values))
 
 
 class Timeline:
@@ -64,7 +62,7 @@ class Timeline:
         values, runs, used = self.store
         if not _make_room(self.store, arrivals):
             needed = 2 * (_count(self.store) + len(arrivals.values)) + _ROOM_MIN * len(runs)
-            self.store = Store(np.empty(2 * needed, values.dtype), runs, used)
+            self.store = Store(np.empty(needed + needed // 4, values.dtype), runs, used)
             _move_all(values, self.store, arrivals)
         _append(self.store, arrivals)
 
@@ -96,6 +94,16 @@ def by_instrument(slots: Ints) -> tuple[Ints, Ints]:
         order[places[slot]] = at
         places[slot] += 1
     return order, counts
+
+
+@kernel
+def _grouped(slots: Ints, values: Records) -> tuple[Ints, Ints, Records]:
+    order, counts = by_instrument(slots)
+    grouped = np.empty(len(values), values.dtype)
+    for at, place in enumerate(order):
+        grouped[at] = values[place]
+    present = np.flatnonzero(counts)
+    return present, counts[present], grouped
 
 
 def _count(store: Store) -> int:
