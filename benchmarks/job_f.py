@@ -32,9 +32,10 @@ from warptape.connectors.simulated_market.market import SimulatedMarket
 from warptape.connectors.simulated_market.schedule import Schedule
 from warptape.kernels.features.spec import FeatureSet, OutputSpec
 from warptape.kernels.records import EVENT
-from warptape.stream.engine import ALIGNMENT_BYTES, Engine
+from warptape.stream.engine import Engine
 from warptape.stream.instruments import Instruments
 from warptape.stream.rejects import Rejects
+from warptape.stream.results import ALIGNMENT_BYTES
 from warptape.stream.rows import Rows
 
 TRADE_FEATURES = {

@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from warptape.kernels.backend import Backend
+from warptape.kernels.backend import Backend, Block
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features import calendar
 from warptape.kernels.features.compiler import compile_features
@@ -17,7 +17,6 @@ from warptape.kernels.features.intervals import FROM_OPEN
 from warptape.kernels.features.needs import warn_of_no_rows, warn_of_unmoved
 from warptape.kernels.features.program import nodes_of
 from warptape.kernels.features.spec import FeatureSet
-from warptape.kernels.native.addresses import address_of
 from warptape.kernels.pools import steps_allowed
 from warptape.kernels.records import (
     END,
@@ -25,7 +24,6 @@ from warptape.kernels.records import (
     PARTIAL_SESSION,
     PARTIAL_TOTAL,
     RESET,
-    ROW,
     WINDOW_OVERFLOW,
     Records,
 )
@@ -36,7 +34,6 @@ from warptape.stream.device import Device, nvtx_range, open_backend
 from warptape.stream.direct import Direct
 from warptape.stream.doubts.doubts import Doubts
 from warptape.stream.doubts.losses import Losses
-from warptape.stream.header_copier import Copy, HeaderCopier
 from warptape.stream.host_ops import HostOps
 from warptape.stream.instruments import Instruments
 from warptape.stream.kept_rows import KeptRowModel, fill_in, mark_late_rows
@@ -47,6 +44,7 @@ from warptape.stream.migration.meaning import Meanings
 from warptape.stream.models import PROMPT_STEPS_MAX, Model, device_for
 from warptape.stream.period import ALL_TIME
 from warptape.stream.rejects import Rejects
+from warptape.stream.results import Claim, Results
 from warptape.stream.row_filter import RowFilter
 from warptape.stream.rows import Rows
 from warptape.stream.sequencer.clocks.clocks import Clocks
@@ -61,14 +59,9 @@ _RECORDING_BATCH, _RECORDING_BATCH_BYTES = (16_384, 65_536), 256 << 20
 _BATCHES_AT_ONCE, _RECORDS_AT_ONCE_MAX = 8, 1 << 19
 DIRECT_BYTES_MAX = 8 << 20
 """Of the rows of a batch that is computed by one compiled call."""
-ALIGNMENT_BYTES, ROW_BYTES = 64, ROW.itemsize
 
-Claim = Callable[[int], NDArray[np.uint8]]
-"""Gives that many bytes of aligned memory from `Engine.allocate`, for one batch's rows."""
 Watch = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 """Wraps the function that does a stage's work, to time it."""
-_Place = tuple[int, int, int, int]
-"""An output's count of rows, the aligned offsets of its headers and values, and the values' size."""
 
 
 class Batch(NamedTuple):
@@ -160,10 +153,11 @@ class Engine:
         self._losses = Losses(
             self.doubts, self._sequencer, self._backend, self._conflaters, features.calendar
         )
-        self.result_bytes_max = self._lay_out([steps_max] * len(self.schemas))[1]
+        computed = [output.schema for output in program.outputs]
+        self._results = Results(computed, instruments, self._sequencer, threads)
+        self.result_bytes_max = self._results.size_bytes([steps_max] * len(computed))
         self._own_results: NDArray[np.uint8] | None = None
         self._planned: Plan | None = None
-        self._headers = HeaderCopier(len(program.outputs), threads)
         self._has_host_ops = any(phase.host_ops for phase in program.phases)
         self._unfinished: Direct | None = None
         self._weight_changes = self._seq_floor = 0
@@ -373,7 +367,7 @@ class Engine:
 
     def close(self) -> None:
         self._backend.close()
-        self._headers.close()
+        self._results.close()
         for model in self._models.values():
             model.scorer.close()
 
@@ -419,48 +413,46 @@ class Engine:
             self._raise_seq(slice(known, count))
 
     def _run(self, plan: Plan, claim: Claim, rest: Records) -> tuple[Rows, ...]:
-        places, size_bytes = self._lay_out(plan.row_counts)
-        memory, sequencer = claim(size_bytes), self._sequencer
+        rows, blocks = self._results.lay_out(plan.row_counts, claim)
         for slot in plan.new_books:
             self._backend.open_book(slot)
         has_books, has_doubts = bool(self._backend.books), self.doubts.is_watching
-        # Doubts read the sequencer afterwards, and an interruption must come before the next plan.
-        plans_ahead = len(rest) > 0 and not (plan.last_kind or has_doubts)
-        side = sequencer.side
-        next_side = side if self._has_host_ops else 1 - side  # they read only the first
-        rows, copies = self._rows_in(memory, places)
-        are_final = not (has_books or has_doubts)  # or those have yet to flag the headers
-
-        def plan_next() -> None:
-            sequencer.turn_to(next_side)
-            self._planned = self._plan(rest)
-            sequencer.turn_to(side)
-
-        def meanwhile() -> None:
-            if plans_ahead and next_side != side:
-                self._headers.copy_beside(copies if are_final else [], plan_next)
-            elif are_final:
-                self._headers.copy(copies)
-                if plans_ahead:
-                    plan_next()
-
-        address = address_of(memory)
-        results = [(address + start, size) for _, _, start, size in places]
         if unfinished := self._unfinished:
             self._unfinished = None
             unfinished.finish(plan.step_count, rows)
         elif plan.step_count:
-            host_op = self._run_host_ops if self._host_ops.are_due(plan.step_count) else None
-            keeps_steps = not plans_ahead or next_side != side
-            self._run_features(plan.step_count, results, host_op, meanwhile, keeps_steps, side)
+            # Doubts read the sequencer afterwards, and an interruption must come before the next plan.
+            following = rest[:0] if plan.last_kind or has_doubts else rest
+            self._compute(plan.step_count, blocks, following, flags_later=has_books or has_doubts)
         if has_books:
-            sequencer.flag_book_faults(plan.step_count)
+            self._sequencer.flag_book_faults(plan.step_count)
         if has_doubts:
-            self.doubts.aim(results)
+            self.doubts.aim(blocks)
             self.doubts.follow(plan.step_count)
-        self._headers.copy(copies)
-        sequencer.turn_to(next_side if self._planned else 0)
+        self._results.copy_headers()
+        self._sequencer.turn_to(self._planned.side if self._planned else 0)
         return self._finish(rows, plan.clock_ts, plan.last_kind == END)
+
+    def _compute(self, step_count: int, blocks: list[Block], following: Records, flags_later: bool) -> None:
+        """While the back end works, if it does so by itself, the following events are planned."""
+        side = self._sequencer.side
+        next_side = side if self._has_host_ops else 1 - side  # they read only the first
+        plans_ahead = len(following) > 0 and (next_side != side or not flags_later)
+        keeps_steps = next_side != side or not plans_ahead
+
+        def plan_next() -> None:
+            if plans_ahead:
+                self._sequencer.turn_to(next_side)
+                self._planned = self._plan(following)
+                self._sequencer.turn_to(side)
+
+        def meanwhile() -> None:
+            if not keeps_steps:
+                self._results.copy_headers()
+            return plan_next() if flags_later else self._results.copy_headers_beside(plan_next)
+
+        host_op = self._run_host_ops if self._host_ops.are_due(step_count) else None
+        self._run_features(step_count, blocks, host_op, meanwhile, keeps_steps, side)
 
     def _finish(self, rows: list[Rows], clock_ts: int, is_end: bool) -> tuple[Rows, ...]:
         if (overflows := self._backend.take_overflows()) is not None:
@@ -480,21 +472,6 @@ class Engine:
             values = fill_in(plan, self._models, header, values) if plan else values
             rows[index] = Rows(self.schemas[index], self.instruments, header, values)
         return tuple(rows if self.period is ALL_TIME else map(self.period.select, rows))
-
-    def _rows_in(self, memory: NDArray[np.uint8], places: list[_Place]) -> tuple[list[Rows], list[Copy]]:
-        """Empty, with the copies that give them their headers. The values are the back end's to write."""
-        rows, copies = [], []
-        for index, (count, header_start, values_start, _) in enumerate(places):
-            schema = self.program.outputs[index].schema
-            copies.append(
-                (
-                    memory[header_start : header_start + count * ROW_BYTES],
-                    self._sequencer.headers(index, count),
-                )
-            )
-            values = np.ndarray((count, len(schema.columns)), schema.dtype, memory, values_start)
-            rows.append(Rows(schema, self.instruments, np.ndarray(count, ROW, memory, header_start), values))
-        return rows, copies
 
     def _flag_overflows(self, rows: list[Rows], overflows: NDArray[np.bool_]) -> None:
         for own, is_flagged in zip(rows, overflows, strict=True):
@@ -536,21 +513,7 @@ class Engine:
         for model in self._models.values():
             model.forget(slot)
 
-    def _lay_out(self, row_counts: list[int]) -> tuple[list[_Place], int]:
-        """Each output's place in a batch's memory, and the size of it all."""
-        places, end = [], 0
-        for index, count in enumerate(row_counts):
-            values_start = _aligned(end + count * ROW_BYTES)
-            values_bytes = count * self._row_bytes[index]
-            places.append((count, end, values_start, values_bytes))
-            end = _aligned(values_start + values_bytes)
-        return places, end
-
     def _claim_own(self, size_bytes: int) -> NDArray[np.uint8]:
         if self._own_results is None:
             self._own_results = self.allocate(self.result_bytes_max)
         return self._own_results
-
-
-def _aligned(size_bytes: int) -> int:
-    return (size_bytes + ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES

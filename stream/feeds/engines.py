@@ -15,11 +15,12 @@ from warptape.kernels.features.reach import ALL_SYMBOLS, NAMED_SYMBOL
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import Records
 from warptape.stream.checkpoint import Arrays, join_parts, part_of
-from warptape.stream.engine import Batch, Claim, Engine
+from warptape.stream.engine import Batch, Engine
 from warptape.stream.feeds.feed_engine import FeedEngine
 from warptape.stream.feeds.scout import Scout
 from warptape.stream.instruments import CALENDAR_MARK, FIRST_FEED, Instruments
 from warptape.stream.rejects import Rejects
+from warptape.stream.results import Claim
 
 
 class MultiFeedEngine(FeedEngine):

@@ -5,7 +5,8 @@ from functools import partial
 from warptape.kernels.array_types import Floats, Ints
 from warptape.kernels.features.reach import NAMED_SYMBOL
 from warptape.kernels.records import Records
-from warptape.stream.engine import Claim, Engine
+from warptape.stream.engine import Engine
+from warptape.stream.results import Claim
 from warptape.stream.rows import Rows
 from warptape.stream.sequencer.sequencer import Plan
 

@@ -40,6 +40,7 @@ class Plan(NamedTuple):
     """Every bar that ends before it has closed."""
     last_kind: int
     """That of the last record, if it `ends_batch`; or, below zero, why the next record ended the batch."""
+    side: int
 
 
 def steps_needed(program: Program, batch_max: int, instruments_max: int) -> int:
@@ -191,7 +192,9 @@ class Sequencer:
         self.count_rejects()
         row_counts, book_count = words[self._row_count_words], words[_WORD["new_book_count"]]
         new_books = self._arrays["new_books"][:book_count].tolist() if book_count else []
-        return Plan(records, market_events, step_count, row_counts, new_books, self.closed_ts(), last_kind)
+        return Plan(
+            records, market_events, step_count, row_counts, new_books, self.closed_ts(), last_kind, self.side
+        )
 
     def closed_ts(self) -> int:
         return min(self["clock_ts"], self["next_due_ts"])

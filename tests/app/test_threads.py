@@ -34,7 +34,7 @@ FEATURES = {"trend": "ema(price, 20)", "recent": "rolling_sum(size, '2s')", "gap
 def small_shares(monkeypatch):
     monkeypatch.setattr(backend, "SHARE_OPERATIONS_MIN", 1)
     monkeypatch.setattr(backend, "SHARE_STEPS_MIN", 4)
-    monkeypatch.setattr("warptape.stream.header_copier.BESIDE_BYTES_MIN", 1)
+    monkeypatch.setattr("warptape.stream.results.BESIDE_BYTES_MIN", 1)
 
 
 def market(count, symbols=40):

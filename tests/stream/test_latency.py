@@ -61,6 +61,8 @@ def test_each_event_is_timed_from_its_own_arrival_and_a_book_message_counts_once
 def test_a_files_reads_share_out_a_batchs_events():
     read_ns, decoded_ns = np.repeat([100, 200, 250], [6, 3, 3]), np.repeat([300, 400], [6, 6])
     latency = Latency()
-    arrivals = latency.computed(np.zeros(12, EVENT), read_ns, decoded_ns, 450, 470, False, event_count=4)
+    arrivals = latency.computed(
+        np.zeros(12, records.EVENT), read_ns, decoded_ns, 450, 470, False, event_count=4
+    )
     assert arrivals.tolist() == [[100, 2], [200, 1], [250, 1]]
     assert latency.histograms()["decode"].percentiles_ns([1, 100]) == [150, 200]

@@ -77,7 +77,7 @@ def tidy(column: pa.Array) -> pa.Array:
 def labels(column: pa.Array) -> tuple[list[str], Records]:
     """A column's distinct values as trimmed text, and each row's index. Nulls are empty text."""
     dictionary, indices = encoded(column)
-    return label_texts(dictionary), indices
+    return label_texts(dictionary), indices.astype(np.int64)
 
 
 def encoded(column: pa.Array) -> tuple[pa.Array, Records]:
@@ -85,7 +85,7 @@ def encoded(column: pa.Array) -> tuple[pa.Array, Records]:
     if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
         column = to_text(column)
     column = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
-    return column.dictionary, to_numpy(column.indices.cast(pa.int64()), null=len(column.dictionary))
+    return column.dictionary, to_numpy(column.indices.cast(pa.int32()), null=len(column.dictionary))
 
 
 def label_texts(dictionary: pa.Array) -> list[str]:

@@ -235,15 +235,17 @@ class TableEvents:
         if (received_ts := self._arrivals(columns)) is not None:
             rows.fields["received_ts"] = received_ts
         self._check_zone()
-        rows.kept &= slots != UNWANTED
-        self._has_rows |= not rows.kept.all()  # rows of other symbols are no fault of the file
+        if not (are_named := slots.min() >= 0):
+            rows.kept &= slots != UNWANTED
+            self._has_rows |= not rows.kept.all()  # rows of other symbols are no fault of the file
         if not is_time(ts.min()):
             for fault, reason in TIME_FAULTS.items():
                 rows.reject(reason, ts == fault, "time")
         self.naming.check_constants(columns, is_time(ts))
-        rows.reject("bad_symbol", slots == BAD_SYMBOL, "symbol")
-        rows.reject("too_many_instruments", slots == NO_SLOT, "symbol")
-        markets = self.naming.markets.take(slots)
+        if not are_named:
+            rows.reject("bad_symbol", slots == BAD_SYMBOL, "symbol")
+            rows.reject("too_many_instruments", slots == NO_SLOT, "symbol")
+        markets = self.naming.markets_of(slots)
         rows.fields["flags"] = (markets >= CRYPTO) * np.uint16(ROUND_THE_CLOCK)
         if not self.bars and self.has_dates_alone():
             rows.fields["flags"] |= np.uint16(DATED)

@@ -22,6 +22,8 @@ from warptape.connectors.files.tables.spelling import Columns
 from warptape.connectors.files.tables.table import Match, Table
 from warptape.connectors.symbols import canonical_symbol, is_futures_spread, is_pair
 from warptape.kernels.errors import WarptapeError
+from warptape.kernels.native.addresses import address_of, ints_at
+from warptape.kernels.native.jit import lean_kernel
 from warptape.kernels.records import Records
 from warptape.stream.instruments import INSTRUMENTS_MAX, NAME_BYTES_MAX, NO_SLOT
 
@@ -108,33 +110,30 @@ class Naming:
         if "symbol" in columns:
             dictionary, rows = encoded(columns["symbol"])
             if not (self._dictionary is not None and self._dictionary.equals(dictionary)):
-                self._dictionary, self._symbols = (
-                    dictionary,
-                    _Symbols(label_texts(dictionary), self._slot, self._market),
-                )
+                self._dictionary = dictionary
+                self._symbols = _Symbols(label_texts(dictionary), self._slot, self._market)
             known = self._symbols
         else:
-            known, rows = _Symbols([self._symbol], self._slot, self._market), np.zeros(count, np.int64)
-        symbols, places = known.texts, columns.get("venue")
-        if places is None and "exchange" in columns and (self._has_books or known.has_crypto):
+            known, rows = _Symbols([self._symbol], self._slot, self._market), np.zeros(count, np.int32)
+        places, are_venues = columns.get("venue"), "venue" in columns or self._has_books
+        if places is None and "exchange" in columns and (are_venues or known.has_crypto):
             places = columns["exchange"]
         if places is None:
-            return known.slots_on("").take(rows)
-        venues, venue_rows = labels(places)
-        if ("venue" in columns or self._has_books) and not venue_rows.any():  # one for all, as is usual
-            return known.slots_on(venues[0].removesuffix(".0")).take(rows)
-        if not rows.any() and not venue_rows.any():
-            rows = rows[:1]
-            venue_rows = venue_rows[:1]
-        distinct = from_numpy(rows * len(venues) + venue_rows).dictionary_encode()
+            return _looked_up(known.slots_on(""), rows)
+        names, venue_rows = encoded(places)
+        venues = [name.removesuffix(".0") for name in label_texts(names)]
+        is_crypto_alone = known.texts[1:] in ([], [""]) and known.has_crypto
+        if (are_venues or is_crypto_alone) and not venue_rows.any():  # one venue for all, as is usual
+            return _looked_up(known.slots_on(venues[0]), rows)
+        pairs = from_numpy(rows * np.int64(len(venues)) + venue_rows).dictionary_encode()
         slots = []
-        for pair in distinct.dictionary.to_pylist():
-            symbol = symbols[pair // len(venues)]
-            venue = venues[pair % len(venues)]
-            is_venue = "venue" in columns or self._has_books or self._market(symbol) == CRYPTO
-            slots.append(self._slot(symbol, venue.removesuffix(".0") if is_venue else ""))
-        found = np.array(slots, np.int32).take(to_numpy(distinct.indices))
-        return found if len(found) == count else np.full(count, found[0])
+        for pair in pairs.dictionary.to_pylist():
+            symbol, venue = known.texts[pair // len(venues)], venues[pair % len(venues)]
+            slots.append(self._slot(symbol, venue if are_venues or self._market(symbol) == CRYPTO else ""))
+        return _looked_up(np.array(slots, np.int32), to_numpy(pairs.indices))
+
+    def markets_of(self, slots: Records) -> Records:
+        return _looked_up(self.markets, slots)
 
     def _find_slot(self, written: str, venue: str) -> int:
         symbol = canonical_symbol(_FLOAT_ID.sub(r"\1", written))
@@ -174,6 +173,20 @@ class _Symbols:
     @cached_property
     def has_crypto(self) -> bool:
         return CRYPTO in map(self.market_of, self.texts)
+
+
+def _looked_up(table: Records, indices: Records) -> Records:
+    """`table[indices]`, for which NumPy would first widen them. A damaged file's get the last entry."""
+    indices, found = np.ascontiguousarray(indices, np.int32), np.empty(len(indices), table.dtype)
+    _look_up(table, address_of(indices), found)
+    return found
+
+
+@lean_kernel
+def _look_up(table: Records, indices_address: int, found: Records) -> None:
+    for row in range(len(found)):
+        index = ints_at(indices_address)[row]
+        found[row] = table[index if -len(table) <= index < len(table) else -1]
 
 
 def _distinct(column: pa.Array, chosen: Records | slice = slice(None)) -> list[str]:
