@@ -154,8 +154,10 @@ class Horizon:
 
     def _if_open(self, points: Points, settled_ts: int) -> Points:
         hours, steps = self._hours, self._series.steps
-        is_daily = (self._stands["bar_ns"] >= DAY_NS - HOUR_NS) & (self._look.horizon.days > 0)
-        is_open = is_daily | (self._markets == CRYPTO) | hours.trades_in_hour(self._slots, points.ts, steps)
+        is_open = hours.trades_in_hour(self._slots, points.ts, steps)
+        if not is_open.all():
+            is_daily = (self._stands["bar_ns"] >= DAY_NS - HOUR_NS) & (self._look.horizon.days > 0)
+            is_open |= is_daily | (self._markets == CRYPTO)
         if is_open.all():
             return points
         doubtful = np.flatnonzero(~is_open)

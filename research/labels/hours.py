@@ -12,7 +12,7 @@ from warptape.kernels.features.spec import DAY_NS, HOUR_NS
 from warptape.kernels.native.jit import kernel
 from warptape.kernels.primitives.arithmetic import DAYS_BEFORE_1970
 from warptape.kernels.records import SECOND_NS
-from warptape.research.labels.timeline import Store, Timeline
+from warptape.research.labels.timeline import Store, Timeline, indices_at
 
 _MARKETS = EXCHANGE, CRYPTO, FOREX = range(3)
 _FOREX_WEEK_NS = 4 * DAY_NS + 21 * HOUR_NS
@@ -57,11 +57,11 @@ class Hours:
 
     def trades_in_session(self, slots: Ints, ts: Ints, sessions: Ints, steps: Timeline) -> Mask:
         """The time lies in the session, or at its end."""
-        return _has_neighbour(steps, slots, ts, sessions, are_hours=False)
+        return _has_neighbour(steps.store, slots, ts, np.ascontiguousarray(sessions))
 
     def trades_in_hour(self, slots: Ints, ts: Ints, steps: Timeline) -> Mask:
         """An hour runs up to its end, as a bar does."""
-        return _has_neighbour(steps, slots, ts, (ts - 1) // HOUR_NS, are_hours=True)
+        return _has_neighbour(steps.store, slots, ts, None)
 
     def openness(self, markets: Ints, slots: Ints, ts: Ints, steps: Timeline) -> tuple[Mask, Ints]:
         """Whether the market is open, by its calendar or by trades that day; and until when those come."""
@@ -121,17 +121,15 @@ def _days_with_steps(steps: Store, slots: Ints) -> tuple[Ints, Ints]:
     return np.array(found_slots), np.array(sessions)
 
 
-def _has_neighbour(steps: Timeline, slots: Ints, ts: Ints, periods: Ints, are_hours: bool) -> Mask:
-    """Whether the series' last step by each time, or its next, is in that hour or session."""
-    return _is_either_in(steps.store, slots, steps.index_at(slots, ts), periods, are_hours)
-
-
 @kernel
-def _is_either_in(steps: Store, slots: Ints, indices: Ints, periods: Ints, are_hours: bool) -> Mask:
+def _has_neighbour(steps: Store, slots: Ints, ts: Ints, sessions: Ints | None) -> Mask:
+    """Whether the series' last step by each time, or its next, is in that session, or else in its hour."""
     found = np.zeros(len(slots), np.bool_)
-    for row in range(len(slots)):
+    for row, before in enumerate(indices_at(steps, slots, ts)):
         run = steps.runs[slots[row]]
-        for at in range(max(indices[row], run.first), min(indices[row] + 2, run.stop)):
-            step = steps.values[at]
-            found[row] |= ((step.ts - 1) // HOUR_NS if are_hours else step.session) == periods[row]
+        for at in range(max(before, run.first), min(before + 2, run.stop)):
+            if sessions is None:
+                found[row] |= (steps.values[at].ts - 1) // HOUR_NS == (ts[row] - 1) // HOUR_NS
+            else:
+                found[row] |= steps.values[at].session == sessions[row]
     return found

@@ -24,7 +24,9 @@ from warptape.stream.rows import Rows
 
 LABEL_END_TS = "label_end_ts"
 """The last time that any of a row's labels reads."""
-SHARE_ROWS_MIN, _SHARES_MAX = 8192, 8
+SHARE_ROWS_MIN, _SHARES_MAX = 24_000, 8
+"""With fewer rows each, threads spend their time in handing each other the GIL."""
+_TIDY_SHARES_MAX = 3
 
 
 class _Waiting(NamedTuple):
@@ -98,8 +100,9 @@ class Labeller:
     def release(self, settled_ts: int, is_end: bool) -> pa.Table | None:
         """The rows whose labels are final, in order. Every series is complete up to `settled_ts`."""
         from_ts = min([settled_ts, *(part.earliest_ts for part in self._waiting)])
+        shares = min(self._threads, _TIDY_SHARES_MAX)
         for series in self.series.values():
-            self._each(partial(series.tidy, from_ts, shares=self._threads), range(self._threads))
+            self._each(partial(series.tidy, from_ts, shares=shares), range(shares))
         count = 0
         while count < len(self._waiting) and (
             is_end or self._waiting[count].stands["ts"][0] + self._shortest_ns <= settled_ts

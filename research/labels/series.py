@@ -1,6 +1,6 @@
 """The values that a label's series has had, by instrument, from the earliest time that may still be asked."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -89,19 +89,29 @@ class WatchedSeries:
     def _in_new_hours(self, steps: Arrivals, slot_count: int) -> Arrivals:
         if (new_slots := slot_count - len(self._last_hours)) > 0:
             self._last_hours = np.append(self._last_hours, np.full(new_slots, TIME_MIN_NS))
-        slots, hours = (
-            steps.slots.repeat(steps.counts),
-            _hour_in_session(steps.values["ts"], steps.values["session"]),
-        )
-        new = np.flatnonzero(hours != self._last_hours[slots])
-        self._last_hours[slots[new]] = hours[new]
-        return Arrivals.of(slots[new], steps.values.take(new))
+        return Arrivals(*_drop_repeats(steps, self._last_hours))
 
 
 @kernel
-def _hour_in_session(ts: Any, session: Any) -> Any:
+def _hour_in_session(ts: int, session: int) -> int:
     """A number that changes with either. An hour runs up to its end, as a bar does."""
     return (ts - 1) // HOUR_NS * _SESSIONS_MAX + session
+
+
+@kernel
+def _drop_repeats(steps: Arrivals, last_hours: Ints) -> tuple[Ints, Ints, Records]:
+    """Those in the same hour and session as their instrument's last."""
+    counts, kept = np.zeros_like(steps.counts), np.empty_like(steps.values)
+    taken = kept_count = 0
+    for index, slot in enumerate(steps.slots):
+        for step in steps.values[taken : taken + steps.counts[index]]:
+            hour = _hour_in_session(step.ts, step.session)
+            if hour != last_hours[slot]:
+                kept[kept_count], last_hours[slot] = step, hour
+                kept_count += 1
+                counts[index] += 1
+        taken += steps.counts[index]
+    return steps.slots[counts > 0], counts[counts > 0], kept[:kept_count]
 
 
 @kernel

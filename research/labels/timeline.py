@@ -60,11 +60,11 @@ class Timeline:
 
     def extend(self, arrivals: Arrivals) -> None:
         values, runs, used = self.store
-        if not _make_room(self.store, arrivals):
+        if len(arrivals.slots) and not _append(self.store, arrivals):
             needed = 2 * (_count(self.store) + len(arrivals.values)) + _ROOM_MIN * len(runs)
             self.store = Store(np.empty(needed + needed // 4, values.dtype), runs, used)
             _move_all(values, self.store, arrivals)
-        _append(self.store, arrivals)
+            _append(self.store, arrivals)
 
     def tidy(self, from_ts: int, share: int, shares: int) -> None:
         """Put late values in their places. Before `from_ts`, keep only each instrument's last."""
@@ -72,7 +72,7 @@ class Timeline:
 
     def index_at(self, slots: Ints, ts: Ints) -> Ints:
         """Of each instrument's last value at or before each time; else of the place before all of its own."""
-        return _indices_at(self.store, np.ascontiguousarray(slots), np.ascontiguousarray(ts))
+        return indices_at(self.store, np.ascontiguousarray(slots), np.ascontiguousarray(ts))
 
     def take(self, slots: Ints, indices: Ints) -> tuple[Records, Mask]:
         """The values there, and which of them are the instrument's own. The others are null."""
@@ -80,7 +80,7 @@ class Timeline:
         return found, _take(self.store, np.ascontiguousarray(slots), indices, found)
 
     def value_at(self, slots: Ints, ts: Ints) -> Floats:
-        return self.take(slots, self.index_at(slots, ts))[0]["value"]
+        return _values_at(self.store, np.ascontiguousarray(slots), np.ascontiguousarray(ts))
 
 
 @kernel
@@ -110,9 +110,8 @@ def _count(store: Store) -> int:
     return int((store.runs["stop"] - store.runs["first"]).sum())
 
 
-@lean_kernel
+@subroutine
 def _make_room(store: Store, arrivals: Arrivals) -> bool:
-    """False if the store is full."""
     for index, slot in enumerate(arrivals.slots):
         run, count = store.runs[slot], arrivals.counts[index]
         if run.stop + count <= run.limit:
@@ -154,7 +153,10 @@ def _move(values: Records, to: Records, run: Any, first: int) -> None:
 
 
 @lean_kernel
-def _append(store: Store, arrivals: Arrivals) -> None:
+def _append(store: Store, arrivals: Arrivals) -> bool:
+    """All of them, or none if the store is full."""
+    if not _make_room(store, arrivals):
+        return False
     slots, taken = arrivals.slots, 0
     for index, count in enumerate(arrivals.counts):
         coming = store.runs[slots[min(index + _PREFETCH_SLOTS, len(slots) - 1)]]
@@ -167,6 +169,7 @@ def _append(store: Store, arrivals: Arrivals) -> None:
             last_ts, has_late = source[at].ts, has_late | (source[at].ts < last_ts)
         run.stop, run.last_ts, run.has_late = run.stop + count, last_ts, has_late
         taken += count
+    return True
 
 
 @kernel
@@ -183,13 +186,21 @@ def _tidy(values: Records, runs: Records, from_ts: int) -> None:
 
 
 @kernel
-def _indices_at(store: Store, slots: Ints, ts: Ints) -> Ints:
+def indices_at(store: Store, slots: Ints, ts: Ints) -> Ints:
     found = np.empty(len(slots), np.int64)
     for row in range(len(slots)):
         run = store.runs[slots[row]]
         follows = row > 0 and slots[row] == slots[row - 1] and ts[row] >= ts[row - 1]
         low = found[row - 1] + 1 if follows else run.first
         found[row] = _first_after(store.values, low, run.stop, ts[row]) - 1
+    return found
+
+
+@kernel
+def _values_at(store: Store, slots: Ints, ts: Ints) -> Floats:
+    found = np.empty(len(slots))
+    for row, at in enumerate(indices_at(store, slots, ts)):
+        found[row] = store.values[at].value if at >= store.runs[slots[row]].first else np.nan
     return found
 
 
