@@ -110,6 +110,18 @@ def test_each_kernel_scores_a_few_steps(precision, tolerance, spec, units):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", [SPEC, RESIDENT], ids=["batch", "resident"])
+@pytest.mark.parametrize(("units", "window"), [((20, 9), 3), ((210, 40), 20)], ids=["narrow", "wide"])
+def test_each_kernel_scores_a_few_steps_of_a_gru(spec, units, window, monkeypatch):
+    """The wide resident one has helpers that share their tiles."""
+    monkeypatch.setattr(resident_layout, "_CACHED_WEIGHTS_BYTES_MAX", 100_000)
+    onnx, given = gru_model(3, units, outputs=2), steps(window + 4, instruments=1)
+    scorer = open_scorer(replace(spec, onnx=onnx, window=window), "gpu")
+    assert_allclose(scorer.score(*given), runtime_scores(onnx, *given, window), atol=1e-5, rtol=0)
+    scorer.close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", [SPEC, RESIDENT], ids=["batch", "resident"])
 def test_fp32_is_as_exact_on_cards_whose_tensor_cores_are_slow_at_it(spec, monkeypatch):
     monkeypatch.setattr("warptape.kernels.models.recurrent.gpu.source._QUICK_AT_TF32", ())
     scorer, given = open_scorer(spec, "gpu"), steps(100)
