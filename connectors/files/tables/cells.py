@@ -71,7 +71,8 @@ def to_text(column: pa.Array) -> pa.Array:
 
 
 def tidy(column: pa.Array) -> pa.Array:
-    return pc.utf8_trim_whitespace(to_text(column)).fill_null("")
+    text = pc.utf8_trim_whitespace(to_text(column))
+    return text.fill_null("") if text.null_count else text  # filling imports pandas
 
 
 def labels(column: pa.Array) -> tuple[list[str], Records]:
@@ -89,8 +90,7 @@ def encoded(column: pa.Array) -> tuple[pa.Array, Records]:
 
 
 def label_texts(dictionary: pa.Array) -> list[str]:
-    texts = pc.utf8_trim_whitespace(to_text(dictionary)).to_pylist()
-    return [*([text or "" for text in texts] if dictionary.null_count else texts), ""]
+    return [*tidy(dictionary).to_pylist(), ""]
 
 
 def translate(column: pa.Array, meaning: Callable[[str], Any], dtype: Any) -> Records:
@@ -131,7 +131,7 @@ def _written_numbers(text: pa.Array, decimal_mark: str | None) -> Records:
 
 def refuse_thousands_points(column: pa.Array) -> None:
     """No program writes `5.000` beside `3` unless the point groups thousands."""
-    text = pc.utf8_trim_whitespace(to_text(column))
+    text = tidy(column)
     if (doubtful := matches(text, r"^[1-9]\d{0,2}\.\d\d0$")).any() and matches(text, r"^[1-9]\d{0,2}$").any():
         raise AmbiguousCell(text, doubtful, "may hold a decimal or a thousands point: save plain numbers")
 
@@ -140,8 +140,7 @@ def find_decimal_mark(columns: Iterable[pa.Array]) -> str | None:
     """The mark that a fair share of these cells can only be using, if any."""
     votes = {".": 0, ",": 0}
     marked = 0
-    for column in filter(is_text, columns):
-        text = pc.utf8_trim_whitespace(to_text(column))
+    for text in map(tidy, filter(is_text, columns)):
         marked += matches(text, "[.,]").sum()
         for mark, other in (".", ","), (",", "."):
             has_mark = matches(text, rf"^[-+$\d{other}{SPACES}]*[{mark}]\d+([eE][-+]?\d+)?$")

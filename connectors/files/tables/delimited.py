@@ -96,8 +96,8 @@ class CsvTable(Table):
 
     def _mended(self, lines: dict[int, str], types: dict[str, str]) -> Chunk:
         """Without empty rows, and empty cells beyond the header's. Other misfits are given up."""
-        lines = {number: line for number, line in lines.items() if line.strip(f'{self._mark}" \t')}
-        rows = {number: line for number, line in lines.items() if _STRAY not in line}
+        filled = [number for number, line in lines.items() if line.strip(f'{self._mark}" \t')]
+        rows = {number: lines[number] for number in filled if _STRAY not in lines[number]}
         numbers = list(rows)
 
         def mend(row: csv.InvalidRow) -> str:
@@ -109,13 +109,20 @@ class CsvTable(Table):
             return "skip"
 
         columns = self._parse("\n".join([*rows.values(), "\n"]).encode(), types, mend)
+        malformed = [number for number in filled if number not in rows]
+        if joined := [number for number in malformed if "\r" in lines[number]]:
+            # Two stray quotes may have joined good lines, which are now read one by one.
+            for first in joined:
+                for number, line in enumerate(lines[first].split("\r"), first):
+                    [lines[number]], _ = _lines(f"{line}\n".encode(), self._mark)
+            return self._mended(lines, types)
         if len(columns) < len(rows):
             columns = self._parse("\n".join([*rows.values(), "\n"]).encode(), types, mend)
-        malformed = [n + more for n in lines.keys() - rows.keys() for more in range(1 + lines[n].count("\r"))]
-        return Chunk(columns, np.array(list(rows)), np.sort(malformed))
+        return Chunk(columns, np.array(list(rows)), np.array(malformed))
 
     def _parse(self, text: bytes, types: dict[str, str], mend: Callable | None = None) -> pa.RecordBatch:
-        has_threads = self._threads > 1 and len(text) > _THREAD_BYTES and not mend  # they do not number rows
+        # With threads, Arrow cannot tell `mend` the number of a row.
+        has_threads = self._threads > 1 and len(text) > _THREAD_BYTES and not mend
         part_bytes = _THREAD_BYTES if has_threads else len(text) + 1
         wanted = {"column_types": types, "include_columns": list(types)}
         table = csv.read_csv(
@@ -134,6 +141,7 @@ def _lines(block: bytes, mark: str, may_go_on: bool = False) -> tuple[list[str],
     A row of several lines is all on its first, with returns for its breaks, and the others are left empty.
     """
     text = block.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\ufeff", "")  # of files that were joined: Arrow would drop only one that comes first
     if '"' in text:
         closing = rf'" *(?=[{mark}\n])' + r"|\Z" * may_go_on
         quoted = rf'(?<![^{mark}\n]) *(?:("{_WITHIN_QUOTES}(?:{closing}))|")'
