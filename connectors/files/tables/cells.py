@@ -85,7 +85,10 @@ def encoded(column: pa.Array) -> tuple[pa.Array, Records]:
     """Its distinct values, and each row's index among them. That of a null is the one after the last."""
     if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
         column = to_text(column)
-    column = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    if not pa.types.is_dictionary(column.type):
+        if not column.null_count and column[1:].equals(column[:-1]):  # far quicker than hashing each cell
+            return column[:1], np.zeros(len(column), np.int32)
+        column = column.dictionary_encode()
     return column.dictionary, to_numpy(column.indices.cast(pa.int32()), null=len(column.dictionary))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import time, timedelta
 from functools import partial
 
@@ -54,36 +55,35 @@ class TimeParser:
 
     def parse(self, column: pa.Array, dates: pa.Array | None = None) -> Records:
         """Each cell's time, or one of TIME_FAULTS. `dates` completes cells that hold only a time of day."""
-        return _without_stray_zeros(self._parse(column, dates))
-
-    def _parse(self, column: pa.Array, dates: pa.Array | None = None) -> Records:
         if dates is not None and (cells.is_text(column) or pa.types.is_time(column.type)):
             column = _with_dates(tidy(column), dates)
+        if cells.is_text(column) or pa.types.is_decimal(column.type):
+            column = self._cast(cells.to_text(column))
+        return _without_stray_zeros(self._from_any_type(column))
+
+    def _cast(self, text: pa.Array) -> pa.Array:
+        """As counts or timestamps if all of it is plain counts or ISO 8601, or else unchanged."""
+        kinds = [pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")]
+        if self.are_midnights and matches(text[:1], "[ T]00:00").all():
+            kinds.pop()  # it would lose the offsets, which say whether all are midnights
+        for kind in kinds:
+            with suppress(pa.ArrowInvalid):
+                text[:1].cast(kind)  # a cast that fails is slow to say so
+                return text.cast(kind)
+        return text
+
+    def _from_any_type(self, column: pa.Array) -> Records:
         if pa.types.is_date(column.type):
             column = column.cast(pa.timestamp("ms"))
         if pa.types.is_timestamp(column.type):
             return self._from_timestamps(column)
         if pa.types.is_floating(column.type):
-            return self._counted(_from_floats(to_numpy(column.cast(pa.float64()), np.nan)))
+            return self._zoned(_from_floats(to_numpy(column.cast(pa.float64()), np.nan)))
         if pa.types.is_integer(column.type):
             counts = to_numpy(column.cast(pa.int64(), safe=False), BAD_TIME)
             if (units := _unit_ns(counts)).all():
-                return self._counted(counts * units)
-            ts = self._counted(np.where(units, counts * units, BAD_TIME))
-            return np.where(units, ts, self._from_any_text(tidy(column)))
-        return self._from_text(cells.to_text(column))
-
-    def _from_text(self, text: pa.Array) -> Records:
-        for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
-            try:
-                text[:1].cast(kind)  # a cast that fails is slow to say so
-                parsed = text.cast(kind)
-                if getattr(kind, "tz", None) and self.are_midnights and matches(text[:1], "[ T]00:00").all():
-                    break  # the cast has lost the offsets, which say whether all are midnights
-                return self._parse(parsed)
-            except pa.ArrowInvalid:
-                continue
-        return self._from_any_text(tidy(text))
+                return self._zoned(counts * units)
+        return self._from_any_text(tidy(column))
 
     def _from_timestamps(self, column: pa.Array) -> Records:
         unit_ns = UNITS_NS[column.type.unit]
@@ -92,13 +92,12 @@ class TimeParser:
         ts = np.where(is_in_range, counts * unit_ns, BAD_TIME)
         return self._zoned(ts, column.type.tz) if column.type.tz else self._from_wall_clock(ts)
 
-    def _counted(self, ts: Records) -> Records:
-        return self._zoned(ts, self._timezone or "UTC")
-
-    def _zoned(self, ts: Records, zone: str) -> Records:
+    def _zoned(self, ts: Records, zone: str | None = None) -> Records:
         self.saw_zone = self.saw_zone or bool(is_time(ts).any())
         if self.are_midnights:
-            stamps = from_numpy(ts[is_time(ts) & (ts != 0)]).view(pa.timestamp("ns", zone))
+            stamps = from_numpy(ts[is_time(ts) & (ts != 0)]).view(
+                pa.timestamp("ns", zone or self._timezone or "UTC")
+            )
             self._note_wall_clock(to_numpy(pc.local_timestamp(stamps).view(pa.int64())))
         return ts
 
@@ -120,7 +119,7 @@ class TimeParser:
         return np.select(faults, [BAD_TIME, SKIPPED_TIME, AMBIGUOUS_TIME], _in_range(earliest))
 
     def _from_any_text(self, text: pa.Array) -> Records:
-        epochs = self._counted(_from_written_epochs(text))
+        epochs = self._zoned(_from_written_epochs(text))
         if (is_count := is_time(epochs)).all():
             return epochs
         formats = _DATE_FORMATS
