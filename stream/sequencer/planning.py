@@ -56,7 +56,7 @@ from warptape.stream.whole_events import is_whole_event
 REGULAR_HOURS_S = (9 * 3600 + 1800, 16 * 3600)
 PREFETCH_EVENTS = 12
 EVENT_BYTES, STEP_BYTES, TRADER_BYTES = records.EVENT.itemsize, records.STEP.itemsize, TRADER.itemsize
-ROW_BYTES, KEPT_TRADE_BYTES = records.ROW.itemsize, KEPT_TRADE.itemsize
+KEPT_TRADE_BYTES = KEPT_TRADE.itemsize
 INSTRUMENT_BYTES, SERIES_BYTES, OPEN_BAR_BYTES = INSTRUMENT.itemsize, SERIES.itemsize, OPEN_BAR.itemsize
 
 
@@ -157,7 +157,6 @@ def _is_ordinary(sequencer: Any, event: Any) -> bool:
 def _fetch_ahead(sequencer: Any, event: Any) -> None:
     """A whole market's records do not fit the nearest caches."""
     prefetch_to_write(sequencer.steps + (sequencer.step_count + PREFETCH_EVENTS) * STEP_BYTES)
-    prefetch_to_write(sequencer.headers + (sequencer.row_counts[0] + PREFETCH_EVENTS) * ROW_BYTES)
     prefetch(
         sequencer.kept_trades + (sequencer.trade_count + PREFETCH_EVENTS & TRADES_KEPT - 1) * KEPT_TRADE_BYTES
     )

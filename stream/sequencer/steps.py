@@ -3,7 +3,7 @@
 from typing import Any
 
 from warptape.kernels.features.calendar import DAY_S
-from warptape.kernels.native.addresses import ints_at, row_at, step_at
+from warptape.kernels.native.addresses import ints_at, prefetch_to_write, row_at, step_at
 from warptape.kernels.native.arrays import trailing_zeros
 from warptape.kernels.native.jit import subroutine
 from warptape.kernels.records import (
@@ -12,6 +12,7 @@ from warptape.kernels.records import (
     IN_UTC_DAYS,
     OF_BAR,
     ROUND_THE_CLOCK,
+    ROW,
     SECOND_NS,
     UTC_SESSION,
     WARM_UP,
@@ -19,6 +20,8 @@ from warptape.kernels.records import (
 from warptape.kernels.triggers import NO_TRIGGER
 from warptape.stream.sequencer.layout import instrument_at
 from warptape.stream.sequencer.wall_clock import SHORTEST_DAY_NS, date_of_bar, local_seconds, session_start
+
+PREFETCH_ROWS, ROW_BYTES = 16, ROW.itemsize
 
 
 @subroutine
@@ -73,7 +76,9 @@ def add_rows(
         if sequencer.output_triggers[output] >> step.trigger & 1 and not event_flags & WARM_UP:
             row_index = sequencer.row_counts[output]
             sequencer.row_counts[output] += 1
-            row = row_at(sequencer.headers, output * sequencer.steps_max + row_index)
+            place = output * sequencer.steps_max + row_index
+            prefetch_to_write(sequencer.headers + (place + PREFETCH_ROWS) * ROW_BYTES)
+            row = row_at(sequencer.headers, place)
             row.ts, row.received_ts, row.bar_start = ts, received_ts, bar_start
             row.known_ts = sequencer.greatest_ts
             row.seen_ts = max(seen_ts, instrument.compared_ts)
