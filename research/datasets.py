@@ -31,6 +31,7 @@ from warptape.kernels.records import KINDS, NO_TIME, SECOND_NS, Records
 from warptape.research.in_order import in_order
 from warptape.research.labels.formulas import Labels, name_is_taken
 from warptape.research.labels.labeller import LABEL_END_TS, Intake, Labeller
+from warptape.research.labels.stragglers import Patience
 from warptape.research.recorded_data import RecordedData
 from warptape.stream.clock import is_believed
 from warptape.stream.device import Device
@@ -42,9 +43,9 @@ from warptape.stream.rows import Rows
 log = logging.getLogger(__name__)
 
 GROUP_BYTES = 16 << 20
-_BLOCK_BATCHES_MAX, _BLOCK_BYTES_MAX = 8, 256 << 20
+_BLOCK_BYTES_MAX = 256 << 20
 """Within a block of events, the engine can plan one batch while it runs the last."""
-_CONVERTERS_MAX = 4
+_BATCHES_AHEAD_MAX, _CONVERTERS_MAX = 8, 4
 _DELAY_MAX_NS = 3600 * SECOND_NS
 """An arrival later than this after its event is the time of a download, not of a feed."""
 
@@ -112,9 +113,11 @@ class Dataset:
             references = self._references(list(read.values()))
             source = stack.enter_context(closing(data.source(engine, zones=zones)))
             engine = engine if self.device else data.on_quicker_device(engine, source)
-            # Rows are released between blocks, so their size must not depend on the threads.
-            batches = min(max(_BLOCK_BYTES_MAX // engine.result_bytes_max, 1), _BLOCK_BATCHES_MAX)
-            blocks = stack.enter_context(closing(data.events(source, batches * engine.batch_max)))
+            # Rows are released between blocks, so their size must depend on neither threads nor batches.
+            event_bytes = sum(schema.row_bytes for schema in engine.schemas)
+            block_events = max(_BLOCK_BYTES_MAX // event_bytes, 1)
+            batches = min(max(block_events // engine.batch_max, 1), _BATCHES_AHEAD_MAX)
+            blocks = stack.enter_context(closing(data.events(source, block_events)))
             own = (self._own_events(events, engine, references) for events in blocks)
             ahead = min(batches, _CONVERTERS_MAX, data.threads - 1)
             convert, computed = partial(self._converted, labeller), _computed(engine, own, lasting=1 + ahead)
@@ -217,16 +220,19 @@ def _labelled(
     parts: Iterator[_Converted], labeller: Labeller, engine: Engine, ahead: int
 ) -> Generator[pa.Table, None, None]:
     new_bytes = held_bytes = 0
+    patience = Patience(engine.features.grace_ns, engine.rejects)
 
     def label(part: _Converted) -> pa.Table | None:
         nonlocal new_bytes, held_bytes
         assert part.intake
         labeller.add(part.intake)
+        for stragglers in filter(len, part.intake.stragglers):
+            patience.note(stragglers)
         new_bytes += part.nbytes
         # A release may go through all that waits, so the more there is, the rarer they are.
         if part.settled_ts is None or new_bytes <= max(GROUP_BYTES, held_bytes // 2):
             return None
-        group = labeller.release(part.settled_ts, is_end=False)
+        group = labeller.release(patience.complete_ts(part.settled_ts), is_end=False)
         new_bytes, held_bytes = 0, labeller.waiting_bytes
         return group
 

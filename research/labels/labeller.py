@@ -17,6 +17,7 @@ from warptape.research.labels.horizons import Horizon, Stretch
 from warptape.research.labels.hours import Hours
 from warptape.research.labels.series import NewValues, WatchedSeries
 from warptape.research.labels.stands import OPAQUE_STAND, STAND, Stands
+from warptape.research.labels.stragglers import stragglers_among
 from warptape.research.labels.timeline import by_instrument
 from warptape.research.labels.values import call_values, label_values
 from warptape.research.recorded_data import RecordedData
@@ -43,6 +44,7 @@ class Intake(NamedTuple):
 
     waiting: _Waiting | None
     values: list[tuple[WatchedSeries, NewValues]]
+    stragglers: list[Records]
 
 
 class _Share(NamedTuple):
@@ -88,7 +90,8 @@ class Labeller:
             for group, rows in zip(self.watched.values(), watched, strict=True)
             for index, series in enumerate(group)
         ]
-        return Intake(_waiting(table, self._stands.of(beside), columns) if len(table) else None, values)
+        waiting = _waiting(table, self._stands.of(beside), columns) if len(table) else None
+        return Intake(waiting, values, [stragglers_among(rows.header) for rows in watched])
 
     def add(self, intake: Intake) -> None:
         if intake.waiting:

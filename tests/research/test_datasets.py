@@ -104,6 +104,34 @@ def test_labels_are_the_same_to_the_bit_in_any_batches(monkeypatch):
     assert pa.Table.from_batches(dataset_of(trades(), EVERY_KIND, 4).batches()) == whole
 
 
+def with_a_lagging_symbol(lags_ns):
+    """In order of arrival."""
+    table = trades()
+    is_lagging = np.array(table["symbol"].to_pylist()) == "B"
+    arrivals = table["timestamp"].to_numpy() + is_lagging * lags_ns
+    return table.append_column("received_ts", pa.array(arrivals)).sort_by("received_ts")
+
+
+def test_labels_wait_for_a_symbol_that_lags_by_more_than_the_grace(small_blocks, caplog):
+    wanted, order = {"y": "forward_return(price, '10s')"}, [("symbol", "ascending"), ("seq", "ascending")]
+    lagging, prompt = (
+        pa.Table.from_batches(dataset_of(table, wanted, 2).batches()).sort_by(order)
+        for table in (with_a_lagging_symbol(25 * SECOND), trades())
+    )
+    assert lagging["y"] == prompt["y"] and lagging["flags"] != prompt["flags"]
+    assert "late_for_labels" not in caplog.text
+
+
+def test_events_too_late_for_labels_are_counted_and_batches_change_nothing(monkeypatch, caplog):
+    monkeypatch.setattr(datasets, "_BLOCK_BYTES_MAX", 30_000)
+    monkeypatch.setattr(datasets, "GROUP_BYTES", 1)
+    table, wanted = with_a_lagging_symbol(500 * SECOND), {"y": "forward_return(price, '10s')"}
+    large = pa.Table.from_batches(dataset_of(table, wanted, 2).batches())
+    monkeypatch.setattr("warptape.stream.engine._RECORDING_BATCH", (7, 7))
+    assert pa.Table.from_batches(dataset_of(table, wanted, 2).batches()) == large
+    assert "came after labels that may need it" in caplog.text
+
+
 def test_rows_that_are_released_at_once_are_written_in_groups_of_bounded_size(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets, "ROW_GROUP_BYTES", 1 << 15)
     dataset = dataset_of(trades(), {"y": "forward_return(price, '1h')"}, 2)
