@@ -32,13 +32,14 @@ _UNITS_BETWEEN_BOUNDS = np.array([0, SECOND_NS, 0, 1_000_000, 0, 1_000, 0, 1, 0]
 
 # Libraries read each part alone. Given a whole time, they guess the order of its date and lose its offset.
 _PARTS = (
-    r"^(?P<date>\d{8}-?|\w+\W+\w+\W+\d+(?:\b|T))[T, ]*"
+    r"^(?P<date>\d{8}-?|\w+\W+\w+\W+\d+(?:\b|T)|\d{4}-\d\d-\d\d)[T, ]*"
     r"(?P<clock>\d\d?(?::?\d\d){1,2}(?:[.,](?P<fraction>\d+))?(?: ?[AP]M)?)? ?"
     r"(?P<zone>Z|(?:UTC|GMT)?(?:[-+]\d\d(?::?\d\d){0,2})?)$"
 )
 _BARE_FRACTION = r"^(\d{8}[ -]\d{6}) ?(\d{3}|\d{6,9})$"
 _DATE_FORMATS = ["%Y %m %d", "%Y%m%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%b %d %Y", "%Y %b %d"]
 _DATE_FILLER = re.compile(r"(?<=[A-Z]{3})[A-Z]*\W+|[-/, ]+")  # a space, in those formats
+_WITHIN_DIGITS = re.compile(r"(?<=\d)(?=(?:\d\d)+(?!\d))")  # where 93000 has its colons
 _HALF_DAY_FORMATS = [f"%Y-%m-%d %{hour}:%M{rest}%p" for hour in "IH" for rest in (":%S", ":%S.0", "")]
 _YEAR_LAST = r"^(?P<first>\d\d?)[-/](?P<second>\d\d?)[-/]\d{4}"
 
@@ -210,6 +211,7 @@ def _wall_clock(dates: pa.Array, clocks: pa.Array, date_formats: list[str]) -> R
     written, rows = cells.labels(dates)
     days = _datetimes([_DATE_FILLER.sub(" ", date).strip(" T") for date in written], date_formats).take(rows)
     written, rows = cells.labels(pc.replace_substring_regex(clocks, r"[.,]\d+", ".0"))
+    written = [clock if ":" in clock else _WITHIN_DIGITS.sub(":", clock) for clock in written]
     texts = [f"1970-01-01 {clock.replace(' ', '') or '00:00'}" for clock in written]
     return days + _datetimes(texts, ["ISO8601", *_HALF_DAY_FORMATS]).view("m8[ns]").take(rows)
 
