@@ -35,7 +35,9 @@ Axes = tuple[Axis, ...]
 class Lowering:
     """Call `write` for each column, then `phases`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, shares_grids: bool = True) -> None:
+        """Unless it `shares_grids`, each input of a model is computed by itself."""
+        self._shares_grids = shares_grids
         self.port_count = 0
         self.book_queries: list[tuple[float, float, float, float]] = []
         self._sinks: list[Node] = []
@@ -48,7 +50,7 @@ class Lowering:
 
     def write(self, x: Expr, triggers: int, output: int, column: int) -> None:
         self._sink(Op.WRITE, self.place(x, triggers, x.axes), triggers, (output, column))
-        if x.axes:
+        if x.axes and self._shares_grids:
             self._written_grids.append(x)
 
     def watch(self, gate: Expr, triggers: int, index: int) -> None:

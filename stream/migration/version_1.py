@@ -90,7 +90,7 @@ def with_layout(arrays: Arrays, features: FeatureSet, fingerprint: str) -> Array
 
 
 def compile_as_it_was(features: FeatureSet, score_counts: compiler.ScoreCounts) -> OldProgram:
-    lowering = Lowering()
+    lowering = Lowering(shares_grids=False)
     schemas = []
     expressions = []
     for index, spec in enumerate(features.outputs):

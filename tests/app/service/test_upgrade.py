@@ -16,7 +16,7 @@ from support.service import Feed, Service, read_lines
 from support.upgrade import CHANGED, RUNS_S, UNCHANGED, frames
 from warptape.connectors.journal.entries import Frames, ModelSwap
 from warptape.connectors.journal.writer import Journal
-from warptape.kernels.features.spec import DAY_NS
+from warptape.kernels.features.spec import DAY_NS, ModelSpec
 from warptape.kernels.records import AFTER_GAP, PARTIAL_SESSION, PARTIAL_TOTAL
 from warptape.stream.checkpoint import read_checkpoint, write_checkpoint
 from warptape.stream.migration.version_1 import compile_as_it_was, with_layout
@@ -159,3 +159,9 @@ def test_the_layout_of_version_1_is_known_for_the_whole_library():
     assert (
         compile_as_it_was(feature_set(saved["features"], on="bar", bar="5m"), {}).fingerprint != fingerprint
     )
+
+
+def test_the_layout_of_version_1_is_known_for_a_model_that_reads_a_grid():
+    model = ModelSpec("score", lstm_model(3), ("trend_5", "trend_20", "trend_60"), 4, on="trade")
+    features = feature_set({"trend": "price - ema(price, [5, 20, 60])"}, on="trade", models=(model,))
+    assert compile_as_it_was(features, {("rows", "score"): 1}).fingerprint == "ae8b014e3bca0c89"
