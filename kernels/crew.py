@@ -38,11 +38,14 @@ class Crew:
         seats["entry"] = [stage.entry for stage in stages]
         seats["record"] = [stage.record for stage in stages]
         seats["step_count"] = step_count
-        _start_seats(address_of(seats), len(seats))
+        # Ctrl-C is raised after any call. None may come between these and their `try`, or threads would be
+        # left writing to memory that is then freed.
+        address, count = address_of(seats), len(seats)
         try:
+            _start_seats(address, count)
             meanwhile()
         finally:
-            _await_seats(address_of(seats), len(seats))
+            _await_seats(address, count)
 
     def _start_threads(self, count: int) -> None:
         if self._threads_process != os.getpid():  # a fork takes no threads along
