@@ -96,9 +96,16 @@ class FeatureStream(AbstractContextManager["FeatureStream"]):
     def _rows_of(self, blocks: Iterable[Records]) -> pa.Table:
         try:
             for events in blocks:
-                for batch in self._engine.process(events, partial(self._tables.claim, self._engine)):
-                    self.events += batch.events
-                    self._tables.add(batch.rows[0])
+                self._compute(events)
         finally:
             batches = self._tables.take()
         return pa.Table.from_batches(batches, self.schema)
+
+    def _compute(self, events: Records) -> None:
+        try:
+            for batch in self._engine.process(events, partial(self._tables.claim, self._engine)):
+                self.events += batch.events
+                self._tables.add(batch.rows[0])
+        except BaseException:  # the engine may have planned events that it will now never be given
+            self.close()
+            raise

@@ -140,6 +140,19 @@ def test_a_stream_works_in_a_fork_and_its_threads_end_when_it_is_closed():
     wait_until(lambda: set(threading.enumerate()) <= before, 10)
 
 
+def test_a_stream_that_is_interrupted_between_batches_does_not_go_on_with_a_stale_plan(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    trades = market(2000)[0]
+    stream = warptape.FeatureStream({"trend": "ema(price, 20)"}, threads=3, max_batch=100, device="cpu")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("warptape.api.row_tables.RowTables.add", interrupt)
+        stream.feed(trades[:1000])
+    with pytest.raises(WarptapeError, match="make a new FeatureStream"):
+        stream.feed(trades[1000:])
+
+
 def test_ctrl_c_does_not_wait_for_a_sort(monkeypatch):
     monkeypatch.setattr("warptape.connectors.files.tables.table.BLOCK_EVENTS", 1000)
     read, blocks = [], TableEvents.blocks
