@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from warptape.kernels.array_types import Floats, Ints32
 from warptape.kernels.errors import WarptapeError
 from warptape.kernels.features.program import HostOp
-from warptape.kernels.features.spec import ModelSpec
+from warptape.kernels.features.spec import FeatureSet, ModelSpec
 from warptape.kernels.models.description import Description, UnsupportedError
 from warptape.kernels.models.scoring import COUNT, DONE, NOT_SCORED, DevicePorts, PromptSteps, naming_model
 from warptape.kernels.native.jit import lean_kernel
@@ -82,6 +82,11 @@ def _kinds_of_file(file: bytes, name: str) -> list[ModelKind]:
 
 def count_scores(spec: ModelSpec) -> int:
     return serving_of(spec).description.outputs
+
+
+def score_counts(features: FeatureSet) -> dict[tuple[str, str], int]:
+    """By output and model, as the compiler takes them."""
+    return {(out.name, model.name): count_scores(model) for out in features.outputs for model in out.models}
 
 
 def completed(spec: ModelSpec) -> ModelSpec:

@@ -24,7 +24,7 @@ from warptape.kernels.native.jit import kernel, subroutine
 from warptape.kernels.records import ALL_INSTRUMENTS, CLOCK, EVENT, NO_TIME, SECOND_NS, Records
 from warptape.stream.instruments import Instruments, names_for
 from warptape.stream.migration.meaning import BARS
-from warptape.stream.models import count_scores
+from warptape.stream.models import score_counts
 from warptape.stream.rejects import Rejects
 from warptape.stream.sequencer.interruptions import ends_gap
 from warptape.stream.sequencer.layout import NEVER, SEQUENCER, sequencer_at
@@ -47,10 +47,7 @@ class Router:
     ) -> None:
         self.instruments, self.rejects, self.partitions = instruments, rejects, partitions
         self.event_count = 0
-        scores = {
-            (out.name, model.name): count_scores(model) for out in features.outputs for model in out.models
-        }
-        program = compile_features(features, scores)
+        program = compile_features(features, score_counts(features))
         refuse_columns(program)
         operations = [host_op.operation for phase in program.phases for host_op in phase.host_ops]
         if any(isinstance(operation, CrossSection) for operation in operations):

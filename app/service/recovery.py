@@ -6,6 +6,7 @@ import time
 from typing import Generic
 
 from warptape.connectors.journal.writer import Journal
+from warptape.kernels.features.compiler import compile_features
 from warptape.kernels.features.spec import FeatureSet
 from warptape.kernels.records import SECOND_NS
 from warptape.service.backlog import Backlog, read_backlog
@@ -17,6 +18,7 @@ from warptape.service.rebuild import Rebuild, plan_rebuild
 from warptape.service.role import Role
 from warptape.settings import Settings
 from warptape.stream.instruments import Instruments
+from warptape.stream.models import score_counts
 from warptape.stream.rejects import Rejects
 
 log = logging.getLogger(__name__)
@@ -203,8 +205,9 @@ class Recovery(Generic[P]):
     def _can_finish(self, last: Epoch) -> bool:
         """An earlier release computed by other rules, but routed events as this one does."""
         has_same_role = last.fingerprint.partition("/")[2] == self._engine.fingerprint.partition("/")[2]
-        has_same_rules = last.version == Epoch.VERSION or not self._role.computes
-        if not (self._backlog.has_events and self._has_state_of(last) and has_same_role and has_same_rules):
+        if not (self._backlog.has_events and self._has_state_of(last) and has_same_role):
+            return False
+        if self._role.computes and not _compiles_as_it_did(last):
             return False
         if last.endings >= ENDINGS_MAX:
             log.warning(
@@ -231,3 +234,10 @@ class Recovery(Generic[P]):
                 reach_ns = max(reach_ns, self._engine.reach_ns(newest.engine_state))
             reach_ns += max(time.time_ns() - self._checkpoints.path(newest.place).stat().st_mtime_ns, 0)
         return self._journal.retention_start(sys.maxsize, reach_ns / SECOND_NS)
+
+
+def _compiles_as_it_did(epoch: Epoch) -> bool:
+    """If not, its state can be taken over, but not restored."""
+    if epoch.version < Epoch.VERSION:
+        return False
+    return compile_features(epoch.features, score_counts(epoch.features)).fingerprint == epoch.fingerprint

@@ -39,7 +39,7 @@ from warptape.stream.checkpoint import Arrays
 from warptape.stream.doubts import layout as doubts
 from warptape.stream.migration.layout import describe
 from warptape.stream.migration.meaning import Meanings
-from warptape.stream.models import count_scores
+from warptape.stream.models import score_counts
 from warptape.stream.sequencer.layout import INSTRUMENT, LASTING
 
 _BUCKETS, _MOMENT_WORDS = 61, 5
@@ -55,8 +55,7 @@ def with_layout(arrays: Arrays, features: FeatureSet, fingerprint: str) -> Array
     """Saved state as `take_over` reads it. The features and the fingerprint are those that it had."""
     if "layout" in arrays or "sequencer/desk" not in arrays:
         return arrays
-    models = {(output.name, model.name): model for output in features.outputs for model in output.models}
-    old = compile_as_it_was(features, {key: count_scores(model) for key, model in models.items()})
+    old = compile_as_it_was(features, models := score_counts(features))
     if old.fingerprint != fingerprint:
         return arrays
     versions = {key: int(arrays[f"model{index}/header"][1]) for index, key in enumerate(models)}
@@ -89,12 +88,12 @@ def with_layout(arrays: Arrays, features: FeatureSet, fingerprint: str) -> Array
     }
 
 
-def compile_as_it_was(features: FeatureSet, score_counts: compiler.ScoreCounts) -> OldProgram:
+def compile_as_it_was(features: FeatureSet, counts: compiler.ScoreCounts) -> OldProgram:
     lowering = Lowering(shares_grids=False)
     schemas = []
     expressions = []
     for index, spec in enumerate(features.outputs):
-        columns = compiler.output_scope(features, spec, score_counts, _Library).all_columns()
+        columns = compiler.output_scope(features, spec, counts, _Library).all_columns()
         schema = compiler.lower_output(lowering, features, index, columns)
         schemas.append(
             replace(schema, feature_set=compiler.digest(*compiler.meaning_of(features, spec, columns)))

@@ -12,6 +12,7 @@ from support.service import distinct
 from support.world import MEANS, SUMS, World
 from warptape.connectors.feed.backfill import fetching
 from warptape.connectors.repeats import Repeats
+from warptape.kernels.features.compiler import stateful_nodes
 from warptape.kernels.records import PARTIAL_TOTAL, REPAIRED
 from warptape.service.epochs import booted_us
 from warptape.service.recovery import ENDINGS_MAX
@@ -141,6 +142,22 @@ def test_an_epoch_that_cannot_be_finished_is_given_up(world, caplog):
     old, new = world.loop.play(scenario())
     assert "is left unfinished" in caplog.text and set(consumed(world)) == set(range(1, world.trades + 1))
     assert distinct(new) == world.published()[1] and old == [row for _, row in world.broker[: len(old)]]
+
+
+def test_a_backlog_goes_to_a_new_epoch_if_the_same_features_are_now_laid_out_otherwise(world, monkeypatch):
+    def nodes_reversed(phases):
+        return stateful_nodes(phases)[::-1]
+
+    async def scenario():
+        world.loop.call_later(25, setattr, world, "is_broker_up", False)
+        await world.run(60, LONG, crash=True)
+        world.is_broker_up = True
+        monkeypatch.setattr("warptape.kernels.features.compiler.stateful_nodes", nodes_reversed)
+        await world.run(30, LONG)
+
+    world.loop.play(scenario())
+    assert set(consumed(world)) == set(range(1, world.trades + 1))
+    assert all(row["all"] == sum_up_to(row["number"]) for _, row in world.broker)
 
 
 def test_features_keep_a_history_that_the_journal_has_lost(world):
