@@ -105,9 +105,6 @@ class FileReplay:
         return read_bytes / max(sum(file.size_bytes for file in self._files), 1)
 
     def read_into(self, events: Records) -> int:
-        if count := min(len(self._sampled), len(events)):
-            events[:count], self._sampled = np.split(self._sampled, [count])
-            return count
         with self._lock:
             try:
                 return 0 if self._has_ended else self._read_into(events)
@@ -144,7 +141,8 @@ class FileReplay:
             self._open.close()
 
     def _read_into(self, events: Records) -> int:
-        kept = 0
+        if kept := min(len(self._sampled), len(events)):
+            events[:kept], self._sampled = np.split(self._sampled, [kept])
         while kept < len(events) and not self._is_spent:
             kept += self._read_piece(events[kept : kept + _PIECE_EVENTS])
         if kept:

@@ -18,6 +18,7 @@ from support.command import wait_until
 from support.events import GPU, assert_same_rows, collect, feature_set, new_engine, random_market
 from support.formulas import random_formula
 from support.models import lstm_model
+from warptape.connectors.files.replay import open_files
 from warptape.connectors.files.tables.events import TableEvents
 from warptape.kernels.cpu import backend
 from warptape.kernels.cpu.share import deal
@@ -26,6 +27,8 @@ from warptape.kernels.records import ALL_INSTRUMENTS, CROSSED, GAP, LEVEL, TRADE
 from warptape.researching import open_dataset
 from warptape.settings import load_settings
 from warptape.stream import trial
+from warptape.stream.instruments import Instruments
+from warptape.stream.rejects import Rejects
 
 FEATURES = {"trend": "ema(price, 20)", "recent": "rolling_sum(size, '2s')", "gap": "mid - mid['S0']"}
 
@@ -267,6 +270,14 @@ def test_a_long_recording_goes_to_the_quicker_device_and_loses_nothing_to_the_tr
     ].replace(b"cpu", quicker.encode())
     assert warptape.dataset(tables, FEATURES, labels).read_all() == labelled
     assert caplog.text.count(f"using the {quicker.upper()}: the first events go at") == 2
+
+
+@pytest.mark.parametrize("count", [300, 1500, 9000])
+def test_a_trial_moves_no_block_of_events(count):
+    """Labels are released between blocks, so those that lack a very late event would differ."""
+    plain, tried = (open_files(list(market(2000)), Instruments(64), Rejects()) for _ in range(2))
+    tried.sample(count)
+    assert list(map(bytes, tried.blocks(1000))) == list(map(bytes, plain.blocks(1000)))
 
 
 def test_a_gpu_that_fails_its_trial_leaves_the_recording_to_the_cpu(pretend_gpu, caplog, monkeypatch):
