@@ -32,11 +32,13 @@ _UNITS_BETWEEN_BOUNDS = np.array([0, SECOND_NS, 0, 1_000_000, 0, 1_000, 0, 1, 0]
 
 # Libraries read each part alone. Given a whole time, they guess the order of its date and lose its offset.
 _PARTS = (
-    r"^(?P<date>\d{8}-?|\w+\W+\w+\W+\d+(?:\b|T)|\d{4}-\d\d-\d\d)[T, ]*"
-    r"(?P<clock>\d\d?(?::?\d\d){1,2}(?:[.,](?P<fraction>\d+))?(?: ?[AP]M)?)? ?"
+    r"^(?P<date>\d{8}|\w+\W+\w+\W+\d+)"
+    r"(?:[T, ]+(?P<clock>\d\d?(?::?\d\d){1,2}(?:[.,](?P<fraction>\d+))?(?: ?[AP]M)?))? ?"
     r"(?P<zone>Z|(?:UTC|GMT)?(?:[-+]\d\d(?::?\d\d){0,2})?)$"
 )
-_BARE_FRACTION = r"^(\d{8}[ -]\d{6}) ?(\d{3}|\d{6,9})$"
+# After a dash, a clock with seconds is no offset.
+_JOINED_CLOCK = r"^(\d{8})(?:-|(\d{4}$|\d{6}\b))|^(\w+\W\w+\W\d+)-(\d\d:?\d\d:?\d\d)"
+_BARE_FRACTION = r"^(\d{8} \d{6}) ?(\d{3}|\d{6,9})$"
 _DATE_FORMATS = ["%Y %m %d", "%Y%m%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%b %d %Y", "%Y %b %d"]
 _DATE_FILLER = re.compile(r"(?<=[A-Z]{3})[A-Z]*\W+|[-/, ]+")  # a space, in those formats
 _WITHIN_DIGITS = re.compile(r"(?<=\d)(?=(?:\d\d)+(?!\d))")  # where 93000 has its colons
@@ -129,7 +131,8 @@ class TimeParser:
                 advice = "may have its day or its month first: write YYYY-MM-DD, or set day_first"
                 raise cells.AmbiguousCell(text, year_last, advice)
             formats = ["%d %m %Y" if is_day_first else "%m %d %Y", *formats]
-        text = pc.replace_substring_regex(pc.ascii_upper(text), _BARE_FRACTION, r"\1.\2")
+        text = pc.replace_substring_regex(pc.ascii_upper(text), _JOINED_CLOCK, r"\1\3 \2\4")
+        text = pc.replace_substring_regex(text, _BARE_FRACTION, r"\1.\2")
         dates, clocks, fractions, zones = pc.extract_regex(text, _PARTS).flatten()
         wall = _wall_clock(dates, clocks, formats) + _billionths(fractions).view("m8[ns]")
         wall_ts = _in_range(wall.view(np.int64))
@@ -209,7 +212,8 @@ def _from_written_epochs(text: pa.Array) -> Records:
 def _wall_clock(dates: pa.Array, clocks: pa.Array, date_formats: list[str]) -> Records:
     """To the second, so that few are distinct."""
     written, rows = cells.labels(dates)
-    days = _datetimes([_DATE_FILLER.sub(" ", date).strip(" T") for date in written], date_formats).take(rows)
+    days = _datetimes([_DATE_FILLER.sub(" ", date) for date in written], date_formats).take(rows)
+    clocks = pc.replace_substring_regex(clocks, r"^00?(:.*PM)", r"12\1")  # `%I` has no hour 0
     written, rows = cells.labels(pc.replace_substring_regex(clocks, r"[.,]\d+", ".0"))
     written = [clock if ":" in clock else _WITHIN_DIGITS.sub(":", clock) for clock in written]
     texts = [f"1970-01-01 {clock.replace(' ', '') or '00:00'}" for clock in written]

@@ -68,6 +68,11 @@ def read_times(tmp_path, *times, **options):
         ("10.03.2026 14:00:00,25", 250_000_000),
         ("10 Mar 2026 2:00 PM", 0),
         ("2026-03-10 0200PM", 0),
+        ("2026-03-10 00:30 PM", -90 * 60 * SECOND),
+        ("2026-03-10 0:30:01.5 pm", -90 * 60 * SECOND + 1_500_000_000),
+        ("2026-03-10 00:30 AM", -810 * 60 * SECOND),
+        ("2026-Mar-10Z", -14 * 3600 * SECOND),
+        ("20260310140001.5", 1_500_000_000),
         ("2026-03-10 93000", -270 * 60 * SECOND),
         ("2026-03-10Z", -14 * 3600 * SECOND),
         ("March 10, 2026 12:00:00 am", -14 * 3600 * SECOND),
@@ -90,6 +95,7 @@ def test_times_are_read_exactly_alone_and_beside_bad_ones(tmp_path, written, aft
         "2026-03-10 14:00 EST",
         "20260310 250000123",
         "2026-03",
+        "2026-03-111:59",
         "10.03.26",
         "9999-01-01",
         "46091.58",
@@ -108,6 +114,11 @@ def test_times_without_a_zone_are_utc_and_the_run_says_so(tmp_path, caplog):
     assert "read as UTC" in caplog.text
     with pytest.raises(WarptapeError, match="unknown time zone 'New York'"):
         read_times(tmp_path, "2026-03-10 14:00", timezone="New York")
+
+
+@pytest.mark.parametrize("written", ["2026-03-10-10:00:00", "2026-03-10-100000", "10.03.2026-10:00:00.0"])
+def test_a_clock_after_a_dash_is_no_offset(tmp_path, written):
+    assert read_times(tmp_path, written, timezone="America/New_York").seconds == [0]
 
 
 def test_local_times_that_daylight_saving_repeats_or_skips_are_counted(tmp_path):
