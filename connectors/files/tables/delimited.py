@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from warptape.connectors.files.reading import Reading, UnusableFile
-from warptape.connectors.files.tables.cells import is_text, to_numpy
+from warptape.connectors.files.tables.cells import is_text, matches, to_numpy
 from warptape.connectors.files.tables.recognition import count_known, layout_without_header
 from warptape.connectors.files.tables.table import Chunk, Chunks, Table
 from warptape.connectors.files.text import SHEET_LINE_ENDS, TextFile, count_lines, whole_lines
@@ -42,7 +42,7 @@ class CsvTable(Table):
         first = next((at for at, line in enumerate(stored) if line.strip()), 0)
         # The header is the first line with the most known names.
         known = {
-            (at, mark): count_known(lines[mark][at].replace('"', "").split(mark), reading)
+            (at, mark): count_known(_names(lines[mark][at], mark), reading)
             for at in range(first, len(stored))
             for mark in _SEPARATORS
         }
@@ -78,14 +78,16 @@ class CsvTable(Table):
                 line += len(rows)
                 continue
             lines, rest = _lines(rest + block, self._mark, bool(block) and len(rest) < _ROW_BYTES_MAX)
-            if lines:
+            if any(text.strip(f'{self._mark}" \t') for text in lines):
                 yield self._mended(dict(enumerate(lines, line)), texts)
-                line += len(lines)
+            line += len(lines)
 
     def _tidy(self, block: bytes, types: dict[str, str]) -> pa.RecordBatch | None:
         """The block, if each of its lines is a row with a time."""
         last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
-        if b'"' in block and (f'{self._mark} "'.encode() in block or last_line.count(b'"') % 2):
+        # Arrow would keep a quote that follows a space. One search for both edges is far slower than two.
+        spaced = (re.search(f'[{edge}] +"'.encode(), b"\n" + block) for edge in (self._mark, "\n"))
+        if b'"' in block and (last_line.count(b'"') % 2 or any(spaced)):
             return None
         try:
             rows = self._parse(block, types)
@@ -109,26 +111,31 @@ class CsvTable(Table):
             return "skip"
 
         columns = self._parse("\n".join([*rows.values(), "\n"]).encode(), types, mend)
+        if len(columns) < len(rows):
+            columns = self._parse("\n".join([*rows.values(), "\n"]).encode(), types, mend)
         malformed = [number for number in filled if number not in rows]
-        if joined := [number for number in malformed if "\r" in lines[number]]:
-            # Two stray quotes may have joined good lines, which are now read one by one.
+        # Two stray quotes may have joined good lines, which are then read one by one.
+        joined = [number for number in malformed if "\r" in lines[number]]
+        if any("\r" in row for row in rows.values()):
+            both = f"\r.*[{self._mark}]|[{self._mark}].*\r"  # as no number, time or symbol has
+            joined += compress(rows, np.any([matches(cells, both) for cells in columns.columns], axis=0))
+        if joined:
             for first in joined:
                 for number, line in enumerate(lines[first].split("\r"), first):
                     [lines[number]], _ = _lines(f"{line}\n".encode(), self._mark)
             return self._mended(lines, types)
-        if len(columns) < len(rows):
-            columns = self._parse("\n".join([*rows.values(), "\n"]).encode(), types, mend)
         return Chunk(columns, np.array(list(rows)), np.array(malformed))
 
     def _parse(self, text: bytes, types: dict[str, str], mend: Callable | None = None) -> pa.RecordBatch:
         # With threads, Arrow cannot tell `mend` the number of a row.
         has_threads = self._threads > 1 and len(text) > _THREAD_BYTES and not mend
         part_bytes = _THREAD_BYTES if has_threads else len(text) + 1
+        misfits = {"invalid_row_handler": mend, "ignore_empty_lines": bool(mend)}
         wanted = {"column_types": types, "include_columns": list(types)}
         table = csv.read_csv(
             pa.BufferReader(text),
             csv.ReadOptions(use_threads=has_threads, block_size=part_bytes, column_names=self.column_names),
-            csv.ParseOptions(delimiter=self._mark, newlines_in_values=b'"' in text, invalid_row_handler=mend),
+            csv.ParseOptions(delimiter=self._mark, newlines_in_values=b'"' in text, **misfits),
             csv.ConvertOptions(**wanted, null_values=[""], check_utf8=not text.isascii()),
         )
         batches = table.combine_chunks().to_batches()
@@ -149,6 +156,11 @@ def _lines(block: bytes, mark: str, may_go_on: bool = False) -> tuple[list[str],
     *rows, rest = text.split("\n")
     lines = [line for row in rows for line in (row, *[""] * row.count("\r"))]
     return lines, rest.replace("\r", "\n").encode()
+
+
+def _names(line: str, mark: str) -> list[str]:
+    """Near enough to look for a header by, and far quicker than `_cells`."""
+    return re.sub('"([^"]*)"', lambda cell: cell[1].replace(mark, " "), line).split(mark)
 
 
 def _cells(line: str, mark: str) -> list[str]:

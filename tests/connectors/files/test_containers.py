@@ -173,6 +173,12 @@ def test_two_stray_quotes_spoil_only_their_own_lines(tmp_path, caplog):
     assert "line 3 (not the 3 cells" in caplog.text and "line 5 (size" in caplog.text
 
 
+def test_two_stray_quotes_in_one_column_do_not_hide_the_rows_between(tmp_path):
+    rows = [f"{T0},1,1", f'{T0},"2,1', f"{T0},3,1", f'{T0},4",1', f'{T0},"5\n",1']
+    result = read(write(tmp_path / "a", "time,price,size", *rows))
+    assert (result.values(), result.rejected) == ([1, 3, 5], {"malformed_row": 1, "bad_price": 1})
+
+
 def test_quotes_that_never_close_do_not_gather_long_lines(tmp_path, monkeypatch):
     sizes, lines = [], delimited._lines
     monkeypatch.setattr(

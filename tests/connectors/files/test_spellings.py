@@ -17,6 +17,10 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t"),
     "spaces": CLEAN.replace(",", " , "),
     "quotes and spaces": '"' + CLEAN.replace(",", '", "').replace("\n", '"\n"')[:-1],
+    "a space before a first quote": CLEAN.replace("AAA", ' "AAA"'),
+    "spaces before a quote": CLEAN.replace("20.5", '  "20.5"'),
+    "a quoted title": f'"Trades, symbol, time, price, size, side"\n{CLEAN}',
+    "a block of empty rows": CLEAN.replace("\nAAA", f"\n{' ' * 999}" * 2200 + "\nAAA"),
     "capitals": CLEAN.replace("symbol,time,price", "<TICKER>,Date Time,PRICE"),
     "titles": f"sep=;\nTrades, by time\n\n{SEMICOLONS}",
     "empty rows": CLEAN.replace("\nNA", "\n\n  \n,,,\nNA") + ",,,\n\n",
@@ -151,6 +155,14 @@ def test_each_bad_row_is_counted_once_with_its_true_line(tmp_path, caplog):
     assert result.rejected == {"malformed_row": 2, "bad_price": 1, "bad_size": 1, "bad_symbol": 2}
     for place in ("line 5 (not the 4 cells", "line 7 (price 'inf')", "line 8 (size '')", "line 9 (symbol"):
         assert f"a.csv {place}" in caplog.text
+
+
+def test_doubled_returns_count_as_lines_in_every_block(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(delimited, "_CHUNK_BYTES", 200)
+    rows = ["time,price,size", *[f"{T0},1,1"] * 50, f"{T0},x,1"]
+    (path := tmp_path / "a").write_bytes("".join(f"{row}\r\r\n" for row in rows).encode())
+    assert read(path).rejected == {"bad_price": 1}
+    assert "line 103 (price 'x')" in caplog.text
 
 
 def test_damage_spoils_only_its_rows_whatever_the_types_and_threads(tmp_path, monkeypatch):
