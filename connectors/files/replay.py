@@ -25,7 +25,7 @@ from warptape.connectors.files.reading import (
 )
 from warptape.connectors.symbols import canonical_symbol
 from warptape.kernels.errors import WarptapeError
-from warptape.kernels.native.jit import brief_kernel, kernel
+from warptape.kernels.native.jit import kernel
 from warptape.kernels.records import ALL_INSTRUMENTS, END, EVENT, NO_TIME, TIME_MAX_NS, Records
 from warptape.stream.clock import count_strays, is_believed
 from warptape.stream.instruments import NO_SLOT, Instruments
@@ -181,7 +181,7 @@ class FileReplay:
             log.warning("the input has no usable event for %s", absent)
 
 
-@brief_kernel
+@kernel
 def _renumber(events: Records, done: int, kept: int, slots: Records) -> tuple[int, int]:
     """Give events their slots, and close up over the unwanted, as far as the first unseen instrument."""
     for at in range(done, len(events)):

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +32,7 @@ class CpuBackend(Backend):
         self.overflow_address = address_of(self._overflowed_steps)
         self._buffers = Buffers(
             self._ports,
-            self.row_indexes,
+            np.array([address_of(own) for own in self.row_indexes], np.int64),
             self._result_addresses,
             self._pool_address,
             self._overflowed_steps,
@@ -42,7 +40,7 @@ class CpuBackend(Backend):
         )
         self._edges = np.zeros(THREADS_MAX + 1, np.int64)
         self._edges[1] = instruments_max
-        self._shares: list[list[Share]] = [[] for _ in self.sides]
+        self._shares: list[Share] = []
         self._side = 0  # of the last run
         (self._alone,) = self._first_shares(1)
         self._crew: Crew | None = None
@@ -60,7 +58,14 @@ class CpuBackend(Backend):
         return stages
 
     def aim_stages(self, results: Sequence[Block], row_counts_address: int = 0) -> None:
-        self._side = 0
+        self._aim(results, 0)
+
+    def _aim(self, results: Sequence[Block], side: int) -> None:
+        if side != self._side:
+            self._side, arrays = side, self.sides[side]
+            self._buffers.row_index_addresses[:] = [address_of(own) for own in arrays.row_indexes]
+            for share in self._shares:
+                share.point_at_steps(arrays)
         for index, (address, _) in enumerate(results):
             self._result_addresses[index] = address
 
@@ -77,8 +82,7 @@ class CpuBackend(Backend):
         side: int = 0,
     ) -> None:
         self.make_room(count)
-        self.aim_stages(results)
-        self._side = side
+        self._aim(results, side)
         shares = self._deal(count)
         try:
             if self._crew and len(shares) > 1 and meanwhile and keeps_steps and not host_op:
@@ -102,11 +106,10 @@ class CpuBackend(Backend):
         return self._first_shares(deal(slots, self.instrument_count, self._edges[: wanted + 1]))
 
     def _first_shares(self, count: int) -> list[Share]:
-        shares, side = self._shares[self._side], self.sides[self._side]
-        while len(shares) < count:
-            buffers = replace(self._buffers, row_indexes=side.row_indexes)
-            shares.append(Share(self, side, buffers, self._edges[len(shares) :]))
-        return shares[:count]
+        while len(self._shares) < count:
+            self._shares.append(Share(self, self._buffers, self._edges[len(self._shares) :]))
+            self._shares[-1].point_at_steps(self.sides[self._side])
+        return self._shares[:count]
 
     def _run_all(self, stages: list[Stage], count: int) -> None:
         if len(stages) > 1 and self._crew:
@@ -136,5 +139,5 @@ class CpuBackend(Backend):
 
     def _point_at_state(self) -> None:
         self._pool_address[0] = self.pool.address
-        for share in chain(*self._shares):
+        for share in self._shares:
             share.point_at_state(self.state_address)

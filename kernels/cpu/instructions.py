@@ -21,7 +21,7 @@ INSTRUCTION = np.dtype(
         ("source_mask", "i8"),
         ("target_mask", "i8"),
         ("rows", "i8"),  # the address of the word that holds the address of an output's rows
-        ("row_indexes", "i8"),
+        ("row_indexes", "i8"),  # the same for each step's index among them
         ("is_float32", "i8"),
         ("rings", "i8", (2,)),  # for each history that it reads or writes: its offset, ...
         ("ring_words", "i8", (2,)),  # ... its length,

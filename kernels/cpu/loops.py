@@ -241,7 +241,7 @@ def write_grid(address: int, members: int, count: int) -> None:
     width = own.size
     first_column = own.buffer
     rows = longs_at(own.rows)[0]
-    row_indexes = ints_at(own.row_indexes)
+    row_indexes = ints_at(longs_at(own.row_indexes)[0])
     is_float32 = own.is_float32
     for member in range(count):
         row = row_indexes[member_at(members, member).index]
@@ -254,7 +254,7 @@ def write_columns(address: int, members: int, count: int) -> None:
     own = instruction_at(address, 0)
     columns, column_count, width = own.address, own.lanes, own.size
     rows = longs_at(own.rows)[0]
-    row_indexes = ints_at(own.row_indexes)
+    row_indexes = ints_at(longs_at(own.row_indexes)[0])
     is_float32 = own.is_float32
     for member in range(count):
         row = row_indexes[member_at(members, member).index]
@@ -268,7 +268,7 @@ def hold_and_write_columns(address: int, members: int, count: int) -> None:
     own = instruction_at(address, 0)
     columns, column_count, width, source_mask = own.address, own.lanes, own.size, own.source_mask
     rows = longs_at(own.rows)[0]
-    row_indexes = ints_at(own.row_indexes)
+    row_indexes = ints_at(longs_at(own.row_indexes)[0])
     is_float32 = own.is_float32
     taken = 0
     for position in range(count):

@@ -17,18 +17,14 @@ from warptape.kernels.primitives.book import QUOTE_BOOK_WORDS
 class Share:
     """It has registers of its own, and writes to the rows and ports that all shares have in common."""
 
-    def __init__(
-        self, backend: Backend, side: StepArrays, buffers: Buffers, edges: NDArray[np.int64]
-    ) -> None:
+    def __init__(self, backend: Backend, buffers: Buffers, edges: NDArray[np.int64]) -> None:
         """`edges` begins with its first slot, and the one after its last."""
         program = backend.program
-        own_steps = {"steps": side.steps, "step_slots": side.step_slots, "edges": edges}
-        addresses = {name: address_of(array) for name, array in own_steps.items()}
         self._steps_in_chunk = steps_in_chunk = np.zeros(len(backend.book_addresses), np.uint8)
         self._tables = [InstructionTable(program, phase, buffers) for phase in program.phases]
         for table in self._tables:
             table.fields.update(
-                **addresses,
+                edges=address_of(edges),
                 state_bytes=program.initial_state.nbytes,
                 steps_in_chunk=address_of(steps_in_chunk),
             )
@@ -37,7 +33,7 @@ class Share:
         self._queries = np.ascontiguousarray(program.book_queries)
         self._book_fields = Fields(
             BOOKS,
-            **addresses,
+            edges=address_of(edges),
             book_addresses=address_of(backend.book_addresses),
             no_book=address_of(self._no_book),
             queries=address_of(self._queries),
@@ -56,6 +52,10 @@ class Share:
         if has_books not in self._wholes:
             self._wholes[has_books] = in_turn([self.books] * has_books + self.phases)
         return self._wholes[has_books]
+
+    def point_at_steps(self, side: StepArrays) -> None:
+        for fields in (self._book_fields, *(table.fields for table in self._tables)):
+            fields.update(steps=address_of(side.steps), step_slots=address_of(side.step_slots))
 
     def point_at_state(self, address: int) -> None:
         for table in self._tables:

@@ -28,7 +28,7 @@ class Buffers:
     """The arrays, besides state and steps, that instructions point into."""
 
     ports: NDArray[np.float64]
-    row_indexes: NDArray[np.int32]
+    row_index_addresses: NDArray[np.int64]
     result_addresses: NDArray[np.int64]
     pool_address: NDArray[np.int64]
     overflowed_steps: NDArray[np.int32]
@@ -68,7 +68,7 @@ class InstructionTable:
         self._domains["room"] = [address_of(room) for room in self._members]
         self._instructions = self._link(masks)
         self._group_starts = np.zeros(GROUPS, np.int32)
-        self._order = np.zeros(buffers.row_indexes.shape[1], np.int32)
+        self._order = np.zeros(len(buffers.ports), np.int32)
         self.fields = Fields(
             TABLE,
             group_starts=address_of(self._group_starts),
@@ -170,7 +170,7 @@ class InstructionTable:
         schema = self._program.outputs[output].schema
         return {
             "rows": address_of(self._buffers.result_addresses[output:]),
-            "row_indexes": address_of(self._buffers.row_indexes[output]),
+            "row_indexes": address_of(self._buffers.row_index_addresses[output:]),
             "is_float32": schema.dtype == "float32",
             "size": len(schema.columns),
         }

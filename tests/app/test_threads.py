@@ -7,6 +7,7 @@ import resource
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -66,7 +67,7 @@ def test_random_features_have_the_same_bits_on_any_number_of_threads(seed):
     for threads in (2, 7):
         engine = new_engine(features, threads=threads, batch_max=500)
         assert_same_rows(collect(engine, events), alone)
-        assert len(engine._backend._shares[0]) > 1
+        assert len(engine._backend._shares) > 1
 
 
 @pytest.mark.parametrize("device", ["cpu", "emulated", GPU])
@@ -241,11 +242,14 @@ def pretend_gpu(monkeypatch, caplog):
     monkeypatch.setattr(trial, "SAMPLE_EVENTS", 2000)
     monkeypatch.setattr(trial, "GPU_START_S", -1000)
 
+    clock = SimpleNamespace(now_s=0.0, perf_counter=lambda: clock.now_s)
+    monkeypatch.setattr(trial, "time", clock)
+
     def pretend(**delays_s):
         def open_backend(device, *_):
             class Delayed(backend.CpuBackend):
                 def run(self, *arguments):
-                    time.sleep(delays_s[device])
+                    clock.now_s += delays_s[device]
                     super().run(*arguments)
 
             return Delayed
@@ -262,7 +266,7 @@ def test_a_long_recording_goes_to_the_quicker_device_and_loses_nothing_to_the_tr
     tables, labels = list(market(5000)), {"next": "forward_return(mid, '1s')"}
     rows = warptape.replay(tables, FEATURES, device="cpu")
     labelled = warptape.dataset(tables, FEATURES, labels, device="cpu").read_all()
-    pretend_gpu(**{"cpu": 0.2, "gpu": 0.2} | {quicker: 0})
+    pretend_gpu(**{"cpu": 0.2, "gpu": 0.2} | {quicker: 0.1})
     caplog.clear()
     chosen = warptape.replay(tables, FEATURES)
     assert chosen == rows and chosen.schema.metadata[b"warptape"] == rows.schema.metadata[
@@ -293,7 +297,7 @@ def test_a_gpu_that_fails_its_trial_leaves_the_recording_to_the_cpu(pretend_gpu,
 
 
 def test_a_short_recording_never_starts_the_gpu(pretend_gpu, caplog, monkeypatch):
-    pretend_gpu(cpu=0)
+    pretend_gpu(cpu=0.1)
     warptape.replay(list(market(500)), FEATURES)
     monkeypatch.setattr(trial, "GPU_START_S", 1000)
     warptape.replay(list(market(5000)), FEATURES)
