@@ -67,13 +67,11 @@ def _strings(texts: Texts, validity: pa.Buffer | None) -> pa.Array:
 
 
 def _integer_columns(rows: Rows) -> list[pa.Array]:
-    block = _allocate(len(_INTEGER_FIELDS), len(rows), np.dtype(np.int64))
-    is_valid = np.ones(block.shape, np.bool_)
+    block = _allocate(len(integer_fields(rows.schema)), len(rows), np.dtype(np.int64))
     block[:, len(rows) :] = 0  # Arrow's IPC writer may send this padding
-    _spread_header(rows.header, block, is_valid)
-    return _columns(block, np.packbits(is_valid, bitorder="little"), len(rows))[
-        : len(integer_fields(rows.schema))
-    ]
+    validity = np.full((len(block), block.shape[1] // 8), 255, np.uint8)
+    _spread_header(rows.header, block, validity)
+    return _columns(block, validity, len(rows))
 
 
 def _value_columns(rows: Rows, is_kept: bool, threads: Executor | None) -> list[pa.Array]:
@@ -112,16 +110,18 @@ def _columns(block: NDArray, validity: NDArray, rows: int) -> list[pa.Array]:
 
 
 @kernel
-def _spread_header(header: Records, block: NDArray, is_valid: NDArray) -> None:
+def _spread_header(header: Records, block: NDArray, validity: NDArray) -> None:
     for row in range(len(header)):
-        head = header[row]
+        head, mark = header[row], 1 << (row & 7)
         block[0, row] = head.ts
         block[1, row] = head.received_ts
         block[2, row] = head.seq
         block[3, row] = head.flags
-        block[4, row] = head.bar_start * (head.bar_start != FROM_EPOCH)
-        is_valid[1, row] = head.received_ts != NO_TIME
-        is_valid[4, row] = head.bar_start != NO_TIME
+        if head.received_ts == NO_TIME:
+            validity[1, row >> 3] ^= mark
+        if len(block) == len(_INTEGER_FIELDS):
+            block[4, row] = head.bar_start * (head.bar_start != FROM_EPOCH)
+            validity[4, row >> 3] ^= mark * (head.bar_start == NO_TIME)
 
 
 @kernel

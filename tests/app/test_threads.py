@@ -1,5 +1,6 @@
 """Threads change no row, and `--device auto` judges a recording by its own events."""
 
+import itertools
 import logging
 import multiprocessing
 import random
@@ -242,7 +243,8 @@ def pretend_gpu(monkeypatch, caplog):
     monkeypatch.setattr(trial, "SAMPLE_EVENTS", 2000)
     monkeypatch.setattr(trial, "GPU_START_S", -1000)
 
-    clock = SimpleNamespace(now_s=0.0, perf_counter=lambda: clock.now_s)
+    readings = itertools.count()
+    clock = SimpleNamespace(now_s=0.0, perf_counter=lambda: clock.now_s + next(readings) / 1e6)
     monkeypatch.setattr(trial, "time", clock)
 
     def pretend(**delays_s):

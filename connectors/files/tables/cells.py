@@ -78,7 +78,7 @@ def tidy(column: pa.Array) -> pa.Array:
 def labels(column: pa.Array) -> tuple[list[str], Records]:
     """A column's distinct values as trimmed text, and each row's index. Nulls are empty text."""
     dictionary, indices = encoded(column)
-    return label_texts(dictionary), indices.astype(np.int64)
+    return label_texts(dictionary), indices.astype(np.int64, copy=False)
 
 
 def encoded(column: pa.Array) -> tuple[pa.Array, Records]:
@@ -89,7 +89,8 @@ def encoded(column: pa.Array) -> tuple[pa.Array, Records]:
         if not column.null_count and column[1:].equals(column[:-1]):  # far quicker than hashing each cell
             return column[:1], np.zeros(len(column), np.int32)
         column = column.dictionary_encode()
-    return column.dictionary, to_numpy(column.indices.cast(pa.int32()), null=len(column.dictionary))
+    indices = column.indices if column.type.index_type == pa.int64() else column.indices.cast(pa.int32())
+    return column.dictionary, to_numpy(indices, null=len(column.dictionary))
 
 
 def label_texts(dictionary: pa.Array) -> list[str]:
