@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -435,24 +435,25 @@ class Engine:
 
     def _compute(self, step_count: int, blocks: list[Block], following: Records, flags_later: bool) -> None:
         """While the back end works, if it does so by itself, the following events are planned."""
-        side = self._sequencer.side
-        next_side = side if self._has_host_ops else 1 - side  # they read only the first
-        plans_ahead = len(following) > 0 and (next_side != side or not flags_later)
-        keeps_steps = next_side != side or not plans_ahead
-
-        def plan_next() -> None:
-            if plans_ahead:
-                self._sequencer.turn_to(next_side)
-                self._planned = self._plan(following)
-                self._sequencer.turn_to(side)
-
-        def meanwhile() -> None:
-            if not keeps_steps:
-                self._results.copy_headers()
-            return plan_next() if flags_later else self._results.copy_headers_beside(plan_next)
-
+        results, side, keeps_steps = self._results, self._sequencer.side, True
+        meanwhile: Callable[[], None]
+        if len(following) and not self._has_host_ops:
+            plan_next = partial(self._plan_ahead, following, 1 - side)
+            meanwhile = plan_next if flags_later else partial(results.copy_headers_beside, plan_next)
+        elif len(following) and not flags_later:  # host operations read only the first side
+            meanwhile, keeps_steps = partial(self._plan_ahead, following, side), False
+        else:
+            meanwhile = (lambda: None) if flags_later else results.copy_headers
         host_op = self._run_host_ops if self._host_ops.are_due(step_count) else None
         self._run_features(step_count, blocks, host_op, meanwhile, keeps_steps, side)
+
+    def _plan_ahead(self, events: Records, side: int) -> None:
+        running_side = self._sequencer.side
+        if side == running_side:
+            self._results.copy_headers()
+        self._sequencer.turn_to(side)
+        self._planned = self._plan(events)
+        self._sequencer.turn_to(running_side)
 
     def _finish(self, rows: list[Rows], clock_ts: int, is_end: bool) -> tuple[Rows, ...]:
         if (overflows := self._backend.take_overflows()) is not None:
