@@ -81,7 +81,7 @@ class HostOps:
         self._absent_from_ts: int | None = 0 if self._latest else None
 
     def are_due(self, step_count: int) -> bool:
-        counts = min(step_count, _GLANCE_STEPS), step_count
+        counts = (_GLANCE_STEPS, step_count) if step_count > _GLANCE_STEPS else (step_count,)
         return bool(self.triggers) and any(self._are_among(self.triggers, count).any() for count in counts)
 
     def _are_among(self, triggers: int, step_count: int) -> Ints:

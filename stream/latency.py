@@ -89,7 +89,7 @@ class Latency:
         self._of_loop = np.zeros((len(STAGES), _BUCKETS), np.int64)
         self.loop_address = address_of(self._of_loop)
         no_times = np.zeros(0, np.int64)
-        self.acknowledged(self.computed(np.zeros(0, EVENT), no_times, no_times, 0, 0, False), 0, 0, 0)
+        self.acknowledged(self.computed(np.zeros(0, EVENT), no_times, no_times, 0, 0, False, 0), 0, 0, 0)
         self.computed_at_once(Fields(TIMING), 0, 0, 0)
 
     def computed(
@@ -100,12 +100,12 @@ class Latency:
         start_ns: int,
         ready_ns: int,
         is_done: bool,
-        event_count: int = -1,
+        event_count: int,
     ) -> Times:
         """Compute thread: count a batch, and return what `acknowledged` needs, unless it `is_done`.
 
-        An event arrived at its `read_ns`, or at its own `received_ts` where that is NO_TIME. Given the
-        `event_count`, a file's records need not be read again: its reads share that out by their lengths.
+        An event arrived at its `read_ns`, or at its own `received_ts` where that is NO_TIME. A file's
+        records are not read again: its reads share out the `event_count` by their lengths.
         """
         arrivals = np.empty((len(events), 2), np.int64)
         count = _record_computed(
@@ -159,7 +159,7 @@ def _record_computed(
 ) -> int:
     """Fill `arrivals` with (time, events that arrived then), and return how many there are."""
     runs = stop = 0
-    is_of_files = event_count >= 0 and len(events) > 0 and read_ns[0] != NO_TIME and read_ns[-1] != NO_TIME
+    is_of_files = len(events) > 0 and read_ns[0] != NO_TIME and read_ns[-1] != NO_TIME
     while stop < len(events):
         first, count = stop, 0
         arrived_ns, queued_ns = (
@@ -169,11 +169,12 @@ def _record_computed(
         if is_of_files:
             stop = _end_of_read(read_ns, decoded_ns, first)
             count = event_count * stop // len(events) - event_count * first // len(events)
-        while not is_of_files and stop < len(events) and decoded_ns[stop] == queued_ns:
-            if _arrival_ns(events[stop], read_ns[stop], queued_ns) != arrived_ns:
-                break
-            count += is_whole_event(events[stop])
-            stop += 1
+        else:
+            while stop < len(events) and decoded_ns[stop] == queued_ns:
+                if _arrival_ns(events[stop], read_ns[stop], queued_ns) != arrived_ns:
+                    break
+                count += is_whole_event(events[stop])
+                stop += 1
         counts[_DECODE, _bucket(queued_ns - arrived_ns)] += count
         counts[_QUEUE, _bucket(start_ns - queued_ns)] += count
         counts[_COMPUTE, _bucket(ready_ns - start_ns)] += count

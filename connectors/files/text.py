@@ -132,9 +132,8 @@ def printable(text: str) -> str:
 
 
 def count_lines(text: bytes, line_end: bytes = b"\n") -> int:
-    return int(
-        np.count_nonzero(np.frombuffer(text, np.uint8) == ord(line_end))
-    )  # `bytes.count` is far slower
+    """`bytes.count` is far slower."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(line_end)))
 
 
 def whole_lines(chunks: Iterable[bytes], where: str) -> Generator[bytes, None, None]:

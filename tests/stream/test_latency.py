@@ -44,7 +44,7 @@ def test_each_event_is_timed_from_its_own_arrival_and_a_book_message_counts_once
     events["received_ts"] = [100, 100, 300, 300, 300, 5]
     read_ns = np.array([0, 0, 0, 0, 0, 390])
     latency = Latency()
-    latency.acknowledged(latency.computed(events, read_ns, np.full(6, 400), 450, 470, False), 9, 470, 1000)
+    latency.acknowledged(latency.computed(events, read_ns, np.full(6, 400), 450, 470, False, 4), 9, 470, 1000)
     figures = {
         stage: (histogram.count, *histogram.percentiles_ns([1, 50, 100]))
         for stage, histogram in latency.histograms().items()

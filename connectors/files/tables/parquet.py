@@ -42,15 +42,18 @@ class ParquetTable(ArrowTable):
         # Counts in several units would be in order too, though their times are not.
         if not (bounds == sorted(bounds) and bounds and 0 < bounds[-1] < 100 * bounds[0]):
             return False
-        shares = np.array_split(undeclared, min(self._reading.threads, len(undeclared) or 1))
+        if not undeclared:
+            return True
+        shares = np.array_split(undeclared, min(self._reading.threads, len(undeclared)))
         with ThreadPoolExecutor(len(shares), "survey") as threads:
-            return all(threads.map(partial(self._rises, name, metadata), shares))
+            each = threads.map if len(shares) > 1 else map
+            return all(each(partial(self._rises, name, metadata), shares))
 
     def _rises(self, name: str, metadata: parquet.FileMetaData, groups: Records) -> bool:
         with self._open(metadata=metadata) as file:
             latest = 0
             batches = file.iter_batches(BLOCK_EVENTS, groups.tolist(), [name], use_threads=False)
-            for batch in self._reading.until_closed(batches if len(groups) else ()):
+            for batch in self._reading.until_closed(batches):
                 counts = to_numpy(batch[0].cast(pa.int64(), safe=False), -1)
                 if counts[0] < latest or (counts[1:] < counts[:-1]).any():
                     return False

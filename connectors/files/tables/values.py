@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from warptape.connectors.files.tables.bars import TableBars
-from warptape.connectors.files.tables.cells import labels, to_mask, to_numpy, to_text, translate
+from warptape.connectors.files.tables.cells import labels, to_numpy, to_text, translate
 from warptape.connectors.files.tables.columns import BAR_PRICES
 from warptape.connectors.files.tables.conditions import condition_ids, exchange_id
 from warptape.connectors.files.tables.naming import CRYPTO, OPTION, SPREAD, STOCK
@@ -197,10 +197,7 @@ def _sizes(rows: TableRows, name: str) -> Records:
 def _words(rows: TableRows, name: str, meanings: dict[str, int]) -> Records:
     if name not in rows.columns:
         return np.zeros(len(rows), np.int8)
-    if pa.types.is_boolean((column := rows.columns[name]).type) and not column.null_count:
-        false, true = (np.int8(meanings.get(word, _UNKNOWN_WORD)) for word in ("false", "true"))
-        return false + (true - false) * to_mask(column)  # a tenth of the time that hashing them would take
-    return translate(column, lambda word: meanings.get(word.lower(), _UNKNOWN_WORD), np.int8)
+    return translate(rows.columns[name], lambda word: meanings.get(word.lower(), _UNKNOWN_WORD), np.int8)
 
 
 def _crypto_side(text: str) -> int:
